@@ -1,0 +1,1 @@
+"""An asyncio LLM serving runtime."""

@@ -1,0 +1,78 @@
+"""What the front and rank 0 say to each other."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from aserve.core.model_config import ModelConfig
+from aserve.core.options import Options
+from aserve.core.sampling import Sampling
+from aserve.core.steps import Alternatives, Capacity, PromptScores
+
+FinishReason = Literal["stop", "length"]
+
+
+class Load(Struct, tag=True, kw_only=True):
+    model: str  # as the user named it
+    folder: str  # where the front found or put its files
+    config: ModelConfig
+    options: Options
+    tokenizer_size: int  # ids from here up are padding, and are never sampled
+
+
+class Submit(Struct, tag=True, array_like=True):
+    id: int
+    tokens: list[int]  # the prompt, then any tokens of the reply that the front already has
+    prompt_length: int
+    sampling: Sampling
+
+
+class Abort(Struct, tag=True, array_like=True):
+    """Harmless for a request that has ended. Nothing acknowledges it."""
+
+    id: int
+
+
+class Progress(Struct, tag=True):
+    phase: str
+    done: int
+    total: int
+
+
+class RankInfo(Struct, kw_only=True):
+    rank: int
+    pid: int
+    host: str
+    layers: tuple[int, int]  # first, and one past the last
+    path: dict[str, str]  # what runs there: device, dtype, kernels, graphs and so on
+
+
+class Ready(Struct, tag=True, kw_only=True):
+    capacity: Capacity
+    ranks: list[RankInfo]
+    phase_seconds: dict[str, float]
+
+
+class Counters(Struct, kw_only=True):
+    running: int = 0
+    waiting: int = 0
+    free_pages: int = 0  # includes pages that only the prefix index holds
+    steps: int = 0
+    preemptions: int = 0
+    busy_seconds: list[float] = []  # by rank, since the model was loaded
+
+
+class Output(Struct, tag=True, kw_only=True):
+    """All that one step produced. Also sent, without tokens, when only the counters moved."""
+
+    # Parallel lists, one entry a token. A stop token is the last of its request.
+    ids: list[int] = []
+    tokens: list[int] = []
+    logprobs: list[float] = []
+    alternatives: dict[int, Alternatives] = {}  # by index into the lists above
+    # By request id. The first two arrive no later than the request's first token.
+    cached_tokens: dict[int, int] = {}  # prompt tokens that the prefix cache supplied, if any
+    prompt_scores: dict[int, PromptScores] = {}  # in order, and each position once
+    finished: dict[int, FinishReason] = {}
+    failed: dict[int, str] = {}
+    counters: Counters

@@ -1,0 +1,40 @@
+"""The engine's options: one definition for `LLM(...)` and for the command line."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+Count = Annotated[int, Meta(ge=1)]
+
+
+class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pp: Annotated[Count, Meta(description="Pipeline stages, one rank each.")] = 1
+    device: Annotated[
+        Literal["auto", "cpu", "cuda"], Meta(description="`auto` takes a GPU if there is one.")
+    ] = "auto"
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "float32"],
+        Meta(description="Of weights, activations and cache. `auto` follows the checkpoint."),
+    ] = "auto"
+    max_model_len: Annotated[
+        Count | None,
+        Meta(description="Most tokens in a prompt and its reply. Default: all that fit."),
+    ] = None
+    max_num_seqs: Annotated[Count, Meta(description="Most requests that run at once.")] = 256
+    max_num_batched_tokens: Annotated[
+        Count | None, Meta(description="Most tokens in one step. Default: chosen for the device.")
+    ] = None
+    gpu_memory_utilization: Annotated[
+        float, Meta(gt=0, le=1, description="The share of each GPU's memory to use.")
+    ] = 0.92
+    kv_cache_tokens: Annotated[
+        Count | None, Meta(description="The cache's size. Default: fitted to memory.")
+    ] = None
+    enforce_eager: Annotated[bool, Meta(description="Use no CUDA graphs.")] = False
+    compile: Annotated[bool, Meta(description="Run the layers through torch.compile.")] = False
+    share_gpu: Annotated[
+        bool, Meta(description="Let several ranks share a GPU, for development.")
+    ] = False
+    stall_timeout: Annotated[
+        float, Meta(gt=0, description="Seconds without progress after which a rank has stalled.")
+    ] = 60.0

@@ -1,0 +1,47 @@
+"""Which part of the model each rank holds."""
+
+from msgspec import Struct
+
+from aserve.core.errors import StartupError
+from aserve.core.model_config import ModelConfig
+from aserve.core.options import Options
+
+
+class Placement(Struct, frozen=True, kw_only=True):
+    rank: int
+    stage: int
+    stages: int
+    layers: range
+
+    @property
+    def embeds(self) -> bool:
+        return self.stage == 0
+
+    @property
+    def samples(self) -> bool:
+        return self.stage == self.stages - 1
+
+
+def place(config: ModelConfig, options: Options, rank: int) -> Placement:
+    counts = layers_per_stage(config, options.pp)
+    first = sum(counts[:rank])
+    layers = range(first, first + counts[rank])
+    return Placement(rank=rank, stage=rank, stages=options.pp, layers=layers)
+
+
+def layers_per_stage(config: ModelConfig, stages: int) -> list[int]:
+    """Balance the weights that a step reads: all of the head, next to none of the embedding."""
+    if stages > config.num_hidden_layers:
+        raise StartupError(
+            f"pp={stages} needs a layer for each stage, and this model has "
+            f"{config.num_hidden_layers}. Lower pp."
+        )
+    heads = config.num_attention_heads + config.num_key_value_heads
+    layer_rows = 2 * heads * config.head_dim + 3 * config.intermediate_size
+    extra = [0.0] * stages
+    extra[0] += 0.01  # the embedding takes memory, so the first stage loses a tie
+    extra[-1] += config.vocab_size / layer_rows
+    counts = [1] * stages
+    for _ in range(config.num_hidden_layers - stages):
+        counts[min(range(stages), key=lambda stage: counts[stage] + extra[stage])] += 1
+    return counts

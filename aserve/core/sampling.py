@@ -1,0 +1,23 @@
+"""How a request is sampled, in the checked and complete form that ranks receive."""
+
+from msgspec import Struct
+
+
+class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The front has filled in the model's defaults and checked every value and token id."""
+
+    max_tokens: int  # at least 1, and already cut to the window
+    seed: int = 0  # in [0, 2**64); noise is a function of it and the token's position
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    stop_token_ids: tuple[int, ...] = ()  # with the model's own, unless `ignore_eos` was set
+    min_tokens: int = 0  # no stop token is sampled until the reply has this many
+    top_logprobs: int = 0  # alternatives to report beside each sampled token
+    prompt_logprobs: int | None = None  # score the prompt, with this many alternatives a token
+    grammar: str | None = None  # in llguidance's format; when it is complete, a stop token follows

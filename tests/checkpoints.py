@@ -1,0 +1,60 @@
+"""Small random checkpoints, written by transformers."""
+
+import json
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALL = dict(
+    vocab_size=320,
+    hidden_size=64,
+    intermediate_size=160,
+    num_hidden_layers=4,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    head_dim=16,
+    max_position_embeddings=1024,
+    bos_token_id=1,
+    eos_token_id=2,
+    initializer_range=0.15,  # large enough that a wrong position or mask moves the logits
+)
+FAMILIES = {
+    "llama": {},
+    "mistral": dict(sliding_window=24),
+    "qwen2": dict(use_sliding_window=True, sliding_window=20, max_window_layers=2),
+    "qwen3": dict(head_dim=32, tie_word_embeddings=True),
+}
+TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+)
+
+
+def write_checkpoint(folder, family, **overrides):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.for_model(family, **SMALL | FAMILIES[family] | overrides)
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(config)
+        # Biases start as zeros and norms as ones, which would hide one that was never loaded.
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter += 0.2 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    write_tokenizer(folder)
+    return folder
+
+
+def write_tokenizer(folder):
+    """One token a byte after three special ones: 259 ids, fewer than the embedding has rows."""
+    special = ["<unk>", "<s>", "</s>"]
+    pieces = special + sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(special)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = dict(bos_token="<s>", eos_token="</s>", unk_token="<unk>", chat_template=TEMPLATE)
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))

@@ -1,0 +1,41 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.checkpoints import SMOLLM, write_checkpoint
+
+
+def pytest_collection_modifyitems(items):
+    needing = [item for item in items if item.get_closest_marker("gpu")]
+    if needing:
+        import torch
+
+        if not torch.cuda.is_available():
+            for item in needing:
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """`checkpoint("qwen3", head_dim=32)` is the folder of a small random model. Do not alter it."""
+    folders = {}
+
+    def build(family="llama", **config):
+        key = repr((family, config))
+        if key not in folders:
+            folders[key] = write_checkpoint(tmp_path_factory.mktemp(family), family, **config)
+        return folders[key]
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """The folder of a real chat model. ASERVE_TEST_SMOLLM names a copy, for offline machines."""
+    from huggingface_hub import snapshot_download
+
+    files = ["*.json", "model.safetensors"]
+    return Path(
+        os.environ.get("ASERVE_TEST_SMOLLM") or snapshot_download(SMOLLM, allow_patterns=files)
+    )
