@@ -1,0 +1,1 @@
+"""How ranks reach each other: MPI for messages, process groups for tensors."""

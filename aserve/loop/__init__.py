@@ -1,0 +1,1 @@
+"""A rank process: its entry point, its coroutines and its device thread."""

@@ -1,0 +1,1 @@
+"""The pipeline: stages, the relay between them, and their activations."""

@@ -1,0 +1,1 @@
+"""The scheduler: events in, step plans out. No torch, no asyncio, no MPI."""
