@@ -1,0 +1,73 @@
+"""Find a checkpoint on disk, or fetch it from the Hugging Face hub."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from aserve.core.errors import StartupError
+from aserve.core.model_config import read_model_config
+
+_DESCRIPTIONS = ["*.json", "*.jinja"]
+
+
+def fetch_checkpoint(model: str) -> Path:
+    """The model's folder. One that is whole in the hub's cache is used without the network."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        return path.resolve()
+    if path.exists():
+        raise StartupError(f"{model} is a file. Name the folder that holds config.json.")
+    if not model or model.startswith(("/", ".", "~")) or model.count("/") > 1:
+        raise StartupError(f"There is no folder {model!r}. Name a folder or a model on the hub.")
+    return _cached(model) or _download(model)
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """The object in one of a checkpoint's JSON files. A file that is absent sets nothing."""
+    try:
+        settings = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        raise StartupError(f"{path} cannot be used: {error}") from None
+    if not isinstance(settings, dict):
+        raise StartupError(f"{path} cannot be used: it must hold a JSON object.")
+    return settings
+
+
+def _weight_files(folder: Path) -> list[str]:
+    index = read_settings(folder / "model.safetensors.index.json")
+    return sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]
+
+
+def _cached(model: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    config = try_to_load_from_cache(model, "config.json")
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
+    needed = ["tokenizer.json", *_weight_files(folder)]
+    return folder if all((folder / name).exists() for name in needed) else None
+
+
+def _download(model: str) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        folder = Path(snapshot_download(model, allow_patterns=_DESCRIPTIONS, ignore_patterns="*/*"))
+        read_model_config(folder)  # refuse an unsupported model before fetching gigabytes of it
+        snapshot_download(model, allow_patterns=_weight_files(folder))
+    except StartupError:
+        raise
+    except errors.GatedRepoError:
+        raise StartupError(
+            f"{model} is gated. Accept its licence on the hub, then set HF_TOKEN."
+        ) from None
+    except Exception as error:  # the hub's client raises its transport's errors as well as its own
+        reason = str(error).strip().partition("\n")[0]
+        raise StartupError(
+            f"{model} is not a folder and could not be fetched from the Hugging Face hub. Check "
+            f"the name and the network; a private model needs HF_TOKEN. ({reason})"
+        ) from None
+    return folder

@@ -1,0 +1,94 @@
+"""A checkpoint's tokenizer: text to ids, and each id to its bytes."""
+
+import re
+from pathlib import Path
+
+import tokenizers
+
+from aserve.core.errors import RequestError, StartupError
+
+_CHUNK = 1 << 16  # characters; the library needs about a hundred times a text's size in memory
+_BYTE_FALLBACK = re.compile("<0x([0-9A-F]{2})>")
+# A byte-level vocabulary spells printable bytes as themselves, and the others from U+0100 up.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        path = folder / "tokenizer.json"
+        if not path.exists():
+            raise StartupError(
+                f"{folder} has no tokenizer.json. Write one with transformers: "
+                "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
+            )
+        try:
+            self._inner = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+        except Exception as error:  # the library raises nothing more specific
+            raise StartupError(f"{path} cannot be used: {error}") from None
+        self._inner.no_truncation()
+        self._inner.no_padding()
+        added = self._inner.get_added_tokens_decoder()
+        self.added: dict[str, int] = {token.content: id for id, token in added.items()}
+        self.special = frozenset(id for id, token in added.items() if token.special)
+        self.size: int = max([self._inner.get_vocab_size(False), *(id + 1 for id in added)])
+        # The ordinary tokens met so far that are whole characters. Detokenizers fill and share it.
+        self.whole_texts: dict[int, str] = {}
+
+    def encode(self, text: str, *, add_special_tokens: bool, limit: int) -> list[int]:
+        """The ids of `text`. One far beyond `limit` tokens is refused before it is all read."""
+        if len(text) > max(_CHUNK, 2 * limit):
+            self._refuse_far_beyond(text, limit)
+        ids = self._encode(text, add_special_tokens)
+        doubled = add_special_tokens and len(ids) > 1 and ids[0] == ids[1] in self.special
+        if doubled and self._encode("", True)[:1] == ids[:1]:
+            del ids[0]  # the text brought its own BOS
+        return ids
+
+    def decode(self, ids: list[int]) -> str:
+        """The text of a whole sequence, special tokens included."""
+        return str(self._inner.decode_batch([ids], skip_special_tokens=False)[0])
+
+    def id_of(self, token: str) -> int | None:
+        id: int | None = self._inner.token_to_id(token)
+        return id
+
+    def spelling(self, id: int) -> str:
+        """A token as the vocabulary writes it."""
+        return self._inner.id_to_token(id) or ""
+
+    def bytes_of(self, id: int) -> bytes:
+        """What a token adds to the text before it."""
+        alone = self._inner.decode([id], False)
+        if "\ufffd" in alone:
+            spelling = self.spelling(id)
+            if match := _BYTE_FALLBACK.fullmatch(spelling):
+                return bytes.fromhex(match[1])
+            if all(character in _BYTE_OF for character in spelling):
+                return bytes(_BYTE_OF[character] for character in spelling)
+        # Decoders drop the space before a text's first token, so read the token as the second.
+        return bytes(self._inner.decode([id, id], False)[len(alone) :].encode())
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        try:
+            # Unlike `encode`, the batch call releases the GIL.
+            batch = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        except Exception as error:  # a lone surrogate, or a word that the vocabulary lacks
+            raise RequestError(f"The prompt cannot be tokenized: {error}", "prompt") from None
+        ids: list[int] = batch[0].ids
+        return ids
+
+    def _refuse_far_beyond(self, text: str, limit: int) -> None:
+        count = 0
+        for start in range(0, len(text), _CHUNK):
+            # A cut adds a few tokens at most, so this stays below the true count.
+            count += len(self._encode(text[start : start + _CHUNK], False)) - 16
+            if count > limit:
+                raise RequestError(
+                    f"The prompt has more than {count} tokens, and the maximum context length "
+                    f"is {limit} tokens. Shorten it.",
+                    "prompt",
+                    "context_length_exceeded",
+                )
