@@ -1,0 +1,29 @@
+"""Matrix products on CPUs that have no half-precision arithmetic."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_TILE = 1 << 19  # weights; small enough to be read back from the processor's cache
+_FEW_TOKENS = 3  # up to here a product waits for memory, and narrow weights are the faster
+
+
+class WideningLinear:
+    """Keeps weights narrow, and widens a tile at a time for the float32 routines."""
+
+    def __init__(self) -> None:
+        self._tile = torch.empty(_TILE, dtype=torch.float32)
+
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if x.shape[0] <= _FEW_TOKENS:
+            return F.linear(x, weight, bias)
+        columns = x.float().T
+        out = columns.new_empty(weight.shape[0], x.shape[0])
+        step = _TILE // weight.shape[1]
+        for start in range(0, weight.shape[0], step):
+            narrow = weight[start : start + step]
+            wide = self._tile[: narrow.numel()].view(narrow.shape).copy_(narrow)
+            torch.mm(wide, columns, out=out[start : start + step])
+        if bias is not None:
+            out += bias[:, None]
+        return out.to(x.dtype).T.contiguous()

@@ -1,0 +1,109 @@
+"""Choose each row's next token: penalties, temperature, top-k, top-p, min-p, then Gumbel-max."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# The columns of a row's settings. Those from TEMPERATURE on hold the bits of a float32.
+FLAGS, SEED_LOW, SEED_HIGH, TOP_K, STOPS_FROM = range(5)
+TEMPERATURE, TOP_P, MIN_P, PRESENCE, FREQUENCY, REPETITION = range(5, 11)
+SETTINGS = 11
+# The bits of FLAGS: which of the slower paths the row needs.
+TRACKED, BIASED, MASKED, FILTERED = 1, 2, 4, 8
+# An entry of `history` is these two bits plus REPLIED for each time the reply has the token.
+PROMPTED, STOPS, REPLIED = 1, 2, 4
+LARGEST_SCORE = 1e30
+# Odd multipliers with well-mixed bits, from MurmurHash3 and the golden ratio.
+MIX_A, MIX_B, MIX_C = 0x85EBCA6B, 0xC2B2AE35, 0x9E3779B1
+
+
+@dataclass(slots=True)
+class SamplingState:
+    """By row. A row's `history`, `bias` and `allowed` mean something only under its flag."""
+
+    tokens: Tensor
+    settings: Tensor
+    history: Tensor  # [rows, vocabulary]
+    bias: Tensor
+    allowed: Tensor  # a bit a token, in words of 32
+    vocabulary: int  # the ids that may be sampled; logits can have more
+
+
+def sample(
+    logits: Tensor, rows: Tensor, positions: Tensor, state: SamplingState, picks: Tensor
+) -> None:
+    """Write the token of each position to `state.tokens` and to `picks[0]`.
+
+    `picks[1]` gets the bits of its raw logprob, which is NaN where no token could be chosen.
+    """
+    for index, (row, position) in enumerate(zip(rows.tolist(), positions.tolist(), strict=True)):
+        settings = state.settings[row].tolist()[:TEMPERATURE]
+        settings += state.settings[row, TEMPERATURE:].view(torch.float32).tolist()
+        raw = logits[index].float()
+        scores = _adjust(raw[: state.vocabulary], row, position, settings, state)
+        if settings[TEMPERATURE]:
+            scores = scores / settings[TEMPERATURE]
+            if settings[FLAGS] & FILTERED:
+                scores = scores.masked_fill(scores < _cutoff(scores, settings), -torch.inf)
+            noise = _gumbel(settings[SEED_LOW], settings[SEED_HIGH], position, len(scores))
+            scores = scores + noise.to(scores.device)
+        best, token = scores.max(0)
+        state.tokens[row, position] = picks[0, index] = token
+        logprob = raw[token] - raw.logsumexp(0) if best > -torch.inf else torch.nan
+        picks[1].view(torch.float32)[index] = logprob
+        if settings[FLAGS] & TRACKED:
+            state.history[row, token] += REPLIED
+
+
+def _adjust(
+    scores: Tensor, row: int, position: int, settings: list[float], state: SamplingState
+) -> Tensor:
+    flags = int(settings[FLAGS])
+    if flags & BIASED:
+        scores = scores + state.bias[row]
+    if flags & TRACKED:
+        history = state.history[row]
+        replied = history // REPLIED
+        lowered = torch.where(
+            scores > 0, scores / settings[REPETITION], scores * settings[REPETITION]
+        )
+        scores = torch.where((history & ~STOPS) != 0, lowered, scores)
+        scores = scores - replied * settings[FREQUENCY] - (replied > 0) * settings[PRESENCE]
+        scores = scores.clamp(-LARGEST_SCORE, LARGEST_SCORE)
+        if position < settings[STOPS_FROM]:
+            scores = scores.masked_fill((history & STOPS) != 0, -torch.inf)
+    if flags & MASKED:
+        bits = state.allowed[row, :, None] >> torch.arange(32, device=scores.device)
+        scores = scores.masked_fill((bits.flatten()[: len(scores)] & 1) == 0, -torch.inf)
+    return scores
+
+
+def _cutoff(scores: Tensor, settings: list[float]) -> Tensor:
+    """The lowest score that the filters keep. Tokens that tie are kept or dropped together."""
+    ranked = scores.topk(int(settings[TOP_K]) or len(scores)).values
+    cutoff = ranked[-1]
+    if settings[TOP_P] < 1:
+        kept = scores[scores >= cutoff] if settings[TOP_K] else scores
+        mass = (ranked - kept.logsumexp(0)).exp().cumsum(0)
+        cutoff = ranked[min(int((mass < settings[TOP_P]).sum()), len(ranked) - 1)]
+    return torch.maximum(cutoff, ranked[0] + torch.tensor(settings[MIN_P]).log())
+
+
+def _mix(word: np.ndarray, key: np.ndarray | int) -> np.ndarray:
+    word = word * np.uint32(MIX_C)
+    word = (word ^ (word >> 16) ^ key) * np.uint32(MIX_A)
+    word = (word ^ (word >> 13)) * np.uint32(MIX_B)
+    return word ^ (word >> 16)
+
+
+def _gumbel(seed_low: int, seed_high: int, position: int, count: int) -> Tensor:
+    """Noise as a function of seed, position and token, so that any rank can replay a request."""
+    low, high, place = np.array([[seed_low], [seed_high], [position]], np.int32).view(np.uint32)
+    first = _mix(_mix(low + np.uint32(MIX_A), high), place)
+    second = _mix(_mix(high + np.uint32(MIX_B), place), low)
+    words = _mix(np.arange(count, dtype=np.uint32) + first, second)
+    # Small fractions give the large noise, since that is where floats are finest.
+    fractions = torch.from_numpy(words.astype(np.float32)).add_(0.5).mul_(2.0**-32)
+    return fractions.clamp_(max=1 - 2.0**-24).neg_().log1p_().neg_().log_().neg_()
