@@ -20,12 +20,18 @@ class ChatTemplate:
         self.source = source
         self._special_tokens = special_tokens
         self._compiled: Template | None = None
+        self.variables: frozenset[str] = frozenset()  # every name that it reads
         # A template that is absent or broken is no reason to refuse plain completions.
         self._fault = "This model has no chat template. Use plain completions, or a chat model."
         try:
-            self._compiled = _sandbox().from_string(source) if source else None
+            tree = (sandbox := _sandbox()).parse(source)
+            self.variables = frozenset(node.name for node in tree.find_all(nodes.Name))
+            self._compiled = sandbox.from_string(tree) if source else None
         except TemplateError as error:
             self._fault = f"This model's chat template is not valid Jinja: {error}"
+
+    def mentions(self, role: str) -> bool:
+        return f"'{role}'" in self.source or f'"{role}"' in self.source
 
     def render(self, variables: Mapping[str, Any]) -> str:
         if self._compiled is None:

@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer: text to ids, and each id to its bytes."""
 
 import re
+from itertools import accumulate
 from pathlib import Path
 
 import tokenizers
@@ -8,6 +9,7 @@ import tokenizers
 from aserve.core.errors import RequestError, StartupError
 
 _CHUNK = 1 << 16  # characters; the library needs about a hundred times a text's size in memory
+_CONTINUATIONS = bytes(range(0x80, 0xC0))
 _BYTE_FALLBACK = re.compile("<0x([0-9A-F]{2})>")
 # A byte-level vocabulary spells printable bytes as themselves, and the others from U+0100 up.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -36,6 +38,7 @@ class Tokenizer:
         self.size: int = max([self._inner.get_vocab_size(False), *(id + 1 for id in added)])
         # The ordinary tokens met so far that are whole characters. Detokenizers fill and share it.
         self.whole_texts: dict[int, str] = {}
+        self._bytes: dict[int, bytes] = {}
 
     def encode(self, text: str, *, add_special_tokens: bool, limit: int) -> list[int]:
         """The ids of `text`. One far beyond `limit` tokens is refused before it is all read."""
@@ -61,6 +64,28 @@ class Tokenizer:
 
     def bytes_of(self, id: int) -> bytes:
         """What a token adds to the text before it."""
+        if (known := self._bytes.get(id)) is None:
+            known = self._bytes[id] = self._find_bytes(id)
+        return known
+
+    def label(self, id: int) -> str:
+        """A token's text. Part of a character is written as OpenAI does, `bytes:\\xe2\\x80`."""
+        try:
+            return self.bytes_of(id).decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.bytes_of(id))
+
+    def width(self, id: int) -> int:
+        """How many characters begin in a token."""
+        return len(self.bytes_of(id).translate(None, _CONTINUATIONS))
+
+    def offsets(self, ids: list[int], text: str) -> list[int]:
+        """Where each token begins in the text, which may lack a BOS or a first space of theirs."""
+        starts = [0, *accumulate(map(self.width, ids))]
+        added = max(0, starts.pop() - len(text))
+        return [max(0, start - added) for start in starts]
+
+    def _find_bytes(self, id: int) -> bytes:
         alone = self._inner.decode([id], False)
         if "\ufffd" in alone:
             spelling = self.spelling(id)

@@ -1,0 +1,78 @@
+"""Serve a model over HTTP, with OpenAI's and Anthropic's APIs."""
+
+import argparse
+import contextlib
+import gc
+import logging
+import os
+import resource
+import socket
+import sys
+
+from aserve.cli.flags import add_flags, read_flags
+from aserve.cli.startup import MODEL_HELP, StartupDisplay
+from aserve.core.checkpoint import fetch_checkpoint
+from aserve.core.options import Options
+from aserve.server.options import ServerOptions
+from aserve.workers.launcher import join_launcher
+
+KEY_VARIABLE = "ASERVE_API_KEY"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    add_flags(parser, "server", ServerOptions)
+    add_flags(parser, "engine", Options)
+    parser.set_defaults(api_key=os.environ.get(KEY_VARIABLE) or None)
+    parser.epilog = f"{KEY_VARIABLE} sets the API key without showing it in the list of processes."
+
+
+def run(arguments: argparse.Namespace) -> None:
+    options, server_options = read_flags(arguments, Options), read_flags(arguments, ServerOptions)
+    join_launcher()
+    display = StartupDisplay()
+    # Imported here, since the other commands and `--help` need not wait for them.
+    import uvloop
+
+    from aserve.llm.engine import Engine
+    from aserve.server.lifecycle import listen, serve
+
+    logging.getLogger("aserve").setLevel(logging.INFO)
+    _fit_process_for_serving()
+    engine = Engine(arguments.model, options, on_progress=display.show)
+
+    def on_ready() -> None:
+        assert engine.ready
+        display.summarize(engine.ready)
+        _invite(listener, keyed=server_options.api_key is not None)
+        gc.freeze()  # or every full collection would walk the imported modules again
+
+    with listen(server_options) as listener:
+        fetch_checkpoint(arguments.model)  # on the main thread, where Ctrl-C can end a download
+        capacity = options.max_num_seqs + server_options.max_waiting
+        try:
+            uvloop.run(serve(engine, capacity, server_options, listener, on_ready))
+        finally:
+            display.clear()
+
+
+def _fit_process_for_serving() -> None:
+    # While a thread renders a huge request, the loop waits this long for the GIL after each call.
+    sys.setswitchinterval(0.0005)
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # one for each connection
+
+
+def _invite(listener: socket.socket, keyed: bool) -> None:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    key = f' -H "Authorization: Bearer ${KEY_VARIABLE}"' if keyed else ""
+    body = '{"messages": [{"role": "user", "content": "Hello"}]}'
+    print(
+        f"Serving at {url}. Open that in a browser, or try:\n"
+        f"  curl {url}/v1/chat/completions{key} -d '{body}'",
+        file=sys.stderr,
+        flush=True,
+    )

@@ -1,0 +1,1 @@
+"""The engine, and `LLM`, which runs it for Python programs."""

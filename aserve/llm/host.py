@@ -1,0 +1,73 @@
+"""An engine on a thread and an event loop of its own, so that no caller's loop is needed."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import uvloop
+
+from aserve.core.errors import EngineError
+from aserve.llm.engine import Engine
+
+
+def pending() -> Future[Any]:
+    """A future that stays pending when a task that awaits it is cancelled."""
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+    return future
+
+
+class EngineHost:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.started: Future[None] = pending()
+        self._loop = uvloop.new_event_loop()
+        self._closing = asyncio.Event()
+        self._closed = False
+        self._lock = threading.RLock()  # the garbage collector may close us from inside `call`
+        self._thread = threading.Thread(target=self._run, name="aserve-engine", daemon=True)
+        self._thread.start()
+
+    def call(self, function: Callable[..., object], *arguments: object) -> bool:
+        """Have the engine's loop call a function soon. False if the engine is closed."""
+        with self._lock:
+            if not self._closed:
+                self._loop.call_soon_threadsafe(function, *arguments)
+            return not self._closed
+
+    def close(self) -> None:
+        with self._lock:
+            self.call(self._closing.set)
+            self._closed = True
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _run(self) -> None:
+        with contextlib.closing(self._loop):
+            self._loop.run_until_complete(self._serve_until_closed())
+
+    async def _serve_until_closed(self) -> None:
+        serving = asyncio.create_task(self._serve())
+        await self._closing.wait()
+        serving.cancel()
+        await asyncio.wait([serving])
+        try:
+            await self.engine.close()
+        finally:
+            if not self.started.done():
+                self.started.set_exception(EngineError("The model was closed while it started."))
+
+    async def _serve(self) -> None:
+        try:
+            await self.engine.start()
+        except Exception as error:
+            self.started.set_exception(error)
+            await self.engine.close()
+            return
+        self.started.set_result(None)
+        with contextlib.suppress(EngineError):  # every request, open or later, is told
+            await self.engine.supervise()
+        await self.engine.close()

@@ -1,0 +1,101 @@
+"""`LLM`: a model served to the program that made it."""
+
+import asyncio
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+from aserve.core.convert import convert, from_keywords, plain
+from aserve.core.errors import RequestError
+from aserve.core.options import Options
+from aserve.llm.engine import Engine
+from aserve.llm.host import EngineHost
+from aserve.llm.params import params_from_keywords
+from aserve.llm.prepare import Job, Preparer
+from aserve.llm.stream import Stream, Ticket
+from aserve.text.chat import Chat
+from aserve.workers.launcher import join_launcher
+from aserve.workers.pool import Workers
+
+
+class LLM:
+    """A model, named as on the Hugging Face hub or by its folder, and the ranks that run it.
+
+    The ranks start in the background. `with`, `async with` or the first request waits for them.
+    An `LLM` may be used from any thread or event loop, and batches whatever is asked at once.
+    """
+
+    def __init__(
+        self, model: str | os.PathLike[str], *, workers: Workers | None = None, **options: Any
+    ) -> None:
+        if workers is not None and not isinstance(workers, Workers):
+            raise RequestError("workers takes a Workers pool. To choose a size, set tp or pp.")
+        checked = from_keywords(options, Options, "option")
+        if checked.ranks > 1:
+            join_launcher()
+        self._run(Engine(os.fspath(model), checked, workers))
+
+    @classmethod
+    def _over(cls, engine: Engine) -> Self:
+        """For aserve's own commands, which watch the engine while it starts."""
+        llm = cls.__new__(cls)
+        llm._run(engine)
+        return llm
+
+    def _run(self, engine: Engine) -> None:
+        self._host = EngineHost(engine)
+        weakref.finalize(self, self._host.close)
+
+    def generate(self, prompt: str | Sequence[int], **sampling: Any) -> Stream:
+        """Continue a text, or a list of token ids."""
+        params = params_from_keywords(sampling)
+        if not isinstance(prompt, str):
+            prompt = convert(plain(prompt, "prompt"), list[int], "prompt")
+        return self._request(lambda preparer: preparer.completion(prompt, params))
+
+    def chat(self, messages: Sequence[Any], **sampling: Any) -> Stream:
+        """Answer a conversation in OpenAI's form. Also takes `tools` and `tool_choice`."""
+        fields = {name: sampling.pop(name) for name in Chat.__struct_fields__ if name in sampling}
+        chat = from_keywords(fields | {"messages": messages}, Chat, "field")
+        params = params_from_keywords(sampling)
+        return self._request(lambda preparer: preparer.chat(chat, params))
+
+    def status(self) -> dict[str, Any]:
+        """The ranks, the queue and the cache, as the server's `/status` reports them."""
+        return self._host.engine.status()
+
+    def close(self) -> None:
+        """End open requests and free everything. Harmless twice."""
+        self._host.close()
+
+    def __enter__(self) -> Self:
+        try:
+            self._host.started.result()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        try:
+            await asyncio.wrap_future(self._host.started)
+        except BaseException:
+            await asyncio.to_thread(self.close)
+            raise
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await asyncio.to_thread(self.close)
+
+    def _request(self, prepare: Callable[[Preparer], Job]) -> Stream:
+        ticket = Ticket(self._host)
+        if self._host.started.done() or asyncio._get_running_loop() is None:
+            ticket.submit(prepare)
+            ticket.reply.result()  # a refusal is raised here
+        else:  # the caller's loop must not wait for the ranks, so the stream does
+            self._host.started.add_done_callback(lambda _: ticket.submit(prepare))
+        return Stream(ticket, self)

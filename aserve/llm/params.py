@@ -1,0 +1,58 @@
+"""Sampling parameters as users give them: one definition for Python and for every route."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from aserve.core.convert import from_keywords
+from aserve.text.grammar import ResponseFormat, TextFormat
+
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+MAX_LOGIT_BIASES = 1024
+MAX_TOP_LOGPROBS = 20
+
+Natural = Annotated[int, Meta(ge=0)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
+TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+
+
+class ModelDefaults(Struct, kw_only=True):
+    """What a checkpoint's `generation_config.json` decides for a request that is silent."""
+
+    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    top_p: Share | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None  # 0 and -1 keep every token
+    min_p: Share | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+
+
+class Params(ModelDefaults, kw_only=True):
+    max_tokens: Natural | None = None
+    min_tokens: Natural = 0
+    seed: int | None = None
+    stop: Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)] = []
+    stop_token_ids: Annotated[list[int], Meta(max_length=MAX_STOPS)] = []
+    ignore_eos: bool = False
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    logit_bias: Annotated[
+        dict[int, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=MAX_LOGIT_BIASES)
+    ] = {}
+    logprobs: bool | TopCount = False  # a number also asks for that many alternatives
+    top_logprobs: TopCount = 0
+    prompt_logprobs: bool | TopCount = False
+    response_format: ResponseFormat = TextFormat()
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return self.logprobs is not False or self.top_logprobs > 0
+
+
+def params_from_keywords(keywords: dict[str, Any]) -> Params:
+    wanted: Any = keywords.get("response_format")
+    if hasattr(wanted, "model_json_schema"):  # a pydantic class
+        wanted = {"type": "json_schema", "json_schema": {"schema": wanted.model_json_schema()}}
+    return from_keywords(keywords | {"response_format": wanted}, Params, "sampling parameter")

@@ -1,0 +1,177 @@
+"""Turn what a user asked for into a job that the ranks can trust."""
+
+import secrets
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from aserve.core.checkpoint import read_settings
+from aserve.core.convert import convert
+from aserve.core.errors import RequestError, StartupError
+from aserve.core.sampling import Sampling
+from aserve.llm.params import ModelDefaults, Params
+from aserve.text.chat import Chat, ChatFormat
+from aserve.text.dialects import END_THINK, THINK
+from aserve.text.grammar import build_grammar, call_rules, format_rules, thinking_rules
+from aserve.text.parser import Markup
+from aserve.text.template import read_special_tokens
+from aserve.text.tokenizer import Tokenizer
+
+_SEEDS = 1 << 64
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # so that the choices of seeds 7 and 8 share no sample
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Job:
+    """The one inner request, behind every route and method."""
+
+    prompt: list[int]
+    sampling: Sampling
+    stops: tuple[str, ...] = ()
+    hidden: frozenset[int] = frozenset()  # special tokens that give no text
+    markup: Markup | None = None
+    logprobs: bool = False
+    prompt_only: bool = False  # ranks always sample, so one token is made and dropped
+
+    def choice(self, index: int) -> "Job":
+        """The same job with another sample."""
+        seed = (self.sampling.seed + index * _SEED_STRIDE) % _SEEDS
+        return replace(self, sampling=msgspec.structs.replace(self.sampling, seed=seed))
+
+
+class Preparer:
+    """Its methods may run on any thread, and raise `RequestError` for whatever ranks could not."""
+
+    def __init__(self, folder: Path, vocab_size: int) -> None:
+        self.tokenizer = Tokenizer(folder)
+        self.chat_format = ChatFormat(folder)
+        self.vocab_size = vocab_size
+        self.window = 0  # known once the ranks have sized their cache
+        settings = read_settings(folder / "generation_config.json")
+        try:
+            defaults = msgspec.structs.asdict(convert(settings, ModelDefaults))
+            self.defaults = {name: value for name, value in defaults.items() if value is not None}
+            self._ends = self._read_ends(folder, settings)
+        except RequestError as error:
+            raise StartupError(f"The generation settings in {folder} are faulty. {error}") from None
+
+    def completion(self, prompt: str | list[int], params: Params) -> Job:
+        if isinstance(prompt, str):
+            prompt = self.tokenizer.encode(prompt, add_special_tokens=True, limit=self.window)
+        grammar = None
+        if rules := format_rules(params.response_format):
+            grammar = build_grammar(rules, None, "response_format")
+        return self._job(prompt, params, grammar, None)
+
+    def chat(self, chat: Chat, params: Params) -> Job:
+        prompt, markup = self.chat_prompt(chat, self.window)
+        rules, param = format_rules(params.response_format), "response_format"
+        if markup.forced:
+            rules, param = call_rules(chat.forced_functions(), markup.parallel), "tools"
+        elif rules:
+            markup = replace(markup, dialect=None)
+        grammar = None
+        if rules:
+            start = thinking_rules(markup, self.tokenizer)
+            grammar = build_grammar(rules, start, param)
+            markup = markup if start else replace(markup, thinking="never")
+        plain = markup.thinking == "never" and markup.dialect is None
+        return self._job(prompt, params, grammar, None if plain else markup)
+
+    def chat_prompt(self, chat: Chat, limit: int) -> tuple[list[int], Markup]:
+        text, markup = self.chat_format.render(chat)
+        # The template writes whatever special tokens the model expects.
+        return self.tokenizer.encode(text, add_special_tokens=False, limit=limit), markup
+
+    def check_ids(self, ids: Collection[int], param: str) -> None:
+        for id in (min(ids), max(ids)) if ids else ():
+            if not 0 <= id < self.vocab_size:
+                raise RequestError(
+                    f"{param} holds the token id {id}, and this model's ids run from 0 to "
+                    f"{self.vocab_size - 1}.",
+                    param,
+                )
+
+    def _job(
+        self, prompt: list[int], params: Params, grammar: str | None, markup: Markup | None
+    ) -> Job:
+        if not prompt:
+            raise RequestError("The prompt is empty.", "prompt")
+        if len(prompt) >= self.window:
+            raise RequestError(
+                f"The prompt has {len(prompt)} tokens, which leaves no room for a reply: the "
+                f"maximum context length is {self.window} tokens. Shorten it.",
+                "prompt",
+                "context_length_exceeded",
+            )
+        self.check_ids(prompt, "prompt")
+        self.check_ids(params.logit_bias, "logit_bias")
+        self.check_ids(params.stop_token_ids, "stop_token_ids")
+        stops = [params.stop] if isinstance(params.stop, str) else params.stop
+        return Job(
+            prompt=prompt,
+            sampling=self._sampling(params, self.window - len(prompt), grammar),
+            stops=tuple(stop for stop in stops if stop),
+            hidden=self._hidden(markup),
+            markup=markup,
+            logprobs=params.wants_logprobs,
+            prompt_only=params.max_tokens == 0,
+        )
+
+    def _sampling(self, params: Params, room: int, grammar: str | None) -> Sampling:
+        if params.max_tokens is not None and params.min_tokens > params.max_tokens:
+            raise RequestError("min_tokens is greater than max_tokens.", "min_tokens")
+        ends = frozenset() if params.ignore_eos and not grammar else self._ends
+        stop_ids = tuple(sorted(ends.union(params.stop_token_ids)))
+        if grammar and not stop_ids:
+            raise RequestError(
+                "This model names no end token, so a format needs stop_token_ids.", "stop_token_ids"
+            )
+        if grammar and params.min_tokens:
+            raise RequestError("min_tokens cannot be combined with a format.", "min_tokens")
+        given = {name: getattr(params, name) for name in ModelDefaults.__struct_fields__}
+        chosen = self.defaults | {name: value for name, value in given.items() if value is not None}
+        top_k = chosen.pop("top_k", 0)
+        # These are greedy in all but name, and would underflow on the device.
+        if chosen.get("temperature", 1) < 1e-5 or chosen.get("top_p", 1) < 1e-6:
+            chosen |= {"temperature": 0.0, "top_p": 1.0}
+        max_tokens = room if params.max_tokens is None else min(max(params.max_tokens, 1), room)
+        scores = params.prompt_logprobs
+        return Sampling(
+            max_tokens=max_tokens,
+            min_tokens=min(params.min_tokens, max_tokens),
+            seed=secrets.randbits(64) if params.seed is None else params.seed % _SEEDS,
+            top_k=top_k if 0 < top_k < self.vocab_size else 0,
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            logit_bias=params.logit_bias,
+            stop_token_ids=stop_ids,
+            top_logprobs=max(params.top_logprobs, _alternatives(params.logprobs)),
+            prompt_logprobs=None if scores is False else _alternatives(scores),
+            grammar=grammar,
+            **chosen,
+        )
+
+    def _hidden(self, markup: Markup | None) -> frozenset[int]:
+        if markup is None:
+            return self.tokenizer.special
+        tags = [THINK, END_THINK, *(markup.dialect.tags if markup.dialect else ())]
+        return self.tokenizer.special - {self.tokenizer.added.get(tag) for tag in tags}
+
+    def _read_ends(self, folder: Path, generation: dict[str, Any]) -> frozenset[int]:
+        """Every id that any of the checkpoint's files says ends a reply."""
+        ends: list[int | None] = []
+        for settings in (generation, read_settings(folder / "config.json")):
+            written = settings.get("eos_token_id")
+            written = written if isinstance(written, list) else [written]
+            ends += convert(written, list[int | None], "eos_token_id")
+        if token := read_special_tokens(folder).get("eos_token"):
+            ends.append(self.tokenizer.id_of(token))
+        return frozenset(id for id in ends if id is not None and 0 <= id < self.vocab_size)
+
+
+def _alternatives(asked: bool | int) -> int:
+    return 0 if isinstance(asked, bool) else asked

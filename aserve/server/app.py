@@ -1,0 +1,129 @@
+"""The routes, and what every request passes on its way to one."""
+
+import hmac
+import logging
+import re
+import secrets
+from functools import partial
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from aserve.core.errors import EngineError, RequestError
+from aserve.server.completions import ChatCompletions, Completions
+from aserve.server.options import ServerOptions
+from aserve.server.service import REQUEST_ID, Service
+from aserve.server.wire import MAX_BODY_BYTES, Refusal, describe_error, json_response
+
+logger = logging.getLogger(__name__)
+_CLIENT_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
+
+
+def build_app(service: Service, options: ServerOptions) -> web.Application:
+    gate = _Gate(options)
+    app = web.Application(middlewares=[gate.handle], client_max_size=MAX_BODY_BYTES)
+    app.on_response_prepare.append(gate.add_headers)
+    gate.unguarded = {app.router.add_get("/health", partial(_health, service)).resource}
+    app.router.add_get("/status", partial(_status, service))
+    app.router.add_get("/v1/models", partial(_models, service))
+    app.router.add_get("/v1/models/{name:.+}", partial(_models, service))
+    app.router.add_post("/v1/completions", partial(service.generate, Completions))
+    app.router.add_post("/v1/chat/completions", partial(service.generate, ChatCompletions))
+    return app
+
+
+class _Gate:
+    """Request ids, the API key, CORS, and errors in the shape that clients read."""
+
+    def __init__(self, options: ServerOptions) -> None:
+        self.unguarded: set[web.AbstractResource | None] = set()
+        self._key = _bytes(options.api_key or "")
+        origins = (options.allowed_origins or "").replace(",", " ").split()
+        self._origins = {origin.rstrip("/") for origin in origins}
+
+    @web.middleware
+    async def handle(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        offered = request.headers.get("X-Request-Id", "")
+        request[REQUEST_ID] = offered if _CLIENT_ID.fullmatch(offered) else secrets.token_hex(12)
+        try:
+            if request.method == "OPTIONS" and self._allows(request):
+                return _preflight(request)  # browsers send no key with it
+            self._check_key(request)
+            return await handler(request)
+        except RequestError as error:
+            return _error(request, 400, error)
+        except Refusal as error:
+            return _error(request, error.status, error)
+        except EngineError as error:
+            return _error(request, 500, error)
+        except web.HTTPException as error:
+            message = f"{error.reason}: {request.method} {request.path[:200]}"
+            return _error(request, error.status, Exception(message))
+        except ConnectionError:
+            return web.Response(status=499)  # the client has left, and nobody reads this
+
+    async def add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
+        if id := request.get(REQUEST_ID):
+            response.headers["X-Request-Id"] = response.headers["Request-Id"] = id
+        if self._allows(request):
+            origin = "*" if "*" in self._origins else request.headers["Origin"]
+            response.headers["Access-Control-Allow-Origin"] = origin
+            response.headers["Access-Control-Expose-Headers"] = "*"
+            response.headers["Vary"] = "Origin"
+
+    def _allows(self, request: web.Request) -> bool:
+        origin = request.headers.get("Origin")
+        return origin is not None and not self._origins.isdisjoint((origin, "*"))
+
+    def _check_key(self, request: web.Request) -> None:
+        if not self._key or request.match_info.route.resource in self.unguarded:
+            return
+        scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
+        offered = [
+            bearer if scheme.lower() == "bearer" else "",
+            request.headers.get("X-Api-Key", ""),
+        ]
+        if not any(hmac.compare_digest(_bytes(key.strip()), self._key) for key in offered):
+            message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+            raise Refusal(401, message, "invalid_api_key")
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+def _preflight(request: web.Request) -> web.Response:
+    asked = re.findall(r"[A-Za-z0-9_-]+", request.headers.get("Access-Control-Request-Headers", ""))
+    headers = {
+        "Access-Control-Allow-Methods": "GET, POST",
+        "Access-Control-Allow-Headers": ", ".join(asked),
+        "Access-Control-Max-Age": "600",
+    }
+    return web.Response(status=204, headers=headers)
+
+
+def _error(request: web.Request, status: int, error: Exception) -> web.Response:
+    body: dict[str, object] = {"error": describe_error(status, error)}
+    if request.path.startswith("/v1/messages"):
+        body["type"] = "error"
+    logger.info("%s %.80r: %d %.300r", request[REQUEST_ID], request.path, status, str(error))
+    response = json_response(body, status)
+    if status in (429, 503):
+        response.headers["Retry-After"] = "1"
+    return response
+
+
+async def _health(service: Service, request: web.Request) -> web.Response:
+    state = "draining" if service.draining else service.engine.state
+    return json_response({"state": state}, 200 if state == "ready" else 503)
+
+
+async def _status(service: Service, request: web.Request) -> web.Response:
+    return json_response(service.engine.status() | {"model": service.model})
+
+
+async def _models(service: Service, request: web.Request) -> web.Response:
+    model = {"id": service.model, "object": "model", "created": 0, "owned_by": "aserve"}
+    model["max_model_len"] = service.engine.status()["max_model_len"]
+    listing = {"object": "list", "data": [model]}
+    return json_response(model if "name" in request.match_info else listing)

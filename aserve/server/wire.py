@@ -1,0 +1,95 @@
+"""JSON in, and JSON, events and errors out."""
+
+import asyncio
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from aserve.core.errors import RequestError
+
+MAX_BODY_BYTES = 16 << 20
+MAX_CONTAINERS = 400_000
+MAX_NESTING = 64
+_BODY_SECONDS = 120
+
+encode = msgspec.json.Encoder().encode
+
+
+class Refusal(Exception):
+    """A request is turned away for a reason other than what it says."""
+
+    def __init__(self, status: int, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+
+
+async def read_body(request: web.Request) -> bytes:
+    try:
+        if (request.content_length or 0) <= MAX_BODY_BYTES:
+            async with asyncio.timeout(_BODY_SECONDS):
+                return await request.read()
+    except web.HTTPRequestEntityTooLarge:
+        pass
+    except TimeoutError:
+        raise Refusal(408, f"The body did not arrive within {_BODY_SECONDS} s.") from None
+    except web.RequestPayloadError:
+        raise RequestError("The body does not match its Content-Encoding or length.") from None
+    raise Refusal(413, f"The body is larger than the limit of {MAX_BODY_BYTES} bytes.")
+
+
+def parse_body(body: bytes) -> dict[str, Any]:
+    """The request's fields, less those that are null, which clients send to mean the default."""
+    # Decoding holds the GIL, for a time that goes with the number of objects that it makes.
+    containers = body.count(b"{") + body.count(b"[")
+    if containers > MAX_CONTAINERS:
+        raise RequestError(f"The body opens more brackets than the limit of {MAX_CONTAINERS}.")
+    try:
+        fields = msgspec.json.decode(body)
+    except RecursionError:
+        raise _too_deep() from None
+    except ValueError as error:
+        raise RequestError(f"The body is not valid JSON: {error}.") from None
+    if not isinstance(fields, dict):
+        raise RequestError("The body must be a JSON object.")
+    if containers > MAX_NESTING:
+        _check_nesting(fields)
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _check_nesting(fields: dict[str, Any]) -> None:
+    level: list[Any] = [fields]
+    for _ in range(MAX_NESTING):
+        members = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [value for values in members for value in values if isinstance(value, dict | list)]
+    if level:
+        raise _too_deep()
+
+
+def _too_deep() -> RequestError:
+    return RequestError(f"The body is nested deeper than the limit of {MAX_NESTING} levels.")
+
+
+def json_response(content: object, status: int = 200) -> web.Response:
+    body = content if isinstance(content, bytes) else encode(content)
+    return web.Response(body=body, status=status, content_type="application/json")
+
+
+def data_event(content: object) -> bytes:
+    return b"data: %b\n\n" % encode(content)
+
+
+def named_event(name: str, **fields: object) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (name.encode(), encode({"type": name, **fields}))
+
+
+def describe_error(status: int, error: Exception) -> dict[str, Any]:
+    """In OpenAI's shape, which also has all that Anthropic's has."""
+    kinds = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+    return {
+        "message": str(error).encode(errors="replace").decode(),
+        "type": kinds.get(status, "invalid_request_error" if status < 500 else "api_error"),
+        "param": getattr(error, "param", None),
+        "code": getattr(error, "code", None),
+    }

@@ -1,0 +1,108 @@
+"""The formats that a reply can be held to, written as llguidance grammars."""
+
+import json
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from aserve.core.errors import RequestError
+from aserve.text.chat import Function
+from aserve.text.dialects import END_THINK, THINK
+from aserve.text.parser import Markup
+from aserve.text.tokenizer import Tokenizer
+
+MAX_GRAMMAR_CHARACTERS = 1 << 18
+# Left free, a model can pad with blanks until the token limit.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class JsonSchema(Struct):
+    schema: dict[str, Any]
+
+
+class TextFormat(Struct, tag="text", frozen=True):
+    pass
+
+
+class ObjectFormat(Struct, tag="json_object"):
+    pass
+
+
+class SchemaFormat(Struct, tag="json_schema"):
+    json_schema: JsonSchema
+
+
+class RegexFormat(Struct, tag="regex"):
+    regex: str
+
+
+class ChoiceFormat(Struct, tag="choice"):
+    choices: Annotated[list[str], Meta(min_length=1)]
+
+
+ResponseFormat = TextFormat | ObjectFormat | SchemaFormat | RegexFormat | ChoiceFormat
+
+
+def format_rules(wanted: ResponseFormat) -> str | None:
+    """Lark rules whose `answer` is a reply in that format."""
+    match wanted:
+        case ObjectFormat():
+            return f"answer: {_json({'type': 'object'})}"
+        case SchemaFormat():
+            return f"answer: {_json(wanted.json_schema.schema)}"
+        case RegexFormat():
+            from llguidance import regex_to_lark
+
+            return f"answer: /{regex_to_lark(wanted.regex, '')}/" if wanted.regex else 'answer: ""'
+        case ChoiceFormat():
+            choices = (json.dumps(choice, ensure_ascii=False) for choice in wanted.choices)
+            return f"answer: CHOICE\nCHOICE: {' | '.join(choices)}"
+    return None
+
+
+def call_rules(functions: Sequence[Function], parallel: bool) -> str:
+    """Lark rules whose `answer` is a JSON list of calls."""
+    rules = ['answer: "[" call (", " call)* "]"' if parallel else 'answer: "[" call "]"']
+    rules.append("call: " + " | ".join(f"call{index}" for index in range(len(functions))))
+    for index, function in enumerate(functions):
+        schema = {"type": "object", **(function.parameters or {"properties": {}})}
+        if "properties" in schema:  # an argument that was not declared would break the caller
+            schema.setdefault("additionalProperties", False)
+        opening = json.dumps(f'{{"name": "{function.name}", "arguments": ', ensure_ascii=False)
+        rules.append(f'call{index}: {opening} arguments{index} "}}"')
+        rules.append(f"arguments{index}: {_json(schema)}")
+    return "\n".join(rules)
+
+
+def thinking_rules(markup: Markup | None, tokenizer: Tokenizer) -> str | None:
+    """Rules that leave a reasoning model free to think before its `answer`, if it can be."""
+    opening, closing = tokenizer.added.get(THINK), tokenizer.added.get(END_THINK)
+    if markup is None or markup.thinking == "never" or opening is None or closing is None:
+        return None
+    thought = f"THOUGHT <[{closing}]> GAP?"
+    start = thought if markup.thinking == "begun" else f"(<[{opening}]> {thought})?"
+    return f"start: {start} answer\nTHOUGHT: /(?s:.*)/\nGAP: /\\n{{1,2}}/"
+
+
+def build_grammar(rules: str, start: str | None, param: str) -> str:
+    """Check the rules by compiling them, which takes a while and releases the GIL."""
+    from llguidance import LLMatcher
+
+    if len(rules) > MAX_GRAMMAR_CHARACTERS:
+        raise RequestError(
+            f"{param} makes a grammar of {len(rules)} characters, and the limit is "
+            f"{MAX_GRAMMAR_CHARACTERS}.",
+            param,
+        )
+    grammar = LLMatcher.grammar_from_lark(f"{start or 'start: answer'}\n{rules}")
+    if fault := LLMatcher.validate_grammar(grammar):
+        reason = fault.partition("\n")[0].partition("): ")[2] or fault
+        raise RequestError(f"Invalid {param}: {reason[:300]}", param)
+    return grammar
+
+
+def _json(schema: dict[str, Any]) -> str:
+    # `oneOf` is how pydantic writes a tagged union, whose members exclude each other.
+    options = _LAYOUT | {"coerce_one_of": True}
+    return "%json " + json.dumps(schema | {"x-guidance": options}, ensure_ascii=False)
