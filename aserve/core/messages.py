@@ -20,14 +20,14 @@ class Load(Struct, tag=True, kw_only=True):
     tokenizer_size: int  # ids from here up are padding, and are never sampled
 
 
-class Submit(Struct, tag=True, array_like=True):
+class Submit(Struct, tag=True):
     id: int
     tokens: list[int]  # the prompt, then any tokens of the reply that the front already has
     prompt_length: int
     sampling: Sampling
 
 
-class Abort(Struct, tag=True, array_like=True):
+class Abort(Struct, tag=True):
     """Harmless for a request that has ended. Nothing acknowledges it."""
 
     id: int
@@ -76,3 +76,47 @@ class Output(Struct, tag=True, kw_only=True):
     finished: dict[int, FinishReason] = {}
     failed: dict[int, str] = {}
     counters: Counters
+
+
+class Unload(Struct, tag=True):
+    """Free the model, loaded or not. The ranks stay, and say nothing after `Unloaded`."""
+
+
+class Unloaded(Struct, tag=True):
+    pass
+
+
+class Failed(Struct, tag=True, kw_only=True):
+    rank: int
+    reason: str
+    traceback: str = ""  # none for a refusal, which leaves the rank fit for another model
+
+
+class Span(Struct, array_like=True):
+    """A stretch of a rank's timeline, in seconds of its host's clock."""
+
+    name: str
+    step: int | None
+    start: float
+    seconds: float
+
+
+class Report(Struct, tag=True, kw_only=True):
+    """A rank's heartbeat, sent by its loop whatever its device thread is doing."""
+
+    rank: int
+    pid: int
+    activity: str  # empty when nothing is asked of the rank
+    activity_seconds: float
+    advanced: bool  # since its last report
+    busy_seconds: float
+    stacks: str = ""  # once it has stood still for a while
+    spans: list[Span] = []
+
+
+ToRanks = Load | Submit | Abort | Unload
+ToFront = Progress | Ready | Output | Report | Failed | Unloaded
+
+
+def report_period(options: Options) -> float:
+    return min(0.5, options.stall_timeout / 8)

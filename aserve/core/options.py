@@ -38,3 +38,10 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     stall_timeout: Annotated[
         float, Meta(gt=0, description="Seconds without progress after which a rank has stalled.")
     ] = 60.0
+    trace: Annotated[
+        str | None, Meta(description="Write the ranks' timelines to this file, for Perfetto.")
+    ] = None
+
+    @property
+    def ranks(self) -> int:
+        return self.pp

@@ -21,6 +21,16 @@ class Placement(Struct, frozen=True, kw_only=True):
     def samples(self) -> bool:
         return self.stage == self.stages - 1
 
+    @property
+    def width(self) -> int:
+        """The ranks in each stage. They are numbered stage by stage."""
+        return 1
+
+    @property
+    def reports(self) -> bool:
+        """Whether this is the one rank whose results go to the scheduler."""
+        return self.samples and self.rank % self.width == 0
+
 
 def place(config: ModelConfig, options: Options, rank: int) -> Placement:
     counts = layers_per_stage(config, options.pp)

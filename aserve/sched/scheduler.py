@@ -35,6 +35,10 @@ class Scheduler:
     def idle(self) -> bool:
         return not (self._in_flight or self._running or self._waiting)
 
+    @property
+    def oldest_in_flight(self) -> int | None:
+        return self._retired if self._in_flight else None
+
     def counters(self) -> Counters:
         return Counters(
             running=len(self._running),

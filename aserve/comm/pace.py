@@ -1,0 +1,33 @@
+"""How often a rank looks for messages. MPI moves them only while it is being called."""
+
+import logging
+import math
+
+log = logging.getLogger(__name__)
+
+EAGER = 0.0001  # while a transfer, or a device with nothing to do, depends on it
+RELAXED = 0.001  # while the device thread works: each look takes the GIL from it
+SLOWEST = 0.01  # the relay looks for work this often whatever the probe's period
+
+PERIOD_VARIABLE = "ASERVE_MPI_PROGRESS_POLL_MS"
+_DEFAULT_MS, _SHORTEST_MS, _LONGEST_MS = 5.0, 0.5, 1000.0
+
+
+def probe_period(written: str | None) -> float | None:
+    """Seconds between the idle probes, or None for no probes."""
+    if written is None or not written.strip():
+        return _DEFAULT_MS / 1000
+    try:
+        wanted = float(written)
+    except ValueError:
+        wanted = math.nan
+    if not math.isfinite(wanted):
+        log.error("%s=%r is not a finite number; using %g.", PERIOD_VARIABLE, written, _DEFAULT_MS)
+        return _DEFAULT_MS / 1000
+    if wanted <= 0:
+        log.error("%s=%r disables the idle probe.", PERIOD_VARIABLE, written)
+        return None
+    clamped = min(max(wanted, _SHORTEST_MS), _LONGEST_MS)
+    if clamped != wanted:
+        log.error("%s=%r is out of range; using %g.", PERIOD_VARIABLE, written, clamped)
+    return clamped / 1000

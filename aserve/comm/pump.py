@@ -1,0 +1,69 @@
+"""The progress pump: it keeps calling MPI while the device thread is blocked.
+
+A large send moves only while both ranks call MPI. A rank that posts one and then waits for its GPU
+leaves the receiver waiting too, and from three stages up such waits can close into a ring.
+"""
+
+import logging
+import os
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+from mpi4py import MPI
+
+from aserve.comm.channel import Channel
+from aserve.comm.pace import EAGER, PERIOD_VARIABLE, SLOWEST, probe_period
+from aserve.comm.timer import Timer
+
+log = logging.getLogger(__name__)
+
+RESERVED_TAG = 20100  # never sent, so probing it drives MPI and can take nobody's message
+
+
+class Pump:
+    def __init__(self, world: MPI.Comm, channel: Channel, wanted: Callable[[], float]) -> None:
+        """`wanted` gives the longest sleep that the rank's steps can afford just now."""
+        self._world = world
+        self._channel = channel
+        self._wanted = wanted
+        self._timer = Timer()
+        self._probe_at = 0.0
+        self.period = probe_period(os.environ.get(PERIOD_VARIABLE))  # None once disarmed
+        needed = MPI.THREAD_FUNNELED if MPI.Is_thread_main() else MPI.THREAD_SERIALIZED
+        if (level := MPI.Query_thread()) < needed:
+            self._disarm(f"MPI's thread level is {level}, and calls from this loop need {needed}")
+
+    def wake(self) -> None:
+        self._timer.ring()
+
+    async def run(self) -> NoReturn:
+        """Until it is cancelled, which must come before MPI is finalized."""
+        try:
+            while True:
+                self._channel.poll()
+                idle = min(self.period or SLOWEST, SLOWEST)
+                pause = EAGER if self._channel.transferring else min(self._wanted(), idle)
+                if pause == idle:
+                    self.probe()
+                await self._timer.sleep(pause)
+        finally:
+            self.period = None
+            self._timer.close()
+
+    def probe(self) -> None:
+        """Never raises. Whatever becomes of the probe, the channel is still polled."""
+        if self.period is None or (now := time.monotonic()) < self._probe_at:
+            return
+        self._probe_at = now + self.period
+        try:
+            if MPI.Is_finalized():
+                self._disarm("MPI has been finalized")
+            else:
+                self._world.Iprobe(MPI.ANY_SOURCE, RESERVED_TAG)
+        except Exception as error:
+            self._disarm(f"a probe failed: {error}")
+
+    def _disarm(self, reason: str) -> None:
+        log.error("The idle probe is disarmed: %s.", reason)
+        self.period = None

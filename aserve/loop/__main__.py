@@ -1,0 +1,3 @@
+from aserve.loop.main import main
+
+main()

@@ -1,0 +1,34 @@
+"""Rank 0's ways to its front."""
+
+import signal
+import socket
+import subprocess
+
+from aserve.core.launchers import RANKS_VARIABLE, without_launcher
+from aserve.core.wire import same_user
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def dial_front(name: str) -> socket.socket:
+    """The front started the launcher, which passes no sockets on."""
+    connection = socket.socket(socket.AF_UNIX)
+    connection.connect("\0" + name)
+    if not same_user(connection):
+        raise PermissionError(f"Another user holds the socket {name}.")
+    return connection
+
+
+def start_front(command: list[str], size: int) -> tuple[socket.socket, subprocess.Popen[bytes]]:
+    """The user started the launcher, so their program runs once more, as this rank's child."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        front = subprocess.Popen(
+            command,
+            env=without_launcher() | {RANKS_VARIABLE: f"{size},{theirs.fileno()}"},
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,  # launchers signal whole groups, and it would hear them twice
+        )
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda number, _: front.send_signal(number))
+    return ours, front

@@ -1,0 +1,91 @@
+"""A rank process, from its arguments to its exit. They are one of:
+
+inherit DESCRIPTOR      a lone rank, which never loads MPI
+dial SIZE NAME          under a launcher that the front started
+start SIZE COMMAND...   under the user's launcher; rank 0 starts the front
+"""
+
+import faulthandler
+import logging
+import os
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NoReturn
+
+import uvloop
+
+from aserve.comm.world import join_world, leave_world
+from aserve.core.errors import StartupError
+from aserve.loop.front import STOP_SIGNALS, dial_front, start_front
+from aserve.loop.rank import Rank
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+    from aserve.pp.stage import Stage
+
+_JOIN_SECONDS = 100
+_LEAVE_SECONDS = 2
+
+
+def import_stage() -> "type[Stage]":
+    from aserve.pp.stage import Stage
+
+    return Stage
+
+
+def main(stage_type: "Callable[[], type[Stage]]" = import_stage) -> NoReturn:
+    """`stage_type` runs first on the device thread, while the loop already answers the front."""
+    status = 1
+    try:
+        status = _live(stage_type, *sys.argv[1:])
+    except StartupError as error:
+        print(f"aserve: {error}", file=sys.stderr)
+    except BaseException:
+        # Finalizing would wait for ranks that may be gone. The launcher ends the others.
+        traceback.print_exc()
+    finally:
+        sys.stderr.flush()
+        os._exit(status)  # without unwinding torch, which takes a second and can hang
+
+
+def _live(stage_type: "Callable[[], type[Stage]]", way: str, *arguments: str) -> int:
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR2)  # stacks on demand, even while the GIL is held
+    sys.setswitchinterval(0.001)  # the longest that either thread's Python keeps the other out
+    # A service manager signals every process, and the front needs its ranks while it drains.
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)
+    connection = front = None
+    world = None if way == "inherit" else _join(int(arguments[0]))
+    rank = 0 if world is None else world.Get_rank()
+    logging.basicConfig(format=f"%(levelname)s aserve rank {rank}: %(message)s")
+    if way == "inherit":
+        connection = socket.socket(fileno=int(arguments[0]))
+        connection.set_inheritable(False)
+    elif way == "dial" and rank == 0:
+        connection = dial_front(arguments[1])
+    elif rank == 0:
+        connection, front = start_front(list(arguments[1:]), int(arguments[0]))
+
+    async def serve() -> None:
+        await Rank(world, stage_type).run(connection)
+
+    uvloop.run(serve())
+    status = 0 if front is None else front.wait()
+    if world is not None:
+        if way == "dial":
+            faulthandler.dump_traceback_later(_LEAVE_SECONDS, exit=True)
+        leave_world()
+    return status if status >= 0 else 128 - status
+
+
+def _join(size: int) -> "MPI.Comm":
+    faulthandler.dump_traceback_later(_JOIN_SECONDS, exit=True)  # MPI_Init has no deadline
+    try:
+        return join_world(size)
+    finally:
+        faulthandler.cancel_dump_traceback_later()

@@ -1,0 +1,105 @@
+"""A rank's part of one model, and all that it holds. Methods run on the device thread."""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import torch
+
+from aserve.comm.groups import Groups
+from aserve.comm.hosts import Seat, thread_share
+from aserve.core.messages import Load
+from aserve.core.placement import place
+from aserve.core.steps import Capacity, StepPlan, StepResult
+from aserve.pp.activations import Activations
+from aserve.pp.timeline import Timeline
+from aserve.runner.device import choose_device
+from aserve.runner.runner import Runner
+
+OnProgress = Callable[[str, int, int], None]
+
+
+class Queued(NamedTuple):
+    number: int
+    wait: Callable[[], StepResult]
+
+
+class Stage:
+    def __init__(self, load: Load, rank: int, seats: list[Seat], timeline: Timeline) -> None:
+        self.placement = place(load.config, load.options, rank)
+        self.path: dict[str, str] = {}
+        self._load = load
+        self._seats = seats
+        self._timeline = timeline
+        self._link: Activations | None = None
+        self._undo = ExitStack()
+
+    def open(self) -> str:
+        """Take a device and threads. Returns where the ranks are to meet, on rank 0 of several."""
+        rank, own = self.placement.rank, self._seats[self.placement.rank]
+        near = [
+            each
+            for each, seat in enumerate(self._seats)
+            if (seat.host, seat.gpus) == (own.host, own.gpus)
+        ]
+        devices = [choose_device(self._load.options, at, len(near)) for at in range(len(near))]
+        self._device = devices[near.index(rank)]
+        self._sharers = devices.count(self._device)
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+        if "OMP_NUM_THREADS" not in os.environ:
+            threads = torch.get_num_threads()
+            self._undo.callback(torch.set_num_threads, threads)
+            torch.set_num_threads(thread_share(self._seats, rank, threads))
+        self.path["threads"] = str(torch.get_num_threads())
+        if len(self._seats) == 1:
+            return ""
+        self._groups = Groups(self._seats, rank, self._device, len(set(devices)) < len(devices))
+        self._undo.callback(self._groups.close)
+        return self._groups.address
+
+    def connect(self, address: str) -> None:
+        self._groups.connect(address, self.placement)
+        if self.placement.stages > 1:
+            self._link = Activations(self.placement, self._timeline)
+            self._undo.callback(self._link.drain)
+            self._link.greet(self._device)
+            self.path["activations"] = self._groups.backend
+
+    def load_weights(self, progress: OnProgress) -> None:
+        self._runner = self._build_runner(progress)
+        self._undo.callback(self._runner.close)
+
+    def measure(self) -> int:
+        return self._runner.measure()
+
+    def start(self, cache_tokens: int) -> Capacity:
+        capacity = self._runner.start(cache_tokens)
+        self.path = self._runner.path | self.path
+        return capacity
+
+    def launch(self, plan: StepPlan) -> StepResult | Queued:
+        if self._runner.asynchronous:
+            with self._timeline.doing("launch", "gpu", plan.number):
+                return Queued(plan.number, self._runner.launch(plan).wait)
+        with self._timeline.doing("compute", "cpu", plan.number):
+            return self._runner.launch(plan).wait()
+
+    def wait(self, queued: Queued) -> StepResult:
+        with self._timeline.doing("wait for the GPU", "gpu", queued.number):
+            return queued.wait()
+
+    def close(self) -> None:
+        """In reverse order, and each part even if the one before it raised."""
+        self._undo.close()
+
+    def _build_runner(self, progress: OnProgress) -> Runner:
+        return Runner(
+            self._load,
+            self.placement,
+            self._device,
+            link=self._link,
+            sharers=self._sharers,
+            progress=progress,
+        )

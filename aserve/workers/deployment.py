@@ -1,0 +1,217 @@
+"""One model on a pool's ranks, as the front sees it."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Self
+
+from aserve.core.errors import EngineError, StartupError
+from aserve.core.messages import (
+    Abort,
+    Failed,
+    Load,
+    Output,
+    Progress,
+    Ready,
+    Report,
+    Submit,
+    ToFront,
+    Unload,
+    Unloaded,
+)
+from aserve.core.placement import place
+from aserve.core.wire import Wire
+from aserve.workers.pool import Workers
+from aserve.workers.trace import TraceFile
+from aserve.workers.watchdog import Watchdog
+
+log = logging.getLogger(__name__)
+
+# After these it is quicker to replace the ranks than to wait for them.
+_UNLOAD_SECONDS = 10.0
+_BREAK_OFF_SECONDS = 3.0
+
+
+class Deployment:
+    """Lives on one event loop. After a failure, close it and start another on the same pool."""
+
+    ready: Ready
+
+    def __init__(
+        self,
+        load: Load,
+        workers: Workers | None,
+        on_output: Callable[[Output], None],
+        on_progress: Callable[[Progress], None],
+    ) -> None:
+        self._ranks = load.options.ranks
+        self._on_output = on_output
+        self._on_progress = on_progress
+        self._owns_workers = workers is None
+        self._workers = workers or Workers(self._ranks)
+        self._crew = self._workers._lend(self._ranks)
+        self._watchdog = Watchdog(load.options)
+        self._busy_seconds = [0.0] * self._ranks
+        self._wire: Wire | None = None
+        self._trace: TraceFile | None = None
+        self._watching: asyncio.Task[None] | None = None
+        self._closing: asyncio.Task[None] | None = None
+        self._reason = ""
+        self._broken = False  # the ranks are fit for no other model
+        self._started, self._failed, self._unloaded = (asyncio.Event() for _ in range(3))
+
+    @classmethod
+    async def start(
+        cls,
+        load: Load,
+        workers: Workers | None,
+        *,
+        on_output: Callable[[Output], None],
+        on_progress: Callable[[Progress], None],
+    ) -> Self:
+        """Returns when a request would be served. Raises `StartupError`, having cleaned up."""
+        place(load.config, load.options, 0)  # refuse an impossible layout before any rank tries it
+        deployment = cls(load, workers, on_output, on_progress)
+        try:
+            await deployment._load(load)
+        except BaseException:
+            await deployment.close()
+            raise
+        return deployment
+
+    @property
+    def restartable(self) -> bool:
+        """False under the user's own launcher, where ranks that have failed cannot be replaced."""
+        return self._workers._relaunches
+
+    def send(self, message: Submit | Abort) -> None:
+        """Never blocks or raises. After a failure the message is dropped."""
+        if self._wire is not None and self._closing is None:
+            self._wire.send(message)
+
+    async def failure(self) -> EngineError:
+        """Returns when the ranks have died or stalled. No output follows."""
+        await self._failed.wait()
+        return EngineError(await self._explain())
+
+    async def close(self) -> None:
+        """Returns when the model's memory is free. Harmless twice."""
+        self._closing = self._closing or asyncio.create_task(self._close())
+        await asyncio.shield(self._closing)
+
+    async def _load(self, load: Load) -> None:
+        if load.options.trace is not None:
+            self._trace = TraceFile(load.options.trace, self._ranks)
+        try:
+            connection = await self._crew.connect()
+        except StartupError:
+            self._broken = True
+            raise
+        self._wire = await Wire(ToFront, self._receive, self._lose).attach(connection)
+        self._wire.send(load)
+        self._watching = asyncio.create_task(self._watch())
+        await self._started.wait()
+        if self._failed.is_set():
+            raise StartupError(await self._explain())
+
+    def _receive(self, message: ToFront) -> None:
+        listening = not (self._failed.is_set() or self._closing)
+        match message:
+            case Output() if listening:
+                message.counters.busy_seconds = self._busy_seconds
+                self._on_output(message)
+            case Progress() if listening:
+                self._on_progress(message)
+            case Report():
+                self._take_report(message)
+            case Ready():
+                self.ready, self._watchdog.serving = message, True
+                self._started.set()
+            case Failed():
+                self._take_failure(message)
+            case Unloaded():
+                self._unloaded.set()
+
+    def _take_report(self, report: Report) -> None:
+        self._watchdog.hear(report)
+        self._crew.note(report.rank, report.pid)
+        self._busy_seconds = self._busy_seconds.copy()
+        self._busy_seconds[report.rank] = report.busy_seconds
+        if report.spans and self._trace is not None:
+            try:
+                self._trace.add(report.rank, report.spans)
+            except OSError as error:
+                log.error("The trace ends here: %s", error)
+                self._end_trace()
+
+    def _take_failure(self, failed: Failed) -> None:
+        if failed.traceback and not self._broken:
+            log.error("Rank %d failed.\n%s", failed.rank, failed.traceback.rstrip())
+        named = self._ranks > 1 or failed.traceback
+        reason = f"Rank {failed.rank} failed: {failed.reason}" if named else failed.reason
+        self._fail(reason, broken=bool(failed.traceback) or self._watchdog.serving)
+
+    def _lose(self) -> None:
+        self._fail("", broken=True)
+
+    def _fail(self, reason: str, *, broken: bool) -> None:
+        if not self._failed.is_set():
+            self._reason = reason
+        self._failed.set()
+        self._started.set()
+        if broken:
+            self._broken = True
+            self._unloaded.set()
+
+    async def _explain(self) -> str:
+        if self._reason:
+            return self._reason
+        if self._workers._closed:
+            return "The workers were closed."
+        return f"The ranks have ended: {await self._crew.cause_of_death()}"
+
+    async def _watch(self) -> None:
+        watchdog = self._watchdog
+        while not self._failed.is_set():
+            stalled = watchdog.tick()
+            stopped = self._crew.stopped() if watchdog.worried else []
+            if stalled or stopped:
+                signalled = "".join(f" A signal has stopped process {pid}." for pid in stopped)
+                log.error("%s%s%s", watchdog.summary(), signalled, watchdog.stacks().rstrip())
+                self._fail(watchdog.summary() + signalled, broken=True)
+            await asyncio.sleep(watchdog.period)
+
+    async def _close(self) -> None:
+        try:
+            if self._watching is not None:
+                self._watching.cancel()
+            if self._wire is not None:
+                await self._unload(self._wire)
+            if self._broken or self._owns_workers:
+                for pause in self._crew.ending(gently=not self._broken):
+                    await asyncio.sleep(pause)
+            if self._owns_workers:
+                self._workers.close()
+        finally:
+            self._end_trace()
+            self._workers._take_back()
+
+    async def _unload(self, wire: Wire) -> None:
+        seconds = _UNLOAD_SECONDS if self._started.is_set() else _BREAK_OFF_SECONDS
+        try:
+            if not self._broken:
+                wire.send(Unload())
+                async with asyncio.timeout(seconds):
+                    await self._unloaded.wait()
+        except TimeoutError:
+            log.warning("The ranks took over %g s to unload, and are ended.", seconds)
+            self._broken = True
+        finally:
+            wire.detach()
+
+    def _end_trace(self) -> None:
+        trace, self._trace = self._trace, None
+        if trace is not None:
+            with suppress(OSError):
+                trace.close()

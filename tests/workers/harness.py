@@ -1,0 +1,134 @@
+"""Drives real ranks through `Deployment`, as the front does."""
+
+import asyncio
+import json
+import sys
+from collections import defaultdict
+from contextlib import asynccontextmanager, suppress
+from itertools import count
+
+import psutil
+
+from aserve.core.messages import Abort, Load, Submit
+from aserve.core.model_config import ModelConfig, RopeConfig, read_model_config
+from aserve.core.options import Options
+from aserve.core.sampling import Sampling
+from aserve.workers.deployment import Deployment
+from aserve.workers.pool import Workers
+
+TOY_CONFIG = ModelConfig(
+    model_type="llama",
+    vocab_size=251,
+    hidden_size=1,
+    intermediate_size=251,
+    num_hidden_layers=8,
+    num_attention_heads=1,
+    num_key_value_heads=1,
+    head_dim=1,
+    max_position_embeddings=2**18,
+    rope=RopeConfig(rope_type="default", rope_theta=1.0, original_max_position_embeddings=1),
+    windows=(None,) * 8,
+    qkv_bias=False,
+    output_bias=False,
+    qk_norm=False,
+)
+
+
+class ToyWorkers(Workers):
+    _program = (sys.executable, "-m", "tests.workers.toy_rank")
+
+
+def toy_load(script=None, **options):
+    options = Options(**{"device": "cpu"} | options)
+    model = json.dumps(script or {})
+    return Load(model=model, folder="", config=TOY_CONFIG, options=options, tokenizer_size=251)
+
+
+def real_load(folder, **options):
+    config = read_model_config(folder)
+    options = Options(**{"device": "cpu", "dtype": "float32"} | options)
+    return Load(
+        model="model", folder=str(folder), config=config, options=options, tokenizer_size=259
+    )
+
+
+class Client:
+    def __init__(self):
+        self.ids = count()
+        self.tokens, self.logprobs = defaultdict(list), defaultdict(list)
+        self.prompt_logprobs = defaultdict(list)
+        self.ended, self.cached, self.progress = {}, {}, []
+        self.counters = None
+        self.changed = asyncio.Event()
+
+    @property
+    def pids(self):
+        return [rank.pid for rank in self.deployment.ready.ranks]
+
+    def take(self, output):
+        for request, token, logprob in zip(output.ids, output.tokens, output.logprobs, strict=True):
+            self.tokens[request].append(token)
+            self.logprobs[request].append(logprob)
+        for request, scores in output.prompt_scores.items():
+            self.prompt_logprobs[request] += scores.logprobs
+        self.ended |= output.finished | output.failed
+        self.cached |= output.cached_tokens
+        self.counters = output.counters
+        self.changed.set()
+
+    def submit(self, prompt, max_tokens, **sampling):
+        request = next(self.ids)
+        sampling = Sampling(max_tokens=max_tokens, **{"temperature": 0.0} | sampling)
+        self.deployment.send(Submit(request, prompt, len(prompt), sampling))
+        return request
+
+    def abort(self, request):
+        self.deployment.send(Abort(request))
+
+    async def until(self, condition):
+        """Raises the ranks' failure if that comes first."""
+
+        async def reached():
+            while not condition():
+                self.changed.clear()
+                await self.changed.wait()
+
+        tasks = [asyncio.create_task(each) for each in (reached(), self.deployment.failure())]
+        try:
+            done, _ = await asyncio.wait(tasks, timeout=120, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+        assert done, "the ranks neither answered nor failed"
+        if error := done.pop().result():
+            raise error
+
+    async def generate(self, prompt, max_tokens, **sampling):
+        request = self.submit(prompt, max_tokens, **sampling)
+        await self.until(lambda: request in self.ended)
+        return self.tokens[request]
+
+    async def all_pages_return(self):
+        pages = self.deployment.ready.capacity.pages
+        await self.until(lambda: self.counters.free_pages == pages and not self.counters.waiting)
+
+
+@asynccontextmanager
+async def serving(load, workers):
+    client = Client()
+    client.deployment = await Deployment.start(
+        load, workers, on_output=client.take, on_progress=client.progress.append
+    )
+    try:
+        yield client
+    finally:
+        await client.deployment.close()
+
+
+def living(pids):
+    found = []
+    for pid in pids:
+        with suppress(psutil.NoSuchProcess):
+            if psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+                found.append(pid)
+    return found

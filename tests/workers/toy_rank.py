@@ -1,0 +1,156 @@
+"""A rank whose model is a hash, so that the runtime can be tested apart from any real one.
+
+Each stage keeps a paged cache and passes real activations on. A token depends on every earlier
+token as every stage read it back, so a wrong page, order or transfer changes the reply.
+`Load.model` holds a JSON object of faults: `{"rank": 1, "step": 5, "fault": "block"}`.
+"""
+
+import ctypes
+import json
+import os
+import random
+import time
+
+from aserve.core.errors import StartupError
+from aserve.core.steps import Capacity, StepResult
+from aserve.loop.main import main
+
+MODULUS = 65521
+VOCABULARY = 251
+PAGE = 4
+
+
+def mix(state, value):
+    return (state * 31 + value + 1) % MODULUS
+
+
+def expected_reply(prompt, count, stages):
+    states, tokens = [0] * stages, list(prompt)
+    for position in range(len(prompt) + count - 1):
+        value = tokens[position]
+        for stage in range(stages):
+            value = states[stage] = mix(states[stage], value)
+        if position >= len(prompt) - 1:
+            tokens.append(value % VOCABULARY)
+    return tokens[len(prompt) :]
+
+
+def hold_gil(seconds):
+    ctypes.PyDLL(None).usleep(int(seconds * 1e6))
+
+
+def spin(seconds):
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        pass
+
+
+class Done:
+    def __init__(self, result, before=lambda: None):
+        self.result, self.before = result, before
+
+    def wait(self):
+        self.before()
+        return self.result
+
+
+class ToyRunner:
+    def __init__(self, load, placement, link):
+        self.script = json.loads(load.model)
+        self.options, self.placement, self.link = load.options, placement, link
+        self.asynchronous = self.script.get("asynchronous", False)
+        self.random = random.Random(f"{self.script.get('seed')} {placement.rank}")
+        self.path = {"device": "toy"}
+        self.tokens, self.pages, self.cache = {}, {}, {}
+        self.suffer("load")
+
+    def measure(self):
+        return (self.options.kv_cache_tokens or 2**18) + PAGE * self.placement.rank
+
+    def start(self, cache_tokens):
+        self.suffer("start")
+        return Capacity(
+            rows=self.options.max_num_seqs,
+            step_tokens=self.options.max_num_batched_tokens or 2**17,
+            max_model_len=cache_tokens,
+            pages=cache_tokens // PAGE,
+            page_size=PAGE,
+        )
+
+    def close(self):
+        self.suffer("close")
+
+    def launch(self, plan):
+        import torch
+
+        for admission in plan.admissions:
+            self.tokens[admission.row] = dict(enumerate(admission.tokens))
+        self.pages.update(((row, index), page) for row, index, page in plan.page_writes)
+        for row, position, token in plan.token_writes:
+            self.tokens[row][position] = token
+        pieces = list(zip(plan.rows, plan.starts, plan.counts, strict=True))
+        places = [(row, start + i) for row, start, count in pieces for i in range(count)]
+        if self.placement.embeds:
+            values = [self.tokens[row][position] for row, position in places]
+        else:
+            hidden = torch.empty(len(places), 1)
+            self.link.receive(hidden)
+            values = hidden.flatten().int().tolist()
+        for (row, position), value in zip(places, values, strict=True):
+            before = self.cache[self.slot(row, position - 1)] if position else 0
+            self.cache[self.slot(row, position)] = mix(before, value)
+        if not self.asynchronous:
+            self.suffer(plan.number)
+        result = StepResult(number=plan.number)
+        if self.placement.samples:
+            for row, start, count in (pieces[index] for index in plan.sampled):
+                token = self.cache[self.slot(row, start + count - 1)] % VOCABULARY
+                self.tokens[row][start + count] = token
+                result.tokens.append(token)
+                result.logprobs.append(0.0)
+            if result.tokens and (padding := self.script.get("alternatives")):
+                result.alternatives[0] = [(0, 0.0)] * padding
+        else:
+            states = [[self.cache[self.slot(*place)]] for place in places]
+            self.link.send(torch.tensor(states, dtype=torch.float32))
+        if self.asynchronous:
+            return Done(result, lambda: self.suffer(plan.number))
+        return Done(result)
+
+    def slot(self, row, position):
+        return self.pages[row, position // PAGE], position % PAGE
+
+    def suffer(self, moment):
+        script = self.script
+        if "jitter" in script and self.random.random() < 0.5:
+            self.random.choice([time.sleep, hold_gil])(self.random.random() * script["jitter"])
+        if (script.get("rank"), script.get("step")) != (self.placement.rank, moment):
+            return
+        match script["fault"]:
+            case "refuse":
+                raise StartupError("There is too little memory.")
+            case "raise":
+                raise ZeroDivisionError("a bug")
+            case "exit":
+                os._exit(7)
+            case "block":
+                time.sleep(3600)
+            case "hold":
+                hold_gil(3600)
+            case "spin":
+                spin(script.get("seconds", 3600))
+
+
+def toy_stage():
+    from aserve.pp.stage import Stage
+
+    class ToyStage(Stage):
+        def _build_runner(self, progress):
+            progress("weights", 1, 1)
+            return ToyRunner(self._load, self.placement, self._link)
+
+    return ToyStage
+
+
+if __name__ == "__main__":
+    main(toy_stage)
