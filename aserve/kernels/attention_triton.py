@@ -83,7 +83,7 @@ def _prefill(
     columns = tl.arange(0, WIDTH)[None, :]
     for index in range(tl.program_id(1), tl.load(lengths + 1), tl.num_programs(1)):
         tile = tiles + index * FIELDS
-        pages = page_table + tl.load(tile + 1) * row_pages
+        pages = page_table + tl.load(tile + 1).to(tl.int64) * row_pages
         first, count = tl.load(tile + 2), tl.load(tile + 3)
         at = ((tl.load(tile) + within) * HEADS + head) * SIZE + columns
         inside = (within < count) & (columns < SIZE)
@@ -138,8 +138,8 @@ def _decode(
     out, peak, total = _absorb(
         tl.zeros((height, WIDTH), tl.float32), tl.full((height,), _FLOOR, tl.float32),
         tl.zeros((height,), tl.float32), tl.load(queries + at, inside, 0.0), position,
-        cache + kv_head * SIZE, page_table + row * row_pages, begin, end, end, scale,
-        KV_HEADS, SIZE, PAGE, WINDOW, KEYS, True,
+        cache + kv_head * SIZE, page_table + row.to(tl.int64) * row_pages, begin, end, end,
+        scale, KV_HEADS, SIZE, PAGE, WINDOW, KEYS, True,
     )  # fmt: skip
     if splits == 1:
         tl.store(outputs + at, out / total[:, None], inside)

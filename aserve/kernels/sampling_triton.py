@@ -21,12 +21,12 @@ def _real(settings, column: tl.constexpr):
 
 @triton.jit
 def _adjust(
-    logits, scores, rows, positions, settings, history, bias, allowed,
+    logits, scores, rows, positions, settings, history, bias, allowed, stride,
     WIDTH: tl.constexpr, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     index = tl.program_id(0).to(tl.int64)
     row = tl.load(rows + index).to(tl.int64)
-    settings += row * sampling.SETTINGS
+    settings += row * stride
     flags = tl.load(settings + sampling.FLAGS)
     if flags == 0:
         return
@@ -89,11 +89,11 @@ def _bisect(scores, low, peak, slope, target, VOCABULARY: tl.constexpr, BLOCK: t
 
 @triton.jit
 def _cutoff(
-    scores, cutoffs, rows, settings,
+    scores, cutoffs, rows, settings, stride,
     WIDTH: tl.constexpr, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     index = tl.program_id(0).to(tl.int64)
-    settings += tl.load(rows + index) * sampling.SETTINGS
+    settings += tl.load(rows + index).to(tl.int64) * stride
     cutoff = tl.full((), _NOTHING, tl.float32)
     if tl.load(settings + sampling.FLAGS) & sampling.FILTERED:
         scores += index * WIDTH
@@ -132,12 +132,12 @@ def _gumbel(settings, position, ids):
 
 @triton.jit
 def _draw(
-    logits, scores, cutoffs, rows, positions, settings, leaders,
+    logits, scores, cutoffs, rows, positions, settings, leaders, stride,
     WIDTH: tl.constexpr, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Each block's winner, and its share of the raw softmax's denominator."""
     index = tl.program_id(0).to(tl.int64)
-    settings += tl.load(rows + index) * sampling.SETTINGS
+    settings += tl.load(rows + index).to(tl.int64) * stride
     ids = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     raw = tl.load(logits + index * WIDTH + ids, ids < WIDTH, _NOTHING).to(tl.float32)
     temperature = _real(settings, sampling.TEMPERATURE)
@@ -160,7 +160,7 @@ def _draw(
 @triton.jit
 def _pick(
     logits, leaders, rows, positions, settings, history, tokens, picks, row_tokens, logprobs_at,
-    WIDTH: tl.constexpr, VOCABULARY: tl.constexpr, BLOCKS: tl.constexpr,
+    stride, WIDTH: tl.constexpr, VOCABULARY: tl.constexpr, BLOCKS: tl.constexpr,
 ):  # fmt: skip
     index = tl.program_id(0).to(tl.int64)
     row = tl.load(rows + index).to(tl.int64)
@@ -179,7 +179,7 @@ def _pick(
     tl.store(tokens + row * row_tokens + tl.load(positions + index), token)
     tl.store(picks + index, token)
     tl.store(picks + logprobs_at + index, logprob.to(tl.int32, bitcast=True))
-    if tl.load(settings + row * sampling.SETTINGS + sampling.FLAGS) & sampling.TRACKED:
+    if tl.load(settings + row * stride + sampling.FLAGS) & sampling.TRACKED:
         tl.atomic_add(history + row * VOCABULARY + token, sampling.REPLIED, sem="relaxed")
 
 
@@ -187,7 +187,7 @@ def sample(
     logits: Tensor, rows: Tensor, positions: Tensor, state: SamplingState, picks: Tensor
 ) -> None:
     count, width = logits.shape
-    sizes = (width, state.vocabulary)
+    sizes = (state.settings.stride(0), width, state.vocabulary)
     blocks = triton.cdiv(width, _BLOCK)
     scores = torch.empty_like(logits, dtype=torch.float32)
     cutoffs, leaders = scores.new_empty(count), scores.new_empty(count, blocks, 4)

@@ -1,0 +1,84 @@
+"""A checkpoint's tensors, read one at a time straight into their place on the device."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from torch.nn import Parameter
+
+from aserve.core.checkpoint import read_settings
+from aserve.core.errors import StartupError
+from aserve.core.host_memory import free_host_memory
+
+
+class Weights:
+    def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+        self._folder = folder
+        self._files = _locate_tensors(folder)
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        return self.stack([(name, shape)])
+
+    def stack(self, parts: Sequence[tuple[str, tuple[int, ...]]]) -> Tensor:
+        """Several tensors of the given shapes, joined along their first dimension."""
+        heights = [shape[0] for _, shape in parts]
+        whole = torch.empty(sum(heights), *parts[0][1][1:], device=self.device, dtype=self.dtype)
+        if self.device.type == "cpu" and whole.nbytes > free_host_memory():
+            raise MemoryError  # the kernel would grant it, and then kill the process
+        for (name, shape), place in zip(parts, whole.split(heights), strict=True):
+            self._copy(name, shape, place)
+        # torch.compile takes a parameter's shape as fixed, and a plain tensor's as varying.
+        return Parameter(whole, requires_grad=False)
+
+    def _copy(self, name: str, shape: tuple[int, ...], place: Tensor) -> None:
+        if name not in self._files:
+            raise StartupError(
+                f"The checkpoint in {self._folder} lacks the tensor {name}. Download it again, "
+                "or check that config.json belongs to these weights."
+            )
+        # A file is mapped for one tensor only, so its pages never add up to a second copy.
+        with _opened(self._files[name]) as file:
+            stored = file.get_tensor(name)
+            if stored.shape != shape or stored.element_size() < 2 or not stored.is_floating_point():
+                raise StartupError(
+                    f"The tensor {name} in {self._files[name]} is {stored.dtype} of shape "
+                    f"{list(stored.shape)}, but config.json calls for floats of shape "
+                    f"{list(shape)}. Check that the two belong together."
+                )
+            place.copy_(stored)
+
+
+def _locate_tensors(folder: Path) -> dict[str, Path]:
+    index, single = folder / "model.safetensors.index.json", folder / "model.safetensors"
+    if not index.exists():
+        if not single.exists():
+            raise StartupError(
+                f"{folder} has neither {single.name} nor {index.name}. Only safetensors weights "
+                "can be loaded; transformers' save_pretrained writes them."
+            )
+        with _opened(single) as file:
+            return dict.fromkeys(file.keys(), single)
+    names = read_settings(index).get("weight_map")
+    if not isinstance(names, dict):
+        raise StartupError(f"{index} has no weight_map. Download it again.")
+    files = {name: folder / str(file) for name, file in names.items()}
+    if missing := sorted(path.name for path in set(files.values()) if not path.exists()):
+        raise StartupError(
+            f"{folder} lacks {', '.join(missing)}, which {index.name} names. Download it again."
+        )
+    return files
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise StartupError(f"{path} cannot be read ({error}). Download it again.") from None

@@ -1,0 +1,58 @@
+"""Which device and number type a rank uses, and how tensors get on and off it."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aserve.core.errors import StartupError
+from aserve.core.model_config import ModelConfig
+from aserve.core.options import Options
+
+
+def choose_device(options: Options, local_rank: int = 0, local_ranks: int = 1) -> torch.device:
+    """Also makes it the calling thread's current device."""
+    if options.device == "cpu" or (options.device == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise StartupError(
+            f"device=cuda was asked for, but torch {torch.__version__} finds no GPU. Check the "
+            "driver, CUDA_VISIBLE_DEVICES and that torch is a CUDA build, or use device=cpu."
+        )
+    count = torch.cuda.device_count()
+    if local_ranks > count and not options.share_gpu:
+        raise StartupError(
+            f"{local_ranks} ranks on this host need a GPU each, and it has {count}. Use fewer "
+            "ranks, or set share_gpu for development."
+        )
+    device = torch.device("cuda", local_rank % count)
+    torch.cuda.set_device(device)
+    return device
+
+
+def choose_dtype(options: Options, config: ModelConfig, device: torch.device) -> torch.dtype:
+    dtypes = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+    if options.dtype != "auto":
+        return dtypes[options.dtype]
+    stored = dtypes.get(config.dtype, torch.float32)
+    # Float32 has no use for the tensor cores, and is many times slower on a GPU.
+    return torch.bfloat16 if stored == torch.float32 and device.type == "cuda" else stored
+
+
+def untouched(*shape: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Zeros that on the CPU take memory only once they are written."""
+    if device.type != "cpu":
+        return torch.zeros(shape, dtype=dtype, device=device)
+    data = np.zeros((*shape[:-1], shape[-1] * dtype.itemsize), np.uint8)
+    return torch.from_numpy(data).view(dtype)
+
+
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """Queue a copy to the device. It is staged in pinned memory, so the host never waits."""
+    if device.type == "cpu":
+        return torch.from_numpy(array)
+    return torch.from_numpy(array).pin_memory().to(device, non_blocking=True)
+
+
+def download(tensor: Tensor) -> Tensor:
+    """Queue a copy to the host, which may be read once the stream has passed this point."""
+    return tensor.to("cpu", non_blocking=True, copy=True)

@@ -1,0 +1,149 @@
+"""One rank's share of a model, from loading its weights to freeing them."""
+
+import gc
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import torch
+from msgspec.structs import replace
+
+from aserve.core.errors import StartupError
+from aserve.core.host_memory import free_host_memory
+from aserve.core.messages import Load
+from aserve.core.placement import Placement
+from aserve.core.steps import Capacity, StepPlan
+from aserve.kernels.suite import choose_kernels
+from aserve.layers.parts import Parts
+from aserve.layers.weights import Weights
+from aserve.models.stage import ModelStage
+from aserve.runner import memory
+from aserve.runner.device import choose_dtype
+from aserve.runner.executor import Executor
+from aserve.runner.link import StageLink
+from aserve.runner.logprobs import SCORED_AT_ONCE
+from aserve.runner.pending import PendingStep
+
+
+class Runner:
+    """Call `measure`, then `start`, then `launch` for each plan, and at last `close`."""
+
+    def __init__(
+        self,
+        load: Load,
+        placement: Placement,
+        device: torch.device,
+        *,
+        link: StageLink | None = None,
+        sharers: int = 1,
+        progress: Callable[[str, int, int], None] = lambda phase, done, total: None,
+    ) -> None:
+        self.asynchronous = device.type == "cuda"
+        self._load = load
+        self._device = device
+        self._link = link
+        self._sharers = sharers
+        self._progress = progress
+        self._undo = ExitStack()
+        self._undo.callback(self._return_memory)
+        self._undo.callback(vars(self).pop, "_parts", None)
+        self._undo.callback(vars(self).pop, "_model", None)
+        try:
+            with self._memory_errors("the weights"):
+                self._load_model(placement)
+        except BaseException:
+            self.close()
+            raise
+
+    def measure(self) -> int:
+        """How many tokens this rank can cache."""
+        load, device = self._load, self._device
+        slot = sum(math.prod(spec.slot) for spec in self._model.cache_specs)
+        if device.type == "cpu":
+            room = free_host_memory() // 2 // self._sharers
+        else:
+            with self._memory_errors("the largest step"):
+                working = self._working_memory()
+            room = memory.free_gpu_memory(load.options.gpu_memory_utilization, self._sharers)
+            room -= working
+        return memory.cache_tokens(load, device, room, slot * self._parts.weights.dtype.itemsize)
+
+    def start(self, cache_tokens: int) -> Capacity:
+        capacity = memory.fit_capacity(self._load, self._device, cache_tokens)
+        with self._memory_errors("the cache and the graphs"), torch.no_grad():
+            self._undo.callback(vars(self).pop, "_executor", None)
+            self._executor = Executor(self._load, self._parts, self._model, capacity)
+            self._executor.rehearse(largest=False)
+            if self._executor.graphs is not None:
+                self._executor.capture(lambda done, total: self._progress("graphs", done, total))
+                self.path["graphs"] = str(len(self._executor.graphs))
+        if self.asynchronous:
+            torch.cuda.current_stream().synchronize()
+        return capacity
+
+    def launch(self, plan: StepPlan) -> PendingStep:
+        with torch.no_grad():
+            return self._executor.launch(plan, self._link)
+
+    def close(self) -> None:
+        self._undo.close()
+
+    def _load_model(self, placement: Placement) -> None:
+        load, device = self._load, self._device
+        memory.wanted_window(load)  # refuse before the weights are read
+        dtype = choose_dtype(load.options, load.config, device)
+        if self.asynchronous:
+            # Graphs cannot be captured on the default stream, and one stream keeps all in order.
+            self._undo.callback(torch.cuda.set_stream, torch.cuda.current_stream())
+            torch.cuda.set_stream(torch.cuda.Stream())
+        kernels = choose_kernels(device, dtype, compiled=load.options.compile)
+        self.path = {
+            "device": str(device),
+            "dtype": str(dtype).removeprefix("torch."),
+            "kernels": kernels.name,
+            "graphs": "0",
+        }
+        self._parts = Parts(load.config, Weights(Path(load.folder), device, dtype), kernels)
+        layers = len(placement.layers)
+        self._model = ModelStage(
+            self._parts, placement, lambda done: self._progress("weights", done, layers)
+        )
+        if load.options.compile:
+            self._undo.callback(torch.compiler.reset)
+            self._model.compile()
+
+    def _working_memory(self) -> int:
+        """What serving takes beside weights and cache, found by running the largest step."""
+        load = self._load
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_reserved()
+        capacity = memory.fit_capacity(load, self._device, memory.wanted_window(load))
+        trial = Executor(load, self._parts, self._model, replace(capacity, pages=0))
+        tables = torch.cuda.memory_reserved() - before
+        with torch.no_grad():
+            trial.rehearse(largest=True)
+        step = torch.cuda.max_memory_reserved() - before - tables
+        del trial
+        torch.cuda.empty_cache()
+        logprobs = 12 * max(SCORED_AT_ONCE, capacity.rows) * load.config.vocab_size
+        return int(tables + 2 * step + logprobs)  # the graphs' pool, and again outside it
+
+    def _return_memory(self) -> None:
+        gc.unfreeze()
+        gc.collect()
+        if self.asynchronous:
+            torch.cuda.synchronize()
+            torch._C._cuda_clearCublasWorkspaces()  # one for each stream that was ever used
+            torch.cuda.empty_cache()
+
+    @contextmanager
+    def _memory_errors(self, purpose: str) -> Iterator[None]:
+        try:
+            yield
+        except (torch.OutOfMemoryError, MemoryError):
+            raise StartupError(
+                f"Too little memory on {self._device} for {purpose}. Free some, lower "
+                "max_num_seqs or max_num_batched_tokens, spread the model over more devices, or "
+                "use a smaller one."
+            ) from None
