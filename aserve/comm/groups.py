@@ -18,8 +18,8 @@ _TRANSFER = timedelta(days=1)
 
 
 class Groups:
-    def __init__(self, seats: list[Seat], rank: int, device: torch.device, shared: bool) -> None:
-        self.backend = "nccl" if device.type == "cuda" else "gloo"
+    def __init__(self, seats: list[Seat], rank: int) -> None:
+        self.backend = ""
         self.stage: dist.ProcessGroup | None = None  # this stage's ranks, if there are several
         self.address = ""  # of the rendezvous, on rank 0
         self._rank, self._size = rank, len(seats)
@@ -29,14 +29,17 @@ class Groups:
         self._default("GLOO_SOCKET_IFNAME", interface)
         if interface == "lo":
             self._default("NCCL_SOCKET_IFNAME", interface)
-        if shared and self.backend == "nccl":
-            # NCCL refuses two ranks on a GPU unless it takes them for different hosts.
-            self._default("NCCL_HOSTID", f"{seats[rank].host}-{rank}")
-            self._default("NCCL_IB_DISABLE", "1")
         if rank == 0:
             self._serve_store(own_address)
 
-    def connect(self, address: str, placement: Placement) -> None:
+    def connect(
+        self, address: str, placement: Placement, device: torch.device, *, shared: bool
+    ) -> None:
+        self.backend = "nccl" if device.type == "cuda" else "gloo"
+        if shared and self.backend == "nccl":
+            # NCCL refuses two ranks on a GPU unless it takes them for different hosts.
+            self._default("NCCL_HOSTID", f"aserve-rank-{self._rank}")
+            self._default("NCCL_IB_DISABLE", "1")
         if self._store is None:
             host, _, port = address.rpartition(":")
             self._store = TCPStore(host, int(port), timeout=_RENDEZVOUS)

@@ -1,7 +1,10 @@
 """Starting MPI, with the library that belongs to the launcher."""
 
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING
+
+import psutil
 
 from aserve.core.errors import StartupError
 
@@ -33,6 +36,8 @@ def join_world(size: int) -> "MPI.Comm":
             f"{size} ranks were launched, but {MPI.get_vendor()[0]} sees a world of {found}. "
             "Set MPI4PY_LIBMPI to the launcher's own library; with srun, also check --mpi."
         )
+    MPI.COMM_WORLD.Barrier()
+    _unlink_shared_memory()
     return MPI.COMM_WORLD
 
 
@@ -40,3 +45,10 @@ def leave_world() -> None:
     from mpi4py import MPI
 
     MPI.Finalize()
+
+
+def _unlink_shared_memory() -> None:
+    """MPICH keeps a file that a killed rank would leave behind. Every rank has mapped it by now."""
+    for mapping in psutil.Process().memory_maps():
+        if mapping.path.startswith("/dev/shm/mpich_shm_"):
+            Path(mapping.path).unlink(missing_ok=True)

@@ -10,10 +10,13 @@ from aserve.core.wire import same_user
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-def dial_front(name: str) -> socket.socket:
-    """The front started the launcher, which passes no sockets on."""
+def dial_front(name: str) -> socket.socket | None:
+    """The front started the launcher, which passes no sockets on. None if it has gone."""
     connection = socket.socket(socket.AF_UNIX)
-    connection.connect("\0" + name)
+    try:
+        connection.connect("\0" + name)
+    except ConnectionRefusedError:
+        return None
     if not same_user(connection):
         raise PermissionError(f"Another user holds the socket {name}.")
     return connection

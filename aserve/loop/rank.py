@@ -50,7 +50,8 @@ class Rank:
             if front is not None:
                 self._front = Wire(ToRanks, self._obey, self._ending.set)
                 await self._front.attach(front)
-            await self._ending.wait()
+            if front is not None or self._rank != 0:
+                await self._ending.wait()
             async with asyncio.timeout(_FAREWELL_SECONDS):
                 await self._take_leave()
             if pump:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec import Struct
 
-from aserve.comm.hosts import Seat, take_seat
+from aserve.comm.hosts import take_seat
 from aserve.core.errors import StartupError
 from aserve.core.messages import Failed, Load, Progress, RankInfo, Ready, ToFront
 from aserve.loop.device import DeviceThread
@@ -88,11 +88,11 @@ class Service:
         started = time.monotonic()
         stage_type = await asyncio.shield(self._stage_type)
         self._phase_seconds["import"] = time.monotonic() - started
-        seats = await relay.gather(take_seat(), Seat)
+        seats = await relay.gather(take_seat())
         stage = self._stage = stage_type(load, relay.rank, seats, self._timeline)
-        address = (await relay.gather(await self._phase("device", stage.open)))[0]
+        openings = await relay.gather(await self._phase("device", stage.open))
         if relay.followers:
-            await self._phase("connect", stage.connect, address)
+            await self._phase("connect", stage.connect, openings)
         # Ranks may share memory, so none measures it while another allocates.
         await self._phase("weights", stage.load_weights, self._progress)
         await relay.gather(None)

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from msgspec import Raw, Struct, msgpack
 
@@ -44,7 +44,7 @@ class Relay:
         self.wake = wake  # look for messages now
         self.shares: asyncio.Queue[Share] = asyncio.Queue()
 
-    async def gather(self, value: T, kind: Any = None) -> list[T]:
+    async def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank. No rank returns before all have called."""
         parts = {self.rank: Raw(msgpack.encode(value))}
         if self.rank == 0:
@@ -54,4 +54,4 @@ class Relay:
         else:
             self.send([0], Share(parts))
             parts = (await self.shares.get()).parts
-        return [msgpack.decode(parts[rank], type=kind or type(value)) for rank in sorted(parts)]
+        return [msgpack.decode(parts[rank], type=type(value)) for rank in sorted(parts)]

@@ -20,6 +20,11 @@ from aserve.runner.runner import Runner
 OnProgress = Callable[[str, int, int], None]
 
 
+class Opening(NamedTuple):
+    device: str
+    address: str  # where the ranks are to meet; rank 0 gives it
+
+
 class Queued(NamedTuple):
     number: int
     wait: Callable[[], StepResult]
@@ -32,35 +37,32 @@ class Stage:
         self._load = load
         self._seats = seats
         self._timeline = timeline
+        own = (seats[rank].host, seats[rank].gpus)
+        self._near = [each for each, seat in enumerate(seats) if (seat.host, seat.gpus) == own]
+        self._sharers = 1
         self._link: Activations | None = None
         self._undo = ExitStack()
 
-    def open(self) -> str:
-        """Take a device and threads. Returns where the ranks are to meet, on rank 0 of several."""
-        rank, own = self.placement.rank, self._seats[self.placement.rank]
-        near = [
-            each
-            for each, seat in enumerate(self._seats)
-            if (seat.host, seat.gpus) == (own.host, own.gpus)
-        ]
-        devices = [choose_device(self._load.options, at, len(near)) for at in range(len(near))]
-        self._device = devices[near.index(rank)]
-        self._sharers = devices.count(self._device)
-        if self._device.type == "cuda":
-            torch.cuda.set_device(self._device)
+    def open(self) -> Opening:
+        """Take a device and a share of the cores."""
+        rank, options = self.placement.rank, self._load.options
+        self._device = choose_device(options, self._near.index(rank), len(self._near))
         if "OMP_NUM_THREADS" not in os.environ:
             threads = torch.get_num_threads()
             self._undo.callback(torch.set_num_threads, threads)
             torch.set_num_threads(thread_share(self._seats, rank, threads))
         self.path["threads"] = str(torch.get_num_threads())
         if len(self._seats) == 1:
-            return ""
-        self._groups = Groups(self._seats, rank, self._device, len(set(devices)) < len(devices))
+            return Opening(str(self._device), "")
+        self._groups = Groups(self._seats, rank)
         self._undo.callback(self._groups.close)
-        return self._groups.address
+        return Opening(str(self._device), self._groups.address)
 
-    def connect(self, address: str) -> None:
-        self._groups.connect(address, self.placement)
+    def connect(self, openings: list[Opening]) -> None:
+        devices = [openings[rank].device for rank in self._near]
+        self._sharers = devices.count(str(self._device))
+        shared = len(set(devices)) < len(devices)
+        self._groups.connect(openings[0].address, self.placement, self._device, shared=shared)
         if self.placement.stages > 1:
             self._link = Activations(self.placement, self._timeline)
             self._undo.callback(self._link.drain)

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import secrets
+import select
 import shutil
 import signal
 import socket
@@ -26,12 +27,13 @@ _DIE_SECONDS = 30.0  # a killed process can take seconds to give back a GPU's me
 
 # Each MPI reads its own settings and ignores the rest, so there is no need to tell them apart.
 _MPI_SETTINGS = {
+    "UCX_TLS": "self,sm",  # all ranks are on this host, so none need listen on a network
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
     "OMPI_MCA_hwloc_base_binding_policy": "none",
     "OMPI_MCA_pml": "ob1",
-    "OMPI_MCA_btl": "self,vader,sm",
+    "OMPI_MCA_btl": "self,vader",
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
     "PRTE_MCA_hwloc_default_binding_policy": "none",
 }
@@ -43,6 +45,8 @@ class Crew:
         self._listener: socket.socket | None = None
         self._child: subprocess.Popen[bytes] | None = None
         self._ranks: dict[int, psutil.Process] = {}
+        self._exits: dict[int, int] = {}  # a descriptor that becomes readable when its rank ends
+        self._exit_order: select.epoll | None = None
         self.ended = False
 
     @classmethod
@@ -67,6 +71,7 @@ class Crew:
             command = [_find_mpiexec(), "-n", str(size), *program, "dial", str(size), name]
             crew._listener = socket.create_server("\0" + name, family=socket.AF_UNIX)
             crew._listener.setblocking(False)
+            crew._exit_order = select.epoll()
             crew._spawn(command, _MPI_SETTINGS | environment)
         return crew
 
@@ -99,9 +104,11 @@ class Crew:
 
     def note(self, rank: int, pid: int) -> None:
         """Remember a rank's process, which its launcher's death would leave without a parent."""
-        if self._child is not None and rank not in self._ranks:
-            with suppress(psutil.Error):
+        if self._exit_order is not None and rank not in self._ranks and not self.ended:
+            with suppress(psutil.Error, OSError):
                 self._ranks[rank] = psutil.Process(pid)
+                self._exits[descriptor := os.pidfd_open(pid)] = rank
+                self._exit_order.register(descriptor, select.EPOLLIN)
 
     def stopped(self) -> list[int]:
         """The processes that a signal has stopped."""
@@ -113,6 +120,10 @@ class Crew:
         deadline = time.monotonic() + _LEAVE_SECONDS
         while self._child.poll() is None and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.005)
+        # One rank's death brings down the rest, and epoll lists them in order of death.
+        if self._exit_order is not None and not self.ended and (gone := self._exit_order.poll(0)):
+            rank = self._exits[gone[0][0]]
+            return f"rank {rank} (pid {self._ranks[rank].pid}) crashed or was killed."
         name, status = "mpiexec" if self._listener else "rank 0", self._child.returncode
         if status is None:
             return "the connection to rank 0 was lost."
@@ -124,24 +135,30 @@ class Crew:
     def ending(self, *, gently: bool) -> Iterator[float]:
         """Yields pauses until every process has gone, for a thread or a loop to sleep through."""
         processes, self.ended = self._processes(), True
-        if self._connection is not None:  # rank 0 takes a closed socket as the order to go
-            with suppress(OSError):
-                self._connection.shutdown(socket.SHUT_RDWR)  # copies of it may still be open
-            self._connection.close()
-        if self._listener is not None:
-            self._listener.close()
+        self._hang_up()
         if self._child is None:
             return
-        if gently and self._connection is not None:
-            yield from _exits(processes, _LEAVE_SECONDS)
-        # Ranks first, so that the launcher is left to remove its files.
-        if self._listener is not None and self._ranks:
-            _kill(list(self._ranks.values()))
-            yield from _exits(processes, _LEAVE_SECONDS)
+        if gently:
+            yield from _until_dead(processes, _LEAVE_SECONDS)
+        # The launcher comes last, so that it can remove its files.
         processes += self._processes()
+        if self._listener is not None:
+            _kill([each for each in processes if each.pid != self._child.pid])
+            yield from _until_dead(processes, _LEAVE_SECONDS)
         _kill(processes)
-        yield from _exits(processes, _DIE_SECONDS)
+        yield from _until_dead(processes, _DIE_SECONDS)
         self._child.poll()
+
+    def _hang_up(self) -> None:
+        """Rank 0 takes a closed socket as the order to go."""
+        if self._connection is not None:
+            with suppress(OSError):
+                self._connection.shutdown(socket.SHUT_RDWR)  # copies of it may still be open
+        for each in (self._connection, self._listener, self._exit_order):
+            if each is not None:
+                each.close()
+        while self._exits:
+            os.close(self._exits.popitem()[0])
 
     def _spawn(self, command: list[str], environment: dict[str, str], *descriptors: int) -> None:
         # In a session of their own, ranks do not hear the Ctrl-C that is meant for the front.
@@ -168,9 +185,10 @@ def python_path() -> str:
 
 
 def _find_mpiexec() -> str:
-    wanted = os.environ.get("ASERVE_MPIEXEC") or "mpiexec"
-    beside_python = shutil.which(wanted, path=sysconfig.get_path("scripts"))
-    if found := beside_python or shutil.which(wanted):
+    wanted = os.environ.get("ASERVE_MPIEXEC")
+    # pip's MPICH comes with a launcher for one host, which unlike its usual one opens no port.
+    local = not wanted and shutil.which("mpiexec.gforker", path=sysconfig.get_path("scripts"))
+    if found := local or shutil.which(wanted := wanted or "mpiexec"):
         return found
     raise StartupError(
         f"Several ranks need MPI, and {wanted} was not found. Run `pip install mpich`, or set "
@@ -194,7 +212,7 @@ def _kill(processes: list[psutil.Process]) -> None:
             process.kill()
 
 
-def _exits(processes: list[psutil.Process], seconds: float) -> Iterator[float]:
+def _until_dead(processes: list[psutil.Process], seconds: float) -> Iterator[float]:
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline and any(_status(p) != psutil.STATUS_DEAD for p in processes):
         yield 0.005

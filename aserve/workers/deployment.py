@@ -180,6 +180,8 @@ class Deployment:
                 signalled = "".join(f" A signal has stopped process {pid}." for pid in stopped)
                 log.error("%s%s%s", watchdog.summary(), signalled, watchdog.stacks().rstrip())
                 self._fail(watchdog.summary() + signalled, broken=True)
+            elif not self._crew.alive:
+                self._lose()
             await asyncio.sleep(watchdog.period)
 
     async def _close(self) -> None:

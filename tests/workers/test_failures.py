@@ -1,0 +1,124 @@
+"""Ranks that die, stop or hang are named, ended and replaced."""
+
+import os
+import signal
+
+import psutil
+import pytest
+
+from aserve.core.errors import EngineError, StartupError
+from aserve.core.messages import Report
+from aserve.core.options import Options
+from aserve.workers.watchdog import Watchdog
+from tests.workers.harness import ToyWorkers, living, serving, toy_load
+from tests.workers.toy_rank import expected_reply
+
+
+@pytest.fixture(scope="module")
+def pools():
+    with ToyWorkers(1) as one, ToyWorkers(2) as two:
+        yield {1: one, 2: two}
+
+
+async def fail(workers, script=None, strike=lambda pids: None):
+    """The error that a fault gives. Whatever it was, nothing may be left of the ranks."""
+    async with serving(toy_load(script, pp=workers.size, stall_timeout=2), workers) as client:
+        assert await client.generate([1], 2) == expected_reply([1], 2, workers.size)
+        processes = [*client.pids, workers._crew._child.pid]
+        mapped = {part.path for pid in client.pids for part in psutil.Process(pid).memory_maps()}
+        strike(client.pids)
+        with pytest.raises(EngineError) as error:
+            await client.generate([2], 10_000)
+    assert not living(processes)
+    assert not [path for path in mapped if path.startswith("/dev/shm/") and os.path.lexists(path)]
+    return str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("size", "rank", "number", "message"),
+    [
+        (1, 0, signal.SIGKILL, "rank 0 was ended by signal 9"),
+        (2, 1, signal.SIGKILL, "rank 1 (pid {pid}) crashed or was killed"),
+        (2, 1, signal.SIGSTOP, "rank 1 (pid {pid}) has not answered"),
+        (2, 0, signal.SIGSTOP, "rank 0 (pid {pid}) has not answered"),
+    ],
+)
+async def test_a_signalled_rank_is_named(pools, size, rank, number, message):
+    struck = []
+
+    def strike(pids):
+        struck.append(pids[rank])
+        os.kill(pids[rank], number)
+
+    error = await fail(pools[size], strike=strike)
+    assert message.format(pid=struck[0]) in error
+
+
+async def test_a_blocked_device_thread_is_diagnosed_once_with_stacks(pools, caplog):
+    error = await fail(pools[2], {"rank": 0, "step": 5, "fault": "block"})
+    assert "has been at `compute in step 5`" in error
+    assert "has been at `receive from rank 0 in step 5`" in error
+    (record,) = caplog.records
+    assert error in record.message and "time.sleep(3600)" in record.message
+
+
+async def test_a_wait_that_spins_on_a_hung_kernel_is_a_stall(pools):
+    script = {"rank": 0, "step": 5, "fault": "spin", "asynchronous": True}
+    assert "`wait for the GPU in step 5`" in await fail(pools[1], script)
+
+
+async def test_a_native_call_that_keeps_the_gil_is_a_stall(pools):
+    assert "has not answered" in await fail(pools[1], {"rank": 0, "step": 5, "fault": "hold"})
+
+
+async def test_an_error_in_a_step_arrives_with_its_traceback(pools, caplog):
+    error = await fail(pools[2], {"rank": 1, "step": 5, "fault": "raise"})
+    assert error == "Rank 1 failed: ZeroDivisionError: a bug"
+    assert "in suffer" in caplog.text
+
+
+async def test_a_long_computation_is_no_stall(pools):
+    script = {"rank": 0, "step": 0, "fault": "spin", "seconds": 3}
+    async with serving(toy_load(script, pp=2, stall_timeout=1.5), pools[2]) as client:
+        assert await client.generate([1], 2) == expected_reply([1], 2, 2)
+
+
+async def test_a_rank_that_exits_while_it_starts_is_named(pools):
+    with pytest.raises(StartupError, match=r"rank 1 .* crashed"):
+        async with serving(toy_load({"rank": 1, "step": "load", "fault": "exit"}, pp=2), pools[2]):
+            pass
+
+
+async def test_ranks_that_could_not_free_a_model_get_no_other(pools):
+    script = {"rank": 0, "step": "close", "fault": "raise"}
+    async with serving(toy_load(script), pools[1]) as client:
+        pass
+    assert not living(client.pids)
+
+
+def report(rank, activity="", advanced=False):
+    return Report(
+        rank=rank, pid=1, activity=activity, activity_seconds=0, advanced=advanced, busy_seconds=0
+    )
+
+
+@pytest.mark.parametrize(
+    ("reports", "serving", "seconds"),
+    [
+        ([report(0), report(1)], True, None),
+        ([report(0, "compute", advanced=True), report(1, "receive")], True, None),
+        ([report(0, "wait for a result"), report(1)], True, 4),
+        ([report(0, "compute", advanced=True)], True, 4),
+        ([report(0, "start-up"), report(1, "start-up")], False, 120),
+    ],
+)
+def test_when_the_watchdog_calls_a_stall(reports, serving, seconds):
+    watchdog = Watchdog(Options(pp=2, stall_timeout=4))
+    watchdog.serving = serving
+
+    def stalled():
+        for each in reports:
+            watchdog.hear(each)
+        return watchdog.tick()
+
+    assert next((tick * watchdog.period for tick in range(1000) if stalled()), None) == seconds
