@@ -2,18 +2,18 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.checkpoints import SMOLLM, write_checkpoint
 
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
-def pytest_collection_modifyitems(items):
-    needing = [item for item in items if item.get_closest_marker("gpu")]
-    if needing:
-        import torch
 
-        if not torch.cuda.is_available():
-            for item in needing:
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from aserve.kernels.batch import ITEM_FIELDS, TILE_FIELDS, TILE_TOKENS, Batch
 
@@ -25,19 +26,21 @@ class Tuning(NamedTuple):
 
 DECODE = Tuning(64, 4, 3)
 PREFILL = Tuning(128, 8, 3)
+TMA = True
 WIDE = Tuning(32, 4, 2)  # heads of more than 256 bytes, which would outgrow shared memory
 
 
 @triton.jit
 def _absorb(
-    out, peak, total, query, positions, cache, pages, begin, end, limit, scale,
+    out, peak, total, query, positions, cache, blocks, column, pages, begin, end, limit, scale,
     KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
     KEYS: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
-    """Take in the blocks of keys from `begin` to `end`. Unless MASKED, every query sees them all."""
+    """Take in the keys from `begin` to `end`. Unless MASKED, every query sees them all."""
     stride: tl.constexpr = 2 * KV_HEADS * SIZE
     columns = tl.arange(0, query.shape[1])[None, :]
     within = tl.arange(0, KEYS)
+    cache += column
     for start in range(begin, end, KEYS):
         seen = start + within
         if PAGE % KEYS == 0:
@@ -51,6 +54,9 @@ def _absorb(
             inside = (seen[:, None] < limit) & (columns < SIZE)
             keys = tl.load(at, inside, 0.0)
             values = tl.load(at + KV_HEADS * SIZE, inside, 0.0)
+        elif blocks is not None:
+            keys = blocks.load([slot.to(tl.int32), column])
+            values = blocks.load([slot.to(tl.int32), column + KV_HEADS * SIZE])
         else:
             keys = tl.load(at)
             values = tl.load(at + KV_HEADS * SIZE)
@@ -72,13 +78,13 @@ def _absorb(
 
 @triton.jit
 def _prefill(
-    queries, cache, outputs, page_table, lengths, tiles, scale, row_pages,
+    queries, cache, outputs, page_table, lengths, tiles, blocks, scale, row_pages,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
     WINDOW: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr, FIELDS: tl.constexpr,
     TOKENS: tl.constexpr,
 ):  # fmt: skip
     head = tl.program_id(0)
-    cache += head // (HEADS // KV_HEADS) * SIZE
+    column = head // (HEADS // KV_HEADS) * SIZE
     within = tl.arange(0, TOKENS)[:, None]
     columns = tl.arange(0, WIDTH)[None, :]
     for index in range(tl.program_id(1), tl.load(lengths + 1), tl.num_programs(1)):
@@ -98,16 +104,16 @@ def _prefill(
             oldest = tl.maximum(first + 1 - WINDOW, 0) // KEYS * KEYS
             clear = tl.minimum(tl.cdiv(tl.maximum(limit - WINDOW, 0), KEYS) * KEYS, diagonal)
             out, peak, total = _absorb(
-                out, peak, total, query, first + within, cache, pages, oldest, clear, limit, scale,
-                KV_HEADS, SIZE, PAGE, WINDOW, KEYS, True,
+                out, peak, total, query, first + within, cache, blocks, column, pages,
+                oldest, clear, limit, scale, KV_HEADS, SIZE, PAGE, WINDOW, KEYS, True,
             )  # fmt: skip
         out, peak, total = _absorb(
-            out, peak, total, query, first + within, cache, pages, clear, diagonal, limit, scale,
-            KV_HEADS, SIZE, PAGE, WINDOW, KEYS, False,
+            out, peak, total, query, first + within, cache, blocks, column, pages,
+            clear, diagonal, limit, scale, KV_HEADS, SIZE, PAGE, WINDOW, KEYS, False,
         )  # fmt: skip
         out, peak, total = _absorb(
-            out, peak, total, query, first + within, cache, pages, diagonal, limit, limit, scale,
-            KV_HEADS, SIZE, PAGE, WINDOW, KEYS, True,
+            out, peak, total, query, first + within, cache, blocks, column, pages,
+            diagonal, limit, limit, scale, KV_HEADS, SIZE, PAGE, WINDOW, KEYS, True,
         )  # fmt: skip
         tl.store(outputs + at, out / total[:, None], inside)
 
@@ -138,7 +144,7 @@ def _decode(
     out, peak, total = _absorb(
         tl.zeros((height, WIDTH), tl.float32), tl.full((height,), _FLOOR, tl.float32),
         tl.zeros((height,), tl.float32), tl.load(queries + at, inside, 0.0), position,
-        cache + kv_head * SIZE, page_table + row.to(tl.int64) * row_pages, begin, end, end,
+        cache, None, kv_head * SIZE, page_table + row.to(tl.int64) * row_pages, begin, end, end,
         scale, KV_HEADS, SIZE, PAGE, WINDOW, KEYS, True,
     )  # fmt: skip
     if splits == 1:
@@ -203,9 +209,12 @@ def attend(
     shape = (heads, kv_heads, size, batch.page_size, window)
     if len(work.tiles):
         keys, warps, stages = WIDE if wide else PREFILL
+        blocks = None
+        if TMA and width == size and batch.page_size % keys == 0:
+            blocks = TensorDescriptor.from_tensor(cache.flatten(1), [keys, size])
         # Programs with nothing to do are not free, so a step of many short pieces takes turns.
         _prefill[(heads, triton.cdiv(tokens, TILE_TOKENS) + 2)](
-            *tensors, work.tiles, *scalars, *shape, keys, width, TILE_FIELDS, TILE_TOKENS,
+            *tensors, work.tiles, blocks, *scalars, *shape, keys, width, TILE_FIELDS, TILE_TOKENS,
             num_warps=warps, num_stages=stages,
         )  # fmt: skip
     keys, warps, stages = WIDE if wide else DECODE

@@ -78,7 +78,7 @@ class Tables:
         whole = [flags, sampling.seed & 0xFFFFFFFF, sampling.seed >> 32, top_k, stops_from]
         real = [
             temperature, sampling.top_p, sampling.min_p, sampling.presence_penalty,
-            sampling.frequency_penalty, sampling.repetition_penalty,
+            sampling.frequency_penalty, max(sampling.repetition_penalty, 1 / columns.LARGEST_SCORE),
         ]  # fmt: skip
         bits = np.clip(real, -columns.LARGEST_SCORE, columns.LARGEST_SCORE).astype(np.float32)
         return np.concatenate([np.array(whole, np.uint32).view(np.int32), bits.view(np.int32)])

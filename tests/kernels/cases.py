@@ -1,0 +1,57 @@
+"""Inputs for kernels, which run on the GPU where there is one and in Triton's interpreter if not."""
+
+import numpy as np
+import pytest
+import torch
+
+from aserve.kernels.batch import Batch, Piece, WorkLists
+from aserve.kernels.work_lists import decode_items, prefill_tiles
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# The interpreter's `tl.dot` is wrong in BF16.
+DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+BOUNDS = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+
+
+def normal(*shape, dtype=torch.float32):
+    generator = torch.Generator(DEVICE).manual_seed(sum(shape))
+    return torch.randn(shape, generator=generator, device=DEVICE).to(dtype)
+
+
+def ints(values):
+    return torch.tensor(np.array(values), dtype=torch.int32, device=DEVICE)
+
+
+def assert_near(got, wanted):
+    """By token, so that one wrong token cannot hide among many."""
+    error = (got.double() - wanted.double()).flatten(1).norm(dim=1)
+    assert (error <= BOUNDS[got.dtype] * wanted.double().flatten(1).norm(dim=1)).all()
+
+
+def scattered_batch(decodes, prefills, page_size, kv_heads, splits=8):
+    """A step on shuffled pages, and how many slots its cache needs.
+
+    `decodes` holds positions, and `prefills` holds (start, count).
+    """
+    spans = [(position, 1) for position in decodes] + prefills
+    row_pages = max(start + count for start, count in spans) // page_size + 1
+    table = ints(np.random.default_rng(0).permutation(len(spans) * row_pages)).view(len(spans), -1)
+    pieces, rows, positions = [], [], []
+    for row, (start, count) in enumerate(spans):
+        slots = table[row, :, None] * page_size + torch.arange(page_size, device=DEVICE)
+        pieces.append(Piece(slice(len(rows), len(rows) + count), slots.flatten()[: start + count]))
+        rows += [row] * count
+        positions += range(start, start + count)
+    rows, positions, n = ints(rows), ints(positions), len(decodes)
+    items = decode_items(np.arange(n, dtype=np.int32), np.array(decodes, np.int32), splits)
+    starts, counts = [s for s, _ in prefills], [c for _, c in prefills]
+    tiles = prefill_tiles(n, list(range(n, len(spans))), starts, counts)
+    padded = np.concatenate([items, np.full((n + splits - len(items), items.shape[1]), -1)])
+    work = WorkLists(
+        lengths=ints([len(items), len(tiles)]),
+        items=ints(padded),
+        tiles=ints(tiles),
+        arrivals=ints([0] * len(padded) * kv_heads),
+    )
+    slots = table[rows, positions // page_size] * page_size + positions % page_size
+    return Batch(rows, positions, slots, table, page_size, pieces, work), table.numel() * page_size

@@ -1,0 +1,20 @@
+import os
+import subprocess
+import sys
+
+HOPPER_SHARED_MEMORY = 227 * 1024
+
+
+def test_every_kernel_compiles_for_hopper_and_fits():
+    """The interpreter accepts much that the compiler does not."""
+    run = subprocess.run(
+        [sys.executable, "-m", "tests.kernels.compile_for_hopper"],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        capture_output=True,
+        text=True,
+        timeout=280,
+    )
+    assert run.returncode == 0, run.stderr
+    kernels = [line.split() for line in run.stdout.splitlines()]
+    assert {"_prefill", "_decode", "_rope_write", "_draw"} <= {name for name, _ in kernels}
+    assert all(int(shared) <= HOPPER_SHARED_MEMORY for _, shared in kernels), kernels

@@ -1,0 +1,95 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from aserve.kernels.linear import WideningLinear
+from aserve.kernels.rope import HeadNorms
+from aserve.kernels.suite import torch_kernels, triton_kernels
+from aserve.kernels.work_lists import decode_items
+from tests.kernels.cases import DTYPES, assert_near, normal, scattered_batch
+
+REFERENCE, TRITON = torch_kernels(), triton_kernels()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("width", [72, 4096])
+def test_add_norm(dtype, width):
+    x, earlier = normal(2, 5, width, dtype=dtype)
+    weight = normal(width, dtype=dtype)
+    for residual in None, earlier:
+        got = TRITON.add_norm(x, residual, weight, 1e-5)
+        wanted = REFERENCE.add_norm(x, residual, weight, 1e-5)
+        assert_near(got[0], wanted[0])
+        assert torch.equal(got[1], wanted[1])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_silu_mul(dtype):
+    gate_up = 4 * normal(3, 2 * 1100, dtype=dtype)
+    assert_near(TRITON.silu_mul(gate_up), REFERENCE.silu_mul(gate_up.float()))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("heads", "kv_heads", "size", "normed"), [(9, 3, 24, 0), (4, 2, 128, 1)])
+def test_rope_write(dtype, heads, kv_heads, size, normed):
+    batch, slots = scattered_batch([0, 40], [(14, 5)], 16, kv_heads)
+    qkv = normal(7, (heads + 2 * kv_heads) * size, dtype=dtype)
+    norms = HeadNorms(*normal(2, size, dtype=dtype), 1e-6) if normed else None
+    angles, cache = normal(64, size), normal(slots, 2, kv_heads, size, dtype=dtype)
+    expected = cache.clone()
+    queries = TRITON.rope_write(qkv, cache, angles, norms, batch)
+    assert_near(queries, REFERENCE.rope_write(qkv, expected, angles, norms, batch))
+    assert_near(cache, expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "page_size", "window"),
+    [(4, 1, 128, 128, None), (6, 2, 24, 16, None), (2, 2, 64, 128, 300), (2, 1, 16, 128, 3)],
+)
+def test_attention(dtype, heads, kv_heads, size, page_size, window):
+    prefills = [(0, 131), (500, 140), (127, 2), (5, 3), (0, 2), (256, 9)]
+    batch, slots = scattered_batch([0, 127, 128, 1500], prefills, page_size, kv_heads, splits=12)
+    assert batch.work.lengths[0] > 4  # the long context is split
+    cache = torch.full((slots, 2, kv_heads, size), torch.nan, dtype=dtype, device=batch.rows.device)
+    for piece in batch.pieces:
+        cache[piece.slots] = normal(len(piece.slots), 2, kv_heads, size, dtype=dtype)
+    queries = normal(len(batch.rows), heads, size, dtype=dtype)
+    arguments = (cache, 2 * size**-0.5, window, batch)
+    assert_near(TRITON.attend(queries, *arguments), REFERENCE.attend(queries.float(), *arguments))
+    assert not batch.work.arrivals.any()
+
+
+@pytest.mark.gpu
+def test_merged_splits_give_the_same_bits_every_time():
+    batch, slots = scattered_batch([9000, 30, 4000, 700], [], 128, 8, splits=66)
+    cache = normal(slots, 2, 8, 128, dtype=torch.bfloat16)
+    queries = normal(2, 4, 32, 128, dtype=torch.bfloat16)
+    first = [TRITON.attend(each, cache, 0.1, None, batch) for each in queries]
+    assert_near(first[0], REFERENCE.attend(queries[0].float(), cache, 0.1, None, batch))
+    again = [TRITON.attend(queries[n % 2], cache, 0.1, None, batch) for n in range(2000)]
+    assert all(torch.equal(output, first[n % 2]) for n, output in enumerate(again))
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.integers(0, 200_000), max_size=40), st.integers(1, 600))
+def test_decode_items_cover_each_context_once(positions, target):
+    rows = np.arange(len(positions), dtype=np.int32)[::-1]
+    items = decode_items(rows, np.array(positions, np.int32), target)
+    assert len(items) <= len(positions) + target
+    for token, position in enumerate(positions):
+        indices = np.flatnonzero(items[:, 0] == token)
+        _, row, begin, end, first, splits = items[indices].T
+        assert {*row} == {rows[token]} and {*first} == {indices[0]} and {*splits} == {len(indices)}
+        assert [0, *end] == [*begin, position + 1] and (begin < end).all()
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_widening_linear(tokens):
+    x, weight, bias = (
+        normal(*shape, dtype=torch.bfloat16).cpu()
+        for shape in ((tokens, 700), (1600, 700), (1600,))
+    )
+    assert_near(WideningLinear()(x, weight, bias), x.double() @ weight.double().T + bias)

@@ -1,0 +1,123 @@
+import random
+
+import pytest
+import torch
+from transformers import generation
+
+from aserve.core.sampling import Sampling
+from aserve.core.steps import Admission, Capacity, StepPlan
+from aserve.kernels.suite import torch_kernels, triton_kernels
+from aserve.runner.tables import Tables
+from tests.kernels.cases import DEVICE, ints, normal
+
+PROMPT, REPLY = [3, 5, 5], [7, 7, 9, 3]
+POSITION = len(PROMPT + REPLY)
+both = pytest.mark.parametrize("kernels", [torch_kernels(), triton_kernels()], ids=lambda k: k.name)
+
+
+def sample(kernels, logits, settings, vocabulary=None, allowed=None):
+    """A row for each of `settings`. Returns tokens, logprobs and the tables."""
+    count = len(settings)
+    capacity = Capacity(rows=count, step_tokens=1, max_model_len=16, pages=1, page_size=16)
+    tables = Tables(capacity, vocabulary or logits.shape[-1], torch.device(DEVICE))
+    admissions = [
+        Admission(row, PROMPT + REPLY, len(PROMPT), Sampling(max_tokens=9, **each))
+        for row, each in enumerate(settings)
+    ]
+    tables.apply(StepPlan(number=0, admissions=admissions))
+    if allowed is not None:
+        tables.sampling.allowed[:] = allowed
+    picks = ints([[-1] * count] * 2)
+    logits = logits.expand(count, -1).contiguous()
+    kernels.sample(logits, ints(range(count)), ints([POSITION] * count), tables.sampling, picks)
+    assert torch.equal(tables.tokens[:count, POSITION], picks[0])
+    return picks[0].tolist(), picks[1].view(torch.float32), tables
+
+
+def random_settings(rng):
+    choices = dict(
+        temperature=[0, 1e-4, 0.7, 2.0],
+        top_k=[1, 3, 50, 10**6],
+        top_p=[1e-9, 0.3, 0.95],
+        min_p=[0.02, 1.0],
+        presence_penalty=[-2, 1.5],
+        frequency_penalty=[-2, 0.5],
+        repetition_penalty=[0.2, 1.8],
+        logit_bias=[{7: 9.0, 4500: 11.0}],
+        min_tokens=[4, 5],
+        grammar=[""],
+    )
+    picked = {name: rng.choice(values) for name, values in choices.items() if rng.random() < 0.4}
+    return picked | dict(seed=rng.getrandbits(64), stop_token_ids=(7, 4500))
+
+
+def test_triton_picks_what_the_reference_picks():
+    rng = random.Random(0)
+    settings = [random_settings(rng) for _ in range(60)]
+    logits = 2.5 * normal(60, 5000, dtype=torch.bfloat16)
+    logits[:, 4990:] = 30  # beyond the tokenizer
+    allowed = ints([rng.getrandbits(32) - 2**31 for _ in range(156)])
+    tokens, logprobs, tables = sample(triton_kernels(), logits, settings, 4990, allowed)
+    wanted, _, wanted_tables = sample(torch_kernels(), logits, settings, 4990, allowed)
+    assert tokens == wanted and max(tokens) < 4990 and len(set(tokens)) > 30
+    assert torch.allclose(logprobs, logits.float().log_softmax(-1)[range(60), tokens], atol=1e-4)
+    assert torch.equal(tables.sampling.history, wanted_tables.sampling.history)
+
+
+@pytest.mark.parametrize(
+    ("settings", "processors"),
+    [
+        (dict(), []),
+        (dict(temperature=0.6, top_k=4), [("Temperature", 0.6), ("TopK", 4)]),
+        (dict(top_k=6, top_p=0.8), [("TopK", 6), ("TopP", 0.8)]),
+        (dict(temperature=2.0, min_p=0.4), [("Temperature", 2.0), ("MinP", 0.4)]),
+    ],
+)
+def test_draws_follow_the_distribution_of_transformers(settings, processors):
+    logits = torch.linspace(-2, 2, 12, device=DEVICE)[None]
+    scores = logits.clone()
+    for name, value in processors:
+        scores = getattr(generation, f"{name}LogitsWarper")(value)(None, scores)
+    draws = 3000
+    tokens, _, _ = sample(torch_kernels(), logits, [settings | {"seed": n} for n in range(draws)])
+    expected = scores.softmax(-1)[0].cpu() * draws
+    counts = torch.tensor(tokens).bincount(minlength=12)
+    assert ((counts - expected).abs() <= 4 * expected.sqrt()).all()
+
+
+@both
+def test_penalties_bias_and_min_tokens(kernels):
+    logits = torch.zeros(12, device=DEVICE)
+    logits[[7, 5, 9, 1]] = torch.tensor([4.0, 3.0, 2.5, 2.2], device=DEVICE)
+    cases = [
+        (dict(frequency_penalty=0.4), 7),
+        (dict(frequency_penalty=0.6), 5),  # 7 is in the reply twice, 5 only in the prompt
+        (dict(presence_penalty=0.9), 7),
+        (dict(presence_penalty=1.1), 5),
+        (dict(repetition_penalty=2.0), 1),  # this one counts the prompt too
+        (dict(logit_bias={2: 4.5}), 2),
+        (dict(min_tokens=5, stop_token_ids=(7,)), 5),
+        (dict(min_tokens=4, stop_token_ids=(7,)), 7),
+        (dict(repetition_penalty=1e-300), 5),
+    ]
+    tokens, _, _ = sample(kernels, logits, [each | {"temperature": 0} for each, _ in cases])
+    assert tokens == [token for _, token in cases]
+
+
+@both
+def test_a_tiny_temperature_is_greedy_in_half_precision(kernels):
+    logits = 20 * normal(300, dtype=torch.float16)
+    settings = [dict(temperature=t, top_p=p) for t in (1e-4, 1e-40) for p in (1.0, 0.9)]
+    tokens, logprobs, _ = sample(kernels, logits, settings)
+    assert tokens == [logits.argmax()] * 4 and logprobs.isfinite().all()
+
+
+@both
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_row_without_a_token_is_void_and_stays_in_bounds(kernels):
+    logits = normal(4, 100)
+    logits[0], logits[1, 4] = torch.nan, torch.inf
+    settings = [dict(top_p=0.5), dict(top_k=3), dict(grammar="", top_p=0.5), dict()]
+    tokens, logprobs, _ = sample(kernels, logits, settings, allowed=0)
+    assert logprobs.isnan().tolist() == [True, True, True, False]
+    assert all(0 <= token < 100 for token in tokens)
