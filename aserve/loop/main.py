@@ -41,7 +41,8 @@ def main(stage_type: "Callable[[], type[Stage]]" = import_stage) -> NoReturn:
     """`stage_type` runs first on the device thread, while the loop already answers the front."""
     status = 1
     try:
-        status = _live(stage_type, *sys.argv[1:])
+        _live(stage_type, *sys.argv[1:])
+        status = 0
     except StartupError as error:
         print(f"aserve: {error}", file=sys.stderr)
     except BaseException:
@@ -52,7 +53,7 @@ def main(stage_type: "Callable[[], type[Stage]]" = import_stage) -> NoReturn:
         os._exit(status)  # without unwinding torch, which takes a second and can hang
 
 
-def _live(stage_type: "Callable[[], type[Stage]]", way: str, *arguments: str) -> int:
+def _live(stage_type: "Callable[[], type[Stage]]", way: str, *arguments: str) -> None:
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR2)  # stacks on demand, even while the GIL is held
     sys.setswitchinterval(0.001)  # the longest that either thread's Python keeps the other out
@@ -75,12 +76,14 @@ def _live(stage_type: "Callable[[], type[Stage]]", way: str, *arguments: str) ->
         await Rank(world, stage_type).run(connection)
 
     uvloop.run(serve())
-    status = 0 if front is None else front.wait()
-    if world is not None:
-        if way == "dial":
-            faulthandler.dump_traceback_later(_LEAVE_SECONDS, exit=True)
-        leave_world()
-    return status if status >= 0 else 128 - status
+    if world is None:
+        return
+    if front is not None and (status := front.wait()):
+        # MPICH's launcher sometimes loses the exit status of a rank that has finalized.
+        world.Abort(status if status > 0 else 128 - status)
+    if way == "dial":
+        faulthandler.dump_traceback_later(_LEAVE_SECONDS, exit=True)
+    leave_world()
 
 
 def _join(size: int) -> "MPI.Comm":

@@ -30,7 +30,7 @@ async def fail(workers, script=None, strike=lambda pids: None):
         with pytest.raises(EngineError) as error:
             await client.generate([2], 10_000)
     assert not living(processes)
-    assert not [path for path in mapped if path.startswith("/dev/shm/") and os.path.lexists(path)]
+    assert not mapped & {f"/dev/shm/{name}" for name in os.listdir("/dev/shm")}
     return str(error.value)
 
 
