@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
     import uvloop
 
     from aserve.llm.engine import Engine
-    from aserve.server.lifecycle import listen, serve
+    from aserve.server.lifecycle import first_signal, listen, serve
 
     logging.getLogger("aserve").setLevel(logging.INFO)
     _fit_process_for_serving()
@@ -47,11 +47,14 @@ def run(arguments: argparse.Namespace) -> None:
         _invite(listener, keyed=server_options.api_key is not None)
         gc.freeze()  # or every full collection would walk the imported modules again
 
+    async def serve_until_signal() -> None:
+        capacity = options.max_num_seqs + server_options.max_waiting
+        await serve(engine, capacity, server_options, listener, on_ready, first_signal())
+
     with listen(server_options) as listener:
         fetch_checkpoint(arguments.model)  # on the main thread, where Ctrl-C can end a download
-        capacity = options.max_num_seqs + server_options.max_waiting
         try:
-            uvloop.run(serve(engine, capacity, server_options, listener, on_ready))
+            uvloop.run(serve_until_signal())
         finally:
             display.clear()
 

@@ -14,13 +14,22 @@ import msgspec
 
 from aserve.core.checkpoint import fetch_checkpoint
 from aserve.core.errors import EngineError, StartupError
-from aserve.core.messages import Abort, Counters, FinishReason, Load, Output, Progress, Ready
+from aserve.core.messages import (
+    Abort,
+    Counters,
+    FinishReason,
+    Load,
+    Output,
+    Progress,
+    Ready,
+    Submit,
+)
 from aserve.core.model_config import read_model_config
 from aserve.core.options import Options
 from aserve.core.placement import place
 from aserve.core.sampling import Sampling
 from aserve.llm.generation import Generation
-from aserve.llm.prepare import Job, Preparer
+from aserve.llm.prepare import Preparer
 from aserve.llm.triage import Triage
 from aserve.llm.waker import Waker
 from aserve.workers.deployment import Deployment
@@ -54,6 +63,7 @@ class Engine:
         self._ids = itertools.count()
         self._triage = Triage()
         self._on_trial: Generation | None = None
+        self._probed = asyncio.Event()
         self._waker = Waker()
         self._error = EngineError("The model has been closed.")
         self._counters = Counters()
@@ -178,15 +188,31 @@ class Engine:
             self._totals["restarts"] += 1
             try:
                 await self._deploy()
+                if culprit or not self.open:
+                    await self._probe()
             except (StartupError, EngineError) as error:
+                await self._undeploy()
                 self._triage.fruitless += 1
                 failure = error
         logger.warning("New ranks are serving after %.1f s.", time.monotonic() - began)
         self.state = "ready"
         self._dispatch()
-        if not self.open:  # let the ranks show that they work, or this failure would count on
-            probe = Job(prompt=[0], sampling=Sampling(max_tokens=1), prompt_only=True)
-            self.submit(Generation(probe, self.preparer.tokenizer, lambda: None))
+
+    async def _probe(self) -> None:
+        """Let new ranks show that they work, so that past failures stop counting against them."""
+        assert self._deployment
+        self._probed.clear()
+        self._deployment.send(Submit(next(self._ids), [0], 1, Sampling(max_tokens=1)))
+        answer = asyncio.create_task(self._probed.wait())
+        failure = asyncio.create_task(self._deployment.failure())
+        try:
+            await asyncio.wait([answer, failure], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            answer.cancel()
+            failure.cancel()
+        if failure.done():
+            raise failure.result()
+        self._triage.fruitless = 0
 
     def _dispatch(self) -> None:
         """Give the ranks the request that has to run alone, or else all that they lack."""
@@ -209,6 +235,10 @@ class Engine:
             self._deployment.send(Abort(generation.id))
 
     def _take(self, output: Output) -> None:
+        if self.state != "ready":
+            if output.ids:
+                self._probed.set()
+            return
         submitted, finished = self._submitted, output.finished
         for id, count in output.cached_tokens.items():
             if (generation := submitted.get(id)) and not generation.tokens:
@@ -246,8 +276,6 @@ class Engine:
         self._waker.urgent.append(generation.wake)
 
     def _count(self, output: Output) -> None:
-        if self.state != "ready":
-            return
         if output.ids:
             self._triage.fruitless = 0
         self._totals["generated_tokens"] += len(output.ids)

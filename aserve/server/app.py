@@ -5,22 +5,34 @@ import logging
 import re
 import secrets
 from functools import partial
+from importlib.resources import files
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from aserve.core.errors import EngineError, RequestError
+from aserve.server import tokens
 from aserve.server.completions import ChatCompletions, Completions
+from aserve.server.messages import Messages
+from aserve.server.metrics import Metrics
 from aserve.server.options import ServerOptions
+from aserve.server.responses import Responses
 from aserve.server.service import REQUEST_ID, Service
 from aserve.server.wire import MAX_BODY_BYTES, Refusal, describe_error, json_response
 
 logger = logging.getLogger(__name__)
 _CLIENT_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
+_PAGE = {
+    "/": ("index.html", "text/html"),
+    "/page.css": ("page.css", "text/css"),
+    "/page.js": ("page.js", "text/javascript"),
+}
+_PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:"}
 
 
 def build_app(service: Service, options: ServerOptions) -> web.Application:
-    gate = _Gate(options)
+    metrics = Metrics(service.engine)
+    gate = _Gate(options, metrics)
     app = web.Application(middlewares=[gate.handle], client_max_size=MAX_BODY_BYTES)
     app.on_response_prepare.append(gate.add_headers)
     gate.unguarded = {app.router.add_get("/health", partial(_health, service)).resource}
@@ -29,13 +41,23 @@ def build_app(service: Service, options: ServerOptions) -> web.Application:
     app.router.add_get("/v1/models/{name:.+}", partial(_models, service))
     app.router.add_post("/v1/completions", partial(service.generate, Completions))
     app.router.add_post("/v1/chat/completions", partial(service.generate, ChatCompletions))
+    app.router.add_post("/v1/responses", partial(service.generate, Responses))
+    app.router.add_post("/v1/messages", partial(service.generate, Messages))
+    app.router.add_post("/v1/messages/count_tokens", partial(service.answer, tokens.count_tokens))
+    app.router.add_post("/tokenize", partial(service.answer, tokens.tokenize))
+    app.router.add_post("/detokenize", partial(service.answer, tokens.detokenize))
+    app.router.add_get("/metrics", partial(_metrics, metrics))
+    for path, (name, kind) in _PAGE.items():
+        content = files("aserve.server").joinpath("page", name).read_bytes()
+        gate.unguarded.add(app.router.add_get(path, partial(_page, content, kind)).resource)
     return app
 
 
 class _Gate:
     """Request ids, the API key, CORS, and errors in the shape that clients read."""
 
-    def __init__(self, options: ServerOptions) -> None:
+    def __init__(self, options: ServerOptions, metrics: Metrics) -> None:
+        self._metrics = metrics
         self.unguarded: set[web.AbstractResource | None] = set()
         self._key = _bytes(options.api_key or "")
         origins = (options.allowed_origins or "").replace(",", " ").split()
@@ -44,26 +66,26 @@ class _Gate:
     @web.middleware
     async def handle(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         offered = request.headers.get("X-Request-Id", "")
-        request[REQUEST_ID] = offered if _CLIENT_ID.fullmatch(offered) else secrets.token_hex(12)
+        REQUEST_ID.set(offered if _CLIENT_ID.fullmatch(offered) else secrets.token_hex(12))
         try:
             if request.method == "OPTIONS" and self._allows(request):
                 return _preflight(request)  # browsers send no key with it
             self._check_key(request)
             return await handler(request)
         except RequestError as error:
-            return _error(request, 400, error)
+            return self._error(request, 400, error)
         except Refusal as error:
-            return _error(request, error.status, error)
+            return self._error(request, error.status, error)
         except EngineError as error:
-            return _error(request, 500, error)
+            return self._error(request, 500, error)
         except web.HTTPException as error:
             message = f"{error.reason}: {request.method} {request.path[:200]}"
-            return _error(request, error.status, Exception(message))
+            return self._error(request, error.status, Exception(message))
         except ConnectionError:
             return web.Response(status=499)  # the client has left, and nobody reads this
 
     async def add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
-        if id := request.get(REQUEST_ID):
+        if id := REQUEST_ID.get():
             response.headers["X-Request-Id"] = response.headers["Request-Id"] = id
         if self._allows(request):
             origin = "*" if "*" in self._origins else request.headers["Origin"]
@@ -87,6 +109,17 @@ class _Gate:
             message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
             raise Refusal(401, message, "invalid_api_key")
 
+    def _error(self, request: web.Request, status: int, error: Exception) -> web.Response:
+        body: dict[str, object] = {"error": describe_error(status, error)}
+        if request.path.startswith("/v1/messages"):
+            body["type"] = "error"
+        logger.info("%s %.80r: %d %.300r", REQUEST_ID.get(), request.path, status, str(error))
+        self._metrics.refused.labels(status).inc()
+        response = json_response(body, status)
+        if status in (429, 503):
+            response.headers["Retry-After"] = "1"
+        return response
+
 
 def _bytes(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
@@ -100,17 +133,6 @@ def _preflight(request: web.Request) -> web.Response:
         "Access-Control-Max-Age": "600",
     }
     return web.Response(status=204, headers=headers)
-
-
-def _error(request: web.Request, status: int, error: Exception) -> web.Response:
-    body: dict[str, object] = {"error": describe_error(status, error)}
-    if request.path.startswith("/v1/messages"):
-        body["type"] = "error"
-    logger.info("%s %.80r: %d %.300r", request[REQUEST_ID], request.path, status, str(error))
-    response = json_response(body, status)
-    if status in (429, 503):
-        response.headers["Retry-After"] = "1"
-    return response
 
 
 async def _health(service: Service, request: web.Request) -> web.Response:
@@ -127,3 +149,11 @@ async def _models(service: Service, request: web.Request) -> web.Response:
     model["max_model_len"] = service.engine.status()["max_model_len"]
     listing = {"object": "list", "data": [model]}
     return json_response(model if "name" in request.match_info else listing)
+
+
+async def _metrics(metrics: Metrics, request: web.Request) -> web.Response:
+    return web.Response(body=metrics.text(), headers={"Content-Type": "text/plain; version=0.0.4"})
+
+
+async def _page(content: bytes, kind: str, request: web.Request) -> web.Response:
+    return web.Response(body=content, content_type=kind, charset="utf-8", headers=_PAGE_HEADERS)

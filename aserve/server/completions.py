@@ -12,18 +12,16 @@ from aserve.core.steps import Alternatives
 from aserve.llm.params import Params
 from aserve.llm.prepare import Job
 from aserve.llm.reply import Delta, Reply
-from aserve.server.translation import Translation
+from aserve.server.translation import Translation, refuse_unsupported
 from aserve.server.wire import data_event, describe_error, encode
 from aserve.text.chat import Chat
 
 MAX_N = 128
 MAX_CHOICES = 1024
 _DONE = b"data: [DONE]\n\n"
-# Fields that would change the reply, so that ignoring them would be a silent fault.
 _UNSUPPORTED = (
-    "audio", "chat_template", "functions", "guided_grammar", "prompt_embeds", "suffix",
-    "truncate_prompt_tokens", "use_beam_search", "web_search_options", "allowed_token_ids",
-    "bad_words",
+    "allowed_token_ids", "audio", "bad_words", "functions", "guided_grammar", "prompt_embeds",
+    "suffix", "truncate_prompt_tokens", "use_beam_search", "web_search_options",
 )  # fmt: skip
 
 
@@ -47,9 +45,7 @@ class _Choices(Translation):
     chunk_object: ClassVar[str]
 
     def jobs(self, fields: dict[str, Any]) -> list[Job]:
-        for name in _UNSUPPORTED:
-            if fields.get(name):
-                raise RequestError(f"{name} is not supported.", name)
+        refuse_unsupported(fields, _UNSUPPORTED)
         self._delivery = delivery = convert(fields, Delivery)
         if delivery.best_of not in (None, delivery.n):
             raise RequestError("A best_of other than n is not supported.", "best_of")

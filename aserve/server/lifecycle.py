@@ -44,10 +44,10 @@ async def serve(
     options: ServerOptions,
     listener: socket.socket,
     on_ready: Callable[[], None],
+    stopping: asyncio.Future[None],
 ) -> None:
-    """Until a signal. Raises `StartupError` or `EngineError` if the model cannot be served."""
+    """Until `stopping`. Raises `StartupError` or `EngineError` if the model cannot be served."""
     service = Service(engine, options.served_model_name or engine.model, capacity)
-    stopping = _stop_on_signals()
     serving = asyncio.create_task(_start_and_supervise(service, on_ready))
     runner = web.AppRunner(
         build_app(service, options),
@@ -86,7 +86,8 @@ async def _drain(service: Service, seconds: float) -> None:
         await asyncio.wait_for(service.idle.wait(), seconds)
 
 
-def _stop_on_signals() -> asyncio.Future[None]:
+def first_signal() -> asyncio.Future[None]:
+    """Done at SIGINT or SIGTERM. A second one ends the process there and then."""
     loop = asyncio.get_running_loop()
     stopping: asyncio.Future[None] = loop.create_future()
     heard: list[int] = []

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from aiohttp import web
@@ -12,14 +13,14 @@ from aiohttp import web
 from aserve.core.errors import EngineError
 from aserve.llm.engine import Engine
 from aserve.llm.generation import Generation
-from aserve.llm.prepare import Job
+from aserve.llm.prepare import Job, Preparer
 from aserve.llm.reply import Reply
 from aserve.server.translation import Translation
 from aserve.server.wire import Refusal, encode, json_response, parse_body, read_body
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
-REQUEST_ID = "aserve.request_id"
+REQUEST_ID = ContextVar("request_id", default="")  # each request is handled by a task of its own
 
 # Work below these sizes takes about a millisecond, less than a trip to another thread and back.
 _LIGHT_TEXT_BYTES = 4 << 10
@@ -62,7 +63,15 @@ class Service:
             if not self._handling:
                 self.idle.set()
 
-    async def interpret(self, request: web.Request, read: Callable[[dict[str, Any]], T]) -> T:
+    async def answer(
+        self, route: Callable[[Preparer, dict[str, Any]], object], request: web.Request
+    ) -> web.Response:
+        """For a route that needs no rank."""
+        return json_response(
+            await self._interpret(request, lambda body: encode(route(self.engine.preparer, body)))
+        )
+
+    async def _interpret(self, request: web.Request, read: Callable[[dict[str, Any]], T]) -> T:
         """Admit a request and pass its fields to `read`, off the loop unless that is quick."""
         body = await read_body(request)
         if self.draining:
@@ -83,11 +92,13 @@ class Service:
             self._preparing -= 1
 
     async def _generate(self, kind: type[Translation], request: web.Request) -> web.StreamResponse:
+        id = REQUEST_ID.get()
+
         def read(fields: dict[str, Any]) -> tuple[Translation, list[Job]]:
-            translation = kind(request[REQUEST_ID], self.model, self.engine.preparer)
+            translation = kind(id, self.model, self.engine.preparer)
             return translation, translation.jobs(fields)
 
-        translation, jobs = await self.interpret(request, read)
+        translation, jobs = await self._interpret(request, read)
         news, tokenizer = asyncio.Event(), self.engine.preparer.tokenizer
         replies = [Reply(Generation(job, tokenizer, news.set), i) for i, job in enumerate(jobs)]
         try:
@@ -173,7 +184,7 @@ def _log(request: web.Request, generations: list[Generation]) -> None:
     endings = {str(each.error or each.finish_reason or "abort") for each in generations}
     logger.info(
         "%s %s: %d tokens in, %d out, %.2f s, %s",
-        request[REQUEST_ID],
+        REQUEST_ID.get(),
         request.path,
         sum(len(each.job.prompt) for each in generations),
         sum(len(each.tokens) for each in generations),

@@ -2,9 +2,10 @@
 
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Any
 
-from aserve.core.errors import EngineError
+from aserve.core.errors import EngineError, RequestError
 from aserve.llm.prepare import Job, Preparer
 from aserve.llm.reply import Delta, Reply
 
@@ -41,3 +42,10 @@ class Translation(ABC):
     @abstractmethod
     def failure(self, error: EngineError) -> bytes:
         """The events that end a stream instead, once it is too late for a status."""
+
+
+def refuse_unsupported(fields: dict[str, Any], names: Iterable[str]) -> None:
+    """For fields that would change the reply, so that ignoring them would be a silent fault."""
+    for name in ("chat_template", *names):
+        if fields.get(name):
+            raise RequestError(f"{name} is not supported.", name)

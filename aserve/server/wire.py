@@ -80,7 +80,7 @@ def data_event(content: object) -> bytes:
     return b"data: %b\n\n" % encode(content)
 
 
-def named_event(name: str, **fields: object) -> bytes:
+def named_event(name: str, /, **fields: object) -> bytes:
     return b"event: %b\ndata: %b\n\n" % (name.encode(), encode({"type": name, **fields}))
 
 

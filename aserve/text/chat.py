@@ -16,6 +16,7 @@ from aserve.text.template import ChatTemplate, read_special_tokens, read_templat
 
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 512
+_TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "refusal")
 _OWN_VARIABLES = ("chat_template", "messages", "tools", "add_generation_prompt")
 
 
@@ -137,7 +138,7 @@ class ChatFormat:
         )
 
     def _message(self, message: Message, template: ChatTemplate) -> dict[str, Any]:
-        role, content = message.role, _text(message.content)
+        role, content = message.role, text_of(message.content)
         if role == "developer" and not template.mentions("developer"):
             role = "system"
         if role == "tool" and not template.mentions("tool") and "tools" not in template.variables:
@@ -204,11 +205,11 @@ def _arguments(call: FunctionCall) -> Mapping[str, Any] | str:
     return _Arguments(parsed) if isinstance(parsed, dict) else call.arguments
 
 
-def _text(content: str | list[ContentPart] | None) -> str:
+def text_of(content: str | list[ContentPart] | None) -> str:
     if not isinstance(content, list):
         return content or ""
     for part in content:
-        if part.type not in ("text", "input_text", "output_text", "refusal"):
+        if part.type not in _TEXT_TYPES:
             raise RequestError(
                 f"Content of type {part.type[:80]!r} is not supported, only text.", "messages"
             )

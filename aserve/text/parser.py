@@ -88,7 +88,7 @@ class ReplyParser:
                 self._emit("text", space if self._unread else "")
                 return
             if self._taken is not None:
-                if not (self._markup.forced and self._ended and not self._unread):
+                if not self._markup.forced:  # where it can only be a call that was cut short
                     self._emit("text", "".join(self._taken))
                 self._taken = None
                 return

@@ -16,6 +16,12 @@ from aserve.core.steps import Capacity, PromptScores
 from aserve.text.tokenizer import Tokenizer
 
 
+async def until(condition):
+    async with asyncio.timeout(30):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.002)
+
+
 class ScriptedRanks:
     def __init__(self, step_seconds=0.001):
         self.step_seconds = step_seconds
@@ -24,6 +30,8 @@ class ScriptedRanks:
         self.failing_starts = 0
         self.restartable = True
         self.paused = False
+        self.may_start = asyncio.Event()
+        self.may_start.set()
         self.submits = []
         self.current = None
 
@@ -41,6 +49,7 @@ class ScriptedRanks:
 
     async def start(self, load, workers, *, on_output, on_progress):
         await asyncio.sleep(0.01)
+        await self.may_start.wait()
         if self.failing_starts:
             self.failing_starts -= 1
             raise StartupError("The scripted ranks refused to start.")
@@ -68,7 +77,7 @@ class _Deployment:
         self._ranks, self._on_output = ranks, on_output
         self._words = min(load.tokenizer_size - 3, 30000)
         self._stepping = asyncio.create_task(self._step_for_ever())
-        self._dead = False
+        self._dead = self.closed = False
 
     def send(self, message):
         if isinstance(message, Submit):
@@ -87,6 +96,7 @@ class _Deployment:
 
     async def close(self):
         self._stepping.cancel()
+        self.closed = True
 
     async def _step_for_ever(self):
         due = time.monotonic()

@@ -1,0 +1,92 @@
+"""`/metrics`, for Prometheus. Nothing here runs per token."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from aserve.llm.engine import Engine
+from aserve.llm.generation import Generation
+
+_SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
+_COUNTERS = {
+    "prompt_tokens": "Prompt tokens taken in.",
+    "cached_tokens": "Prompt tokens that the prefix cache supplied.",
+    "generated_tokens": "Tokens generated.",
+    "preemptions": "Times that a running request gave up its cache.",
+    "restarts": "Times that new ranks were started after a failure.",
+}
+_SHORTEST_SPAN = 2.0  # seconds over which a busy share is taken, since ranks report twice a second
+
+
+class Metrics:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._registry = registry = CollectorRegistry()
+        self._scrapes: deque[tuple[float, dict[int, float]]] = deque([(time.monotonic(), {})])
+        self._ended = Counter(
+            "aserve_requests", "Requests that ended, by how.", ["outcome"], registry=registry
+        )
+        self.refused = Counter(
+            "aserve_refusals", "Requests turned away, by status.", ["status"], registry=registry
+        )
+        self._first, self._gap, self._whole = (
+            Histogram(f"aserve_{name}_seconds", help, buckets=_SECONDS, registry=registry)
+            for name, help in [
+                ("first_token", "From a request's submission to its first token."),
+                ("token_gap", "A request's mean time between tokens."),
+                ("request", "From a request's submission to its last token."),
+            ]
+        )
+        registry.register(self)  # type: ignore[arg-type]
+        engine.on_end = self._observe
+
+    def text(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        status = self._engine.status()
+        for name, help in _COUNTERS.items():
+            yield CounterMetricFamily(f"aserve_{name}", help, status[name])
+        used = status["cache_tokens"] - status["free_cache_tokens"]
+        for name, help, value in [
+            ("running", "Requests in the batch.", status["running"]),
+            ("waiting", "Requests in the queue.", status["waiting"]),
+            ("cache_tokens", "The cache's size.", status["cache_tokens"]),
+            ("cache_use_ratio", "The cache's share in use.", used / (status["cache_tokens"] or 1)),
+        ]:
+            yield GaugeMetricFamily(f"aserve_{name}", help, value)
+        yield from self._ranks(status["ranks"])
+
+    def _ranks(self, ranks: list[dict[str, Any]]) -> Iterator[Metric]:
+        now, scrapes = time.monotonic(), self._scrapes
+        while len(scrapes) > 1 and now - scrapes[1][0] >= _SHORTEST_SPAN:
+            scrapes.popleft()
+        then, before = scrapes[0]
+        scrapes.append((now, {rank["pid"]: rank["busy_seconds"] for rank in ranks}))
+        total = CounterMetricFamily("aserve_rank_busy_seconds", "Time at work.", labels=["rank"])
+        share = GaugeMetricFamily(
+            "aserve_rank_busy_ratio",
+            "Share of time at work since the last scrape.",
+            labels=["rank"],
+        )
+        for rank in ranks:
+            worked = rank["busy_seconds"] - before.get(rank["pid"], 0.0)
+            total.add_metric([str(rank["rank"])], rank["busy_seconds"])
+            share.add_metric([str(rank["rank"])], min(max(worked / (now - then), 0.0), 1.0))
+        yield from (total, share)
+
+    def _observe(self, generation: Generation) -> None:
+        self._ended.labels(
+            "error" if generation.error else generation.finish_reason or "abort"
+        ).inc()
+        now, made = time.monotonic(), len(generation.tokens)
+        if made:
+            self._first.observe(generation.first_token_at - generation.began)
+        if made > 1:
+            self._gap.observe((now - generation.first_token_at) / (made - 1))
+        if generation.finish_reason:
+            self._whole.observe(now - generation.began)

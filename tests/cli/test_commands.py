@@ -1,0 +1,86 @@
+import re
+import signal
+import socket
+
+import msgspec
+import openai
+import psutil
+import pytest
+
+from aserve.cli.flags import read_flags, underscores_to_dashes
+from aserve.cli.main import build_parser
+from aserve.core.options import Options
+from aserve.server.options import ServerOptions
+from tests.cli.processes import ROOT, run, serving
+from tests.text.folders import edit, write_folder
+
+CPU = ["--device", "cpu", "--kv-cache-tokens", "2048"]
+FRANCE = "What is the capital of France?"
+
+
+def test_serving_a_real_model_and_draining(smollm):
+    with serving(smollm, *CPU, "--served-model-name", "smol", ASERVE_API_KEY="secret") as server:
+        assert re.search(r"Rank 0 .* layers 0 to 29.*Ready in", server.log, re.DOTALL)
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="secret")
+        with pytest.raises(openai.AuthenticationError):
+            client.with_options(api_key="wrong").models.list()
+        front = psutil.Process(server.pid)
+        assert not any("torch" in each.path for each in front.memory_maps())
+        ranks = front.children(recursive=True)
+        stream = client.chat.completions.create(
+            model="smol", messages=[{"role": "user", "content": FRANCE}], temperature=0, stream=True
+        )
+        server.terminate()
+        assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in stream)
+        assert server.wait(30) == 0
+        assert ranks and not any(rank.is_running() for rank in ranks)
+
+
+def test_a_second_signal_exits_at_once(tmp_path):
+    with serving(write_folder(tmp_path), module="tests.llm.scripted", STEP_SECONDS="100") as server:
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="-")
+        with client.responses.create(model="", input="Hi", stream=True):
+            server.terminate()
+            assert any("Signal again" in line for line in server.stderr)
+            server.terminate()
+            assert server.wait(10) == 128 + signal.SIGTERM
+
+
+def test_chat_in_the_terminal(smollm):
+    done = run("chat", smollm, *CPU, "--temperature", 0, "--max-tokens", 12, input=f"{FRANCE}\n")
+    assert done.returncode == 0 and "Paris" in done.stdout
+
+
+def refusal(*arguments):
+    done = run("serve", *arguments)
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    return done.stderr.splitlines()[-1]
+
+
+def test_start_up_errors_are_one_clear_line(tmp_path):
+    folder = write_folder(tmp_path)
+    assert "There is no folder" in refusal(tmp_path / "absent", "--port", 0)
+    assert "Invalid --max-num-seqs: Expected `int` >= 1" in refusal(folder, "--max-num-seqs", 0)
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        assert "already in use. Choose another" in refusal(folder, "--port", busy.getsockname()[1])
+    assert "safetensors" in refusal(folder, "--port", 0, *CPU)
+    (folder / "generation_config.json").write_text('{"temperature": "hot"}')
+    assert "Invalid temperature" in refusal(folder, "--port", 0)
+    edit(folder / "config.json", model_type="mamba")
+    assert "mamba is not supported" in refusal(folder, "--port", 0)
+
+
+def test_flags_as_launch_scripts_write_them():
+    words = "serve m --pipeline-parallel-size 2 --max_model_len=64 --enforce-eager --trace a_b"
+    arguments = build_parser().parse_args(map(underscores_to_dashes, words.split()))
+    expected = Options(pp=2, max_model_len=64, enforce_eager=True, trace="a_b")
+    assert read_flags(arguments, Options) == expected
+
+
+@pytest.mark.parametrize("kind", [Options, ServerOptions])
+def test_the_manual_lists_every_option_with_its_default(kind):
+    rows = re.findall(r"^\| `(\w+)` \| (.*?) \|", (ROOT / "docs/options.md").read_text(), re.M)
+    for name, default in msgspec.structs.asdict(kind()).items():
+        assert name in dict(rows)
+        assert default is None or dict(rows)[name] == f"`{default}`"
+    assert dict(rows).keys() <= {*Options.__struct_fields__, *ServerOptions.__struct_fields__}

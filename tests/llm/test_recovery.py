@@ -1,0 +1,125 @@
+import asyncio
+import random
+
+import pytest
+
+from aserve.core.options import Options
+from aserve.llm.engine import Engine
+from aserve.llm.generation import Generation
+from aserve.llm.params import Params
+from tests.llm.scripted import ScriptedRanks, until
+from tests.text.folders import write_folder
+
+
+class Harness:
+    def __init__(self, ranks, engine):
+        self.ranks, self.engine = ranks, engine
+        self.supervising = asyncio.create_task(engine.supervise())
+
+    def submit(self, prompt="abc", **params):
+        params = Params(**{"max_tokens": 60, "ignore_eos": True} | params)
+        job = self.engine.preparer.completion(prompt, params)
+        generation = Generation(job, self.engine.preparer.tokenizer, lambda: None)
+        self.engine.submit(generation)
+        return generation
+
+    async def progress(self, tokens):
+        goal = self.engine.status()["generated_tokens"] + tokens
+        await until(
+            lambda: self.engine.status()["generated_tokens"] >= goal or not self.engine.open
+        )
+
+    async def settle(self):
+        await until(lambda: not self.engine.open and self.engine.state != "restarting")
+
+
+@pytest.fixture
+async def harness(tmp_path, monkeypatch):
+    ranks = ScriptedRanks().install(monkeypatch.setattr)
+    engine = Engine(str(write_folder(tmp_path)), Options(max_num_seqs=4))
+    await engine.start()
+    harness = Harness(ranks, engine)
+    yield harness
+    harness.supervising.cancel()
+    await asyncio.gather(harness.supervising, return_exceptions=True)
+    await engine.close()
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_failures_repeat_nothing_and_lose_nothing(harness, seed):
+    chance = random.Random(seed)
+    expected = [harness.submit(seed=index, prompt_logprobs=1) for index in range(16)]
+    await harness.settle()
+    replies = [harness.submit(seed=index, prompt_logprobs=1) for index in range(16)]
+    while not replies[-1].ended:
+        await harness.progress(chance.randrange(12, 60))
+        harness.ranks.failing_starts = chance.choice([0, 0, 2])
+        harness.ranks.current.kill()
+    await harness.settle()
+    assert harness.engine.status()["restarts"] > 8
+    for reply, wanted in zip(replies, expected, strict=True):
+        assert (reply.texts, reply.prompt_logprobs) == (wanted.texts, wanted.prompt_logprobs)
+
+
+@pytest.mark.parametrize("harmless_tokens", [0, 10])
+async def test_a_poisonous_request_fails_alone(harness, harmless_tokens):
+    harness.ranks.poison = lambda s: s.sampling.seed == 13 and len(s.tokens) >= 3 + harmless_tokens
+    replies = [harness.submit(seed=seed) for seed in range(10, 20)]
+    await harness.settle()
+    assert "brought the ranks down" in str(replies.pop(3).error)
+    assert all(len(reply.tokens) == 60 and not reply.error for reply in replies)
+
+
+async def test_a_request_that_only_fails_in_decoding_is_caught(harness):
+    steps = {}
+
+    def poison(submit):
+        steps[submit.id] = steps.get(submit.id, 0) + 1
+        return submit.sampling.seed == 13 and steps[submit.id] > 1
+
+    harness.ranks.poison = poison
+    innocent, guilty = harness.submit(seed=1), harness.submit(seed=13)
+    await harness.settle()
+    assert guilty.error and not innocent.error
+    assert harness.engine.status()["restarts"] == 4
+
+
+async def test_retries_of_a_poisonous_request_do_not_end_the_engine(harness):
+    harness.ranks.poison = lambda submit: submit.sampling.seed == 13
+    for _ in range(4):
+        reply = harness.submit(seed=13)
+        await until(lambda: reply.ended)  # noqa: B023
+        assert "brought the ranks down" in str(reply.error)
+    await harness.settle()
+    assert harness.engine.state == "ready"
+
+
+async def test_aborting_the_request_on_trial_lets_the_rest_go_on(harness):
+    harness.ranks.paused = True
+    first, second = harness.submit(), harness.submit()
+    for restarts in (1, 2):
+        harness.ranks.current.kill()
+        await until(lambda: harness.engine.status()["restarts"] == restarts)  # noqa: B023
+        await until(lambda: harness.engine.state == "ready")
+    assert list(harness.ranks.current.requests) == [first.id]
+    harness.engine.abort(first)
+    harness.ranks.paused = False
+    await harness.settle()
+    assert len(second.tokens) == 60
+
+
+async def test_ranks_that_fail_on_everything_are_given_up(harness):
+    harness.ranks.poison = lambda submit: True
+    replies = [harness.submit() for _ in range(6)]
+    await harness.settle()
+    assert harness.engine.state == "failed"
+    assert all(reply.error for reply in replies)
+    assert "no progress" in str(harness.submit().error)
+
+
+async def test_a_launchers_ranks_are_not_restarted(harness):
+    harness.ranks.current.restartable = False
+    reply = harness.submit()
+    harness.ranks.current.kill()
+    await harness.settle()
+    assert "launcher" in str(reply.error) and harness.engine.status()["restarts"] == 0

@@ -1,0 +1,88 @@
+import pytest
+from llguidance import LLMatcher, LLTokenizer
+
+from aserve.core.convert import convert
+from aserve.core.errors import RequestError
+from aserve.llm.params import Params
+from aserve.llm.prepare import Preparer
+from aserve.text.chat import Chat
+from tests.text.folders import TEMPLATES, TOOLS, WEATHER, write_folder
+
+OSLO = '{"city": "Oslo"}'
+CALL = f'{{"name": "weather", "arguments": {OSLO}}}'
+
+
+def schema(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+
+
+@pytest.fixture(scope="module")
+def accepts(tmp_path_factory):
+    folder = write_folder(tmp_path_factory.mktemp("grammar"), TEMPLATES["hermes"])
+    preparer = Preparer(folder, 320)
+    preparer.window = 1024
+    vocabulary = LLTokenizer(str(folder / "tokenizer.json"), eos_token=2)
+
+    def accepts(fields, text):
+        fields = {"messages": [{"role": "user", "content": "Hi"}], **fields}
+        job = preparer.chat(convert(fields, Chat), convert(fields, Params))
+        matcher = LLMatcher(vocabulary, job.sampling.grammar, log_level=0)
+        assert not matcher.is_error(), matcher.get_error()
+        ids = preparer.tokenizer.encode(text, add_special_tokens=False, limit=1024)
+        return matcher.consume_tokens(ids) and matcher.is_accepting()
+
+    return accepts
+
+
+CITY = schema(WEATHER["parameters"])
+REQUIRED = {"tools": TOOLS, "tool_choice": "required"}
+REFERRING = {"properties": {"city": {"$ref": "#/$defs/a"}}, "$defs": {"a": {"enum": ["Oslo"]}}}
+
+
+@pytest.mark.parametrize(
+    ("fields", "good", "bad"),
+    [
+        ({"response_format": {"type": "json_object"}}, OSLO, "[1]"),
+        (CITY, OSLO, '{"city":          "Oslo"}'),
+        (CITY, f"<think>\nHm {{.</think>\n\n{OSLO}", "<think>Hm.</think>Oslo"),
+        (
+            CITY | {"chat_template_kwargs": {"enable_thinking": False}},
+            OSLO,
+            f"<think></think>{OSLO}",
+        ),
+        ({"response_format": {"type": "regex", "regex": r"^\d+/\d+\n?é$"}}, "1/2é", "1/é"),
+        ({"response_format": {"type": "choice", "choices": ['"a"\n', "🦜", ""]}}, "🦜", "a"),
+        (REQUIRED, f"[{CALL}, {CALL}]", "[]"),
+        (REQUIRED, f"[{CALL}]", f'[{CALL[:-2]}, "x": 1}}}}]'),
+        (REQUIRED | {"parallel_tool_calls": False}, f"[{CALL}]", f"[{CALL}, {CALL}]"),
+        (
+            {
+                "tools": [
+                    {"function": {"name": "weather", "parameters": REFERRING}},
+                    *[{"function": {"name": "f"}}],
+                ],
+                "tool_choice": {"type": "function", "function": {"name": "weather"}},
+            },
+            f"[{CALL}]",
+            '[{"name": "f", "arguments": {}}]',
+        ),
+    ],
+)
+def test_what_a_grammar_allows(accepts, fields, good, bad):
+    assert accepts(fields, good)
+    assert not accepts(fields, bad)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        (schema({"type": "nonsense"}), "nonsense"),
+        (schema({"$ref": "#/nowhere"}), "nowhere"),
+        (schema({"enum": ["x" * 300_000]}), "limit is 262144"),
+        ({"response_format": {"type": "regex", "regex": "(a"}}, "Invalid response_format"),
+        ({"tool_choice": "required"}, "tools lacks"),
+    ],
+)
+def test_a_bad_format_is_refused(accepts, fields, message):
+    with pytest.raises(RequestError, match=message):
+        accepts(fields, "")
