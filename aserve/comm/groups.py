@@ -54,6 +54,11 @@ class Groups:
         if placement.width > 1:
             self.stage, _ = dist.new_subgroups(placement.width, timeout=_TRANSFER)
 
+    @property
+    def world(self) -> dist.ProcessGroup:
+        assert dist.group.WORLD is not None
+        return dist.group.WORLD
+
     def close(self) -> None:
         self.stage = self._store = None
         self._undo.close()

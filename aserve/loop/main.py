@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
     from aserve.pp.stage import Stage
 
+SWITCH_SECONDS = 0.001  # the longest that either thread's Python keeps the other out
 _JOIN_SECONDS = 100
 _LEAVE_SECONDS = 2
 
@@ -56,7 +57,7 @@ def main(stage_type: "Callable[[], type[Stage]]" = import_stage) -> NoReturn:
 def _live(stage_type: "Callable[[], type[Stage]]", way: str, *arguments: str) -> None:
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR2)  # stacks on demand, even while the GIL is held
-    sys.setswitchinterval(0.001)  # the longest that either thread's Python keeps the other out
+    sys.setswitchinterval(SWITCH_SECONDS)
     # A service manager signals every process, and the front needs its ranks while it drains.
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)

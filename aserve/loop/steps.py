@@ -123,6 +123,6 @@ class Leader(Follower):
 
     def _plan(self) -> None:
         while plan := self._scheduler.plan():
+            self._launch(plan)
             if self._relay.followers:
                 self._relay.send(self._relay.followers, Run(plan))
-            self._launch(plan)

@@ -12,7 +12,8 @@ from aserve.pp.timeline import Timeline
 class Activations:
     """A send never waits for its receiver, so a stage can run ahead of the next."""
 
-    def __init__(self, placement: Placement, timeline: Timeline) -> None:
+    def __init__(self, group: dist.ProcessGroup, placement: Placement, timeline: Timeline) -> None:
+        self._group = group  # its own methods skip much Python that `dist.isend` runs
         self._placement = placement
         self._timeline = timeline
         self._source = placement.rank - placement.width
@@ -26,22 +27,24 @@ class Activations:
             self.receive(greeting)
         if not self._placement.samples:
             self.send(greeting)
-        self.drain()
+        self._drain()
         greeting.item()
 
     def receive(self, hidden: torch.Tensor) -> None:
         with self._timeline.doing(f"receive from rank {self._source}", "peer"):
-            dist.recv(hidden, self._source)
+            self._group.recv([hidden], self._source, 0).wait()
 
     def send(self, hidden: torch.Tensor) -> None:
         with self._timeline.doing(f"send to rank {self._target}", "peer"):
-            work = dist.isend(hidden.clone(), self._target)
-            assert work is not None
-            self._sending.append(work)
+            self._sending.append(self._group.send([hidden.clone()], self._target, 0))
             # No more steps than this are ever in flight, so an older send has arrived.
             if len(self._sending) > self._placement.stages + 1:
                 self._sending.popleft().wait()
 
-    def drain(self) -> None:
+    def close(self) -> None:
+        self._drain()
+        del self._group  # its sockets and threads last as long as any reference to it
+
+    def _drain(self) -> None:
         while self._sending:
             self._sending.popleft().wait()

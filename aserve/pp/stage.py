@@ -64,8 +64,8 @@ class Stage:
         shared = len(set(devices)) < len(devices)
         self._groups.connect(openings[0].address, self.placement, self._device, shared=shared)
         if self.placement.stages > 1:
-            self._link = Activations(self.placement, self._timeline)
-            self._undo.callback(self._link.drain)
+            self._link = Activations(self._groups.world, self.placement, self._timeline)
+            self._undo.callback(self._link.close)
             self._link.greet(self._device)
             self.path["activations"] = self._groups.backend
 

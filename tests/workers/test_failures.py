@@ -29,7 +29,7 @@ async def fail(workers, script=None, strike=lambda pids: None):
         strike(client.pids)
         with pytest.raises(EngineError) as error:
             await client.generate([2], 10_000)
-    assert not living(processes)
+    assert not any(map(psutil.pid_exists, processes))
     assert not mapped & {f"/dev/shm/{name}" for name in os.listdir("/dev/shm")}
     return str(error.value)
 
