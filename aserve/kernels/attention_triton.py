@@ -24,9 +24,8 @@ class Tuning(NamedTuple):
     stages: int
 
 
-DECODE = Tuning(64, 4, 3)
-PREFILL = Tuning(128, 8, 3)
-TMA = True
+DECODE = Tuning(64, 2, 3)
+PREFILL = Tuning(64, 4, 4)
 WIDE = Tuning(32, 4, 2)  # heads of more than 256 bytes, which would outgrow shared memory
 
 
@@ -209,8 +208,8 @@ def attend(
     shape = (heads, kv_heads, size, batch.page_size, window)
     if len(work.tiles):
         keys, warps, stages = WIDE if wide else PREFILL
-        blocks = None
-        if TMA and width == size and batch.page_size % keys == 0:
+        blocks = None  # the copy engine's view of the cache, which only tensor cores read well
+        if width == size and cache.element_size() == 2 and batch.page_size % keys == 0:
             blocks = TensorDescriptor.from_tensor(cache.flatten(1), [keys, size])
         # Programs with nothing to do are not free, so a step of many short pieces takes turns.
         _prefill[(heads, triton.cdiv(tokens, TILE_TOKENS) + 2)](

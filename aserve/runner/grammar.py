@@ -15,6 +15,8 @@ from aserve.runner.pending import PendingStep
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
+_UNSAMPLED = "<|never sampled|>"
+
 
 @dataclass(slots=True)
 class _Constraint:
@@ -78,7 +80,11 @@ class Grammars:
     @cached_property
     def _tokenizer(self) -> "LLTokenizer":
         from llguidance import LLTokenizer
+        from tokenizers import Tokenizer
 
         # Each request has its own stop tokens, so llguidance's is one that is never sampled.
-        written = (self._folder / "tokenizer.json").read_text("utf-8-sig")
-        return LLTokenizer(written, n_vocab=self._vocabulary + 1, eos_token=self._vocabulary)
+        tokenizer = Tokenizer.from_str((self._folder / "tokenizer.json").read_text("utf-8-sig"))
+        tokenizer.add_special_tokens([_UNSAMPLED])
+        unsampled = tokenizer.token_to_id(_UNSAMPLED)
+        size = max(self._vocabulary, unsampled + 1)
+        return LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=unsampled)

@@ -11,7 +11,7 @@ from aserve.kernels.batch import ITEM_FIELDS, TILE_FIELDS, TILE_TOKENS, Batch, P
 from aserve.kernels.work_lists import decode_items, prefill_tiles
 from aserve.runner.tables import Tables
 
-_PROGRAMS_PER_PROCESSOR = 4  # that the decode kernel aims for
+_PROGRAMS_PER_PROCESSOR = 3  # that the decode kernel aims for
 
 
 class Shape(NamedTuple):

@@ -32,7 +32,9 @@ def test_silu_mul(dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("heads", "kv_heads", "size", "normed"), [(9, 3, 24, 0), (4, 2, 128, 1)])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "normed"), [(9, 3, 24, 0), (4, 2, 128, 1), (4, 2, 32, 1)]
+)
 def test_rope_write(dtype, heads, kv_heads, size, normed):
     batch, slots = scattered_batch([0, 40], [(14, 5)], 16, kv_heads)
     qkv = normal(7, (heads + 2 * kv_heads) * size, dtype=dtype)
@@ -47,7 +49,13 @@ def test_rope_write(dtype, heads, kv_heads, size, normed):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size", "page_size", "window"),
-    [(4, 1, 128, 128, None), (6, 2, 24, 16, None), (2, 2, 64, 128, 300), (2, 1, 16, 128, 3)],
+    [
+        (4, 1, 128, 128, None),
+        (6, 2, 24, 16, None),
+        (2, 2, 64, 128, 300),
+        (2, 1, 16, 128, 3),
+        (2, 1, 32, 128, None),
+    ],
 )
 def test_attention(dtype, heads, kv_heads, size, page_size, window):
     prefills = [(0, 131), (500, 140), (127, 2), (5, 3), (0, 2), (256, 9)]
