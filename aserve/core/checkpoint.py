@@ -1,6 +1,7 @@
 """Find a checkpoint on disk, or fetch it from the Hugging Face hub."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,16 +9,17 @@ from aserve.core.errors import StartupError
 from aserve.core.model_config import read_model_config
 
 _DESCRIPTIONS = ["*.json", "*.jinja"]
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
 def fetch_checkpoint(model: str) -> Path:
     """The model's folder. One that is whole in the hub's cache is used without the network."""
     path = Path(model).expanduser()
-    if path.is_dir():
+    if model and path.is_dir():
         return path.resolve()
-    if path.exists():
+    if path.is_file():
         raise StartupError(f"{model} is a file. Name the folder that holds config.json.")
-    if not model or model.startswith(("/", ".", "~")) or model.count("/") > 1:
+    if not _HUB_NAME.fullmatch(model):
         raise StartupError(f"There is no folder {model!r}. Name a folder or a model on the hub.")
     return _cached(model) or _download(model)
 

@@ -1,6 +1,7 @@
 """An engine on a thread and an event loop of its own, so that no caller's loop is needed."""
 
 import asyncio
+import atexit
 import contextlib
 import threading
 from collections.abc import Callable
@@ -39,6 +40,7 @@ class EngineHost:
             return not self._closed
 
     def close(self) -> None:
+        atexit.unregister(self.close)
         with self._lock:
             self.call(self._closing.set)
             self._closed = True

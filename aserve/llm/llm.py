@@ -1,6 +1,7 @@
 """`LLM`: a model served to the program that made it."""
 
 import asyncio
+import atexit
 import os
 import weakref
 from collections.abc import Callable, Sequence
@@ -46,6 +47,8 @@ class LLM:
     def _run(self, engine: Engine) -> None:
         self._host = EngineHost(engine)
         weakref.finalize(self, self._host.close)
+        # Ahead of every finalizer, or the ranks' own could end them first, which reads as a fault.
+        atexit.register(self._host.close)
 
     def generate(self, prompt: str | Sequence[int], **sampling: Any) -> Stream:
         """Continue a text, or a list of token ids."""

@@ -154,7 +154,9 @@ class ChatFormat:
             (call.id or "", call.function.name, _arguments(call.function))
             for call in message.tool_calls or []
         ]
-        if calls and "tool_calls" in template.source:
+        if len(calls) > 1 and self.dialect.unmarked:  # Llama's templates refuse a second call
+            written["content"] = "; ".join(self.dialect.write(n, str(a)) for _, n, a in calls)
+        elif calls and "tool_calls" in template.source:
             written["tool_calls"] = [
                 {
                     "id": self._call_id(id),

@@ -40,6 +40,13 @@ def test_a_past_call_reaches_every_template(tmp_path, family):
     assert "None" not in prompt and "call_1" not in prompt
 
 
+def test_parallel_calls_get_past_a_template_that_takes_one(tmp_path):
+    refusal = "{% for m in messages if m.tool_calls %}{{ raise_exception('one') }}{% endfor %}"
+    folder = write_folder(tmp_path, refusal + TEMPLATES["llama3"])
+    prompt, _ = render(folder, [*HELLO, {"role": "assistant", "tool_calls": [CALL, CALL]}])
+    assert prompt.count('"parameters": {"city": "Oslo"}') == 2
+
+
 def test_tool_choice_none_hides_the_tools(tmp_path):
     prompt, markup = render(write_folder(tmp_path), tools=TOOLS, tool_choice="none")
     assert "weather" not in prompt and markup.dialect is None
