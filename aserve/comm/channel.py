@@ -1,5 +1,6 @@
 """Messages between ranks, by non-blocking MPI calls from the loop's thread alone."""
 
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -18,6 +19,7 @@ class Channel:
         self._decode = msgpack.Decoder(incoming).decode
         self._deliver = deliver
         self._status = MPI.Status()
+        self.posted_at = 0.0  # when the latest send or receive began
         # MPI owns a buffer until its request completes, so each is kept beside its request.
         self._sends: list[tuple[MPI.Request, bytes]] = []
         self._receives: dict[int, deque[tuple[MPI.Request, bytearray]]] = defaultdict(deque)
@@ -29,18 +31,17 @@ class Channel:
     def send(self, ranks: Iterable[int], message: Struct) -> None:
         body = msgpack.encode(message)
         self._sends += [(self._world.Isend(body, rank, MESSAGE_TAG), body) for rank in ranks]
+        self.posted_at = time.monotonic()
 
     def poll(self) -> None:
         # Sized by a probe, not posted in advance: a receiver that knows a large message is on its
         # way polls eagerly, and the message needs a call from it for every fragment.
-        while self._probe() or self._probe():  # the first may only fetch what the second finds
+        while self._world.Iprobe(MPI.ANY_SOURCE, MESSAGE_TAG, self._status):
             source, body = self._status.Get_source(), bytearray(self._status.Get_count())
             self._receives[source].append((self._world.Irecv(body, source, MESSAGE_TAG), body))
+            self.posted_at = time.monotonic()
         for source, receives in self._receives.items():
             while receives and receives[0][0].Test():
                 self._deliver(source, self._decode(receives.popleft()[1]))
         if self._sends:
             self._sends = [send for send in self._sends if not send[0].Test()]
-
-    def _probe(self) -> bool:
-        return self._world.Iprobe(MPI.ANY_SOURCE, MESSAGE_TAG, self._status)

@@ -2,15 +2,21 @@
 
 import logging
 import math
+import time
 
 log = logging.getLogger(__name__)
 
 EAGER = 0.0001  # while a transfer, or a device with nothing to do, depends on it
-RELAXED = 0.001  # while the device thread works: each look takes the GIL from it
+RELAXED = 0.002  # while the device thread works: each look takes the GIL from it
 SLOWEST = 0.01  # the relay looks for work this often whatever the probe's period
 
 PERIOD_VARIABLE = "ASERVE_MPI_PROGRESS_POLL_MS"
 _DEFAULT_MS, _SHORTEST_MS, _LONGEST_MS = 5.0, 0.5, 1000.0
+
+
+def backing_off(since: float) -> float:
+    """Eager at first, then a twentieth of the wait so far, which adds at most that much to it."""
+    return max(EAGER, (time.monotonic() - since) / 20)
 
 
 def probe_period(written: str | None) -> float | None:

@@ -13,7 +13,7 @@ from typing import NoReturn
 from mpi4py import MPI
 
 from aserve.comm.channel import Channel
-from aserve.comm.pace import EAGER, PERIOD_VARIABLE, SLOWEST, probe_period
+from aserve.comm.pace import PERIOD_VARIABLE, RELAXED, SLOWEST, backing_off, probe_period
 from aserve.comm.timer import Timer
 
 log = logging.getLogger(__name__)
@@ -39,13 +39,16 @@ class Pump:
 
     async def run(self) -> NoReturn:
         """Until it is cancelled, which must come before MPI is finalized."""
+        pause = idle = SLOWEST
         try:
             while True:
-                self._channel.poll()
-                idle = min(self.period or SLOWEST, SLOWEST)
-                pause = EAGER if self._channel.transferring else min(self._wanted(), idle)
                 if pause == idle:
                     self.probe()
+                self._channel.poll()
+                idle = min(self.period or SLOWEST, SLOWEST)
+                pause = min(self._wanted(), idle)
+                if self._channel.transferring:
+                    pause = min(pause, backing_off(self._channel.posted_at), RELAXED)
                 await self._timer.sleep(pause)
         finally:
             self.period = None

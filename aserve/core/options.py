@@ -5,10 +5,12 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 Count = Annotated[int, Meta(ge=1)]
+Strategy = Literal["auto", "oneshot", "twoshot", "min_latency", "nccl", "symm_mem"]
 
 
 class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    pp: Annotated[Count, Meta(description="Pipeline stages, one rank each.")] = 1
+    tp: Annotated[Count, Meta(description="Ranks that share each layer's tensors.")] = 1
+    pp: Annotated[Count, Meta(description="Pipeline stages, of `tp` ranks each.")] = 1
     device: Annotated[
         Literal["auto", "cpu", "cuda"], Meta(description="`auto` takes a GPU if there is one.")
     ] = "auto"
@@ -30,6 +32,12 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     kv_cache_tokens: Annotated[
         Count | None, Meta(description="The cache's size. Default: fitted to memory.")
     ] = None
+    allreduce: Annotated[Strategy, Meta(description="How `tp` ranks add up their results.")] = (
+        "auto"
+    )
+    shard_all_unprocessed: Annotated[
+        bool, Meta(description="Also shard the linears that are in no column and row pair.")
+    ] = False
     enforce_eager: Annotated[bool, Meta(description="Use no CUDA graphs.")] = False
     compile: Annotated[bool, Meta(description="Run the layers through torch.compile.")] = False
     share_gpu: Annotated[
@@ -44,4 +52,4 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     @property
     def ranks(self) -> int:
-        return self.pp
+        return self.tp * self.pp

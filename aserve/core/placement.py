@@ -12,6 +12,7 @@ class Placement(Struct, frozen=True, kw_only=True):
     stage: int
     stages: int
     layers: range
+    width: int = 1  # the ranks in each stage; they are numbered stage by stage
 
     @property
     def embeds(self) -> bool:
@@ -22,21 +23,22 @@ class Placement(Struct, frozen=True, kw_only=True):
         return self.stage == self.stages - 1
 
     @property
-    def width(self) -> int:
-        """The ranks in each stage. They are numbered stage by stage."""
-        return 1
+    def member(self) -> int:
+        """This rank's index within its stage."""
+        return self.rank % self.width
 
     @property
     def reports(self) -> bool:
         """Whether this is the one rank whose results go to the scheduler."""
-        return self.samples and self.rank % self.width == 0
+        return self.samples and self.member == 0
 
 
 def place(config: ModelConfig, options: Options, rank: int) -> Placement:
     counts = layers_per_stage(config, options.pp)
-    first = sum(counts[:rank])
-    layers = range(first, first + counts[rank])
-    return Placement(rank=rank, stage=rank, stages=options.pp, layers=layers)
+    stage = rank // options.tp
+    first = sum(counts[:stage])
+    layers = range(first, first + counts[stage])
+    return Placement(rank=rank, stage=stage, stages=options.pp, layers=layers, width=options.tp)
 
 
 def layers_per_stage(config: ModelConfig, stages: int) -> list[int]:
@@ -47,7 +49,9 @@ def layers_per_stage(config: ModelConfig, stages: int) -> list[int]:
             f"{config.num_hidden_layers}. Lower pp."
         )
     heads = config.num_attention_heads + config.num_key_value_heads
-    layer_rows = 2 * heads * config.head_dim + 3 * config.intermediate_size
+    experts = config.experts
+    inner = experts.per_token * experts.inner_size if experts else config.intermediate_size
+    layer_rows = 2 * heads * config.head_dim + 3 * inner
     extra = [0.0] * stages
     extra[0] += 0.01  # the embedding takes memory, so the first stage loses a tie
     extra[-1] += config.vocab_size / layer_rows

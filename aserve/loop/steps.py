@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from msgspec import Struct
 
-from aserve.comm.pace import EAGER, RELAXED
+from aserve.comm.pace import EAGER, RELAXED, backing_off
 from aserve.core.errors import RequestError
 from aserve.core.messages import Abort, Output, Submit
 from aserve.core.steps import Capacity, StepPlan, StepResult
@@ -59,7 +59,7 @@ class Follower:
         if self._unfinished:
             return RELAXED
         # A plan comes a stage or more before its activations, so a slow pipeline has time to spare.
-        return max(EAGER, (time.monotonic() - self._finished_at) / 20)
+        return backing_off(self._finished_at)
 
     def _launch(self, plan: StepPlan) -> None:
         self._unfinished += 1

@@ -1,6 +1,6 @@
 """How much polling slows a device thread that makes many small torch calls.
 
-python -m benchmarks.runtime.polling
+mpiexec -n 2 python -m benchmarks.runtime.polling
 """
 
 import asyncio
@@ -12,13 +12,14 @@ import torch
 import uvloop
 from mpi4py import MPI
 
-from aserve.comm.channel import Channel
+from aserve.comm.channel import MESSAGE_TAG, Channel
 from aserve.comm.pace import EAGER, RELAXED
 from aserve.comm.pump import Pump
 from aserve.loop.device import DeviceThread
 from aserve.loop.main import SWITCH_SECONDS
 
 ROUNDS = 15
+world = MPI.COMM_WORLD
 
 
 def small_calls():
@@ -29,7 +30,7 @@ def small_calls():
 
 
 async def main():
-    device, channel = DeviceThread(), Channel(MPI.COMM_WORLD, bytes, print)
+    device, channel = DeviceThread(), Channel(world, bytes, print)
 
     async def spin():
         while True:
@@ -44,10 +45,20 @@ async def main():
         finally:
             polling.cancel()
             await asyncio.wait([polling])
+            if channel.transferring:
+                world.send("take it", 1, tag=2)
+            while channel.transferring:
+                channel.poll()
+
+    def pump(wanted, send=False):
+        if send:  # to a rank that is slow to take it
+            channel.send([1], bytes(2**22))
+        return Pump(world, channel, lambda: wanted).run()
 
     pollers = {
-        "a step is in flight (1 ms)": lambda: Pump(MPI.COMM_WORLD, channel, lambda: RELAXED).run(),
-        "a transfer is too (0.1 ms)": lambda: Pump(MPI.COMM_WORLD, channel, lambda: EAGER).run(),
+        "a step in flight": lambda: pump(RELAXED),
+        "a step and a send in flight": lambda: pump(RELAXED, send=True),
+        "for comparison, every 0.1 ms": lambda: pump(EAGER),
         "for comparison, sleep(0)": spin,
     }
     for name, poller in pollers.items():
@@ -55,7 +66,19 @@ async def main():
         print(f"{name}: {ratio - 1:+.1%} (median of {ROUNDS})")
 
 
-if __name__ == "__main__":
+def slow_receiver():
+    while True:
+        while not world.iprobe(0, tag=2):
+            time.sleep(0.05)
+        if world.recv(source=0, tag=2) == "done":
+            return
+        world.Recv(bytearray(2**23), 0, MESSAGE_TAG)
+
+
+if __name__ == "__main__" and world.Get_rank() == 0:
     sys.setswitchinterval(SWITCH_SECONDS)
     torch.set_num_threads(1)
     uvloop.run(main())
+    world.send("done", 1, tag=2)
+elif __name__ == "__main__":
+    slow_receiver()

@@ -5,7 +5,7 @@ import time
 from aserve.core.steps import Capacity, StepResult
 from aserve.loop.main import main
 
-HIDDEN = 4096
+HIDDEN = 576  # as in SmolLM2-135M
 
 
 class SleepingRunner:

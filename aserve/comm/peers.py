@@ -1,0 +1,80 @@
+"""The ranks of one stage, where there are several."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from aserve.comm.all_reduce import AllReduce, Message
+from aserve.comm.roll_call import RollCall
+from aserve.comm.tensor_group import Normer, TensorGroup
+from aserve.core.options import Options
+from aserve.core.placement import Placement
+from aserve.core.rank_plan import Collective, RankPlan
+from aserve.core.sharding import split_aligned
+from aserve.kernels.suite import Kernels
+
+
+class Peers(TensorGroup):
+    def __init__(
+        self,
+        kernels: Kernels,
+        group: dist.ProcessGroup,
+        placement: Placement,
+        plan: RankPlan,
+        options: Options,
+        largest: Message,
+    ) -> None:
+        super().__init__(kernels)
+        self._group = group
+        # Half the time, so that this names the culprit before the front sees a mere stall.
+        patience = options.stall_timeout / 2
+        self._roll_call = RollCall(group.get_group_store(), placement, plan.collectives, patience)
+        self._checking = False
+        self._all_reduce = AllReduce(options, group, largest, kernels, self._roll_call)
+        self.path["allreduce"] = self._all_reduce.description
+
+    def reduce(self, x: Tensor, site: str) -> Tensor:
+        self._announce(Collective("all-reduce", site, x.shape[1]))
+        return self._all_reduce.reduce(x)
+
+    def normer(self, site: str) -> Normer:
+        def norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+            self._announce(Collective("all-reduce + norm", site, x.shape[1]))
+            return self._all_reduce.reduce_add_norm(x, residual, weight, eps)
+
+        return torch.compiler.disable(norm)  # type: ignore[no-any-return]
+
+    def gatherer(self, site: str, width: int) -> Callable[[Tensor], Tensor]:
+        widths = [len(span) for span in split_aligned(width, self._group.size())]
+
+        def gather(x: Tensor) -> Tensor:
+            self._announce(Collective("all-gather", site, width))
+            padded = F.pad(x, (0, max(widths) - x.shape[1]))  # the libraries want equal parts
+            parts = x.new_empty(len(widths), *padded.shape)
+            dist.all_gather_into_tensor(parts.flatten(0, 1), padded, self._group)
+            return torch.cat([part[:, :n] for part, n in zip(parts, widths, strict=True)], dim=1)
+
+        return torch.compiler.disable(gather)  # type: ignore[no-any-return]
+
+    @contextmanager
+    def checked(self) -> Iterator[None]:
+        self._checking = True
+        try:
+            yield
+            self._roll_call.announce(None)
+        finally:
+            self._checking = False
+
+    def watch(self) -> Callable[[], None] | None:
+        return self._all_reduce.watch()
+
+    def close(self) -> None:
+        self._all_reduce.close()
+
+    def _announce(self, collective: Collective) -> None:
+        if self._checking:
+            self._roll_call.announce(collective)
