@@ -40,6 +40,7 @@ class Groups:
             # NCCL refuses two ranks on a GPU unless it takes them for different hosts.
             self._default("NCCL_HOSTID", f"aserve-rank-{self._rank}")
             self._default("NCCL_IB_DISABLE", "1")
+            self._default("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1")
         if self._store is None:
             host, _, port = address.rpartition(":")
             self._store = TCPStore(host, int(port), timeout=_RENDEZVOUS)

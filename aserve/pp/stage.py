@@ -102,6 +102,7 @@ class Stage:
             self.placement,
             self._device,
             link=self._link,
+            group=self._groups.stage if len(self._seats) > 1 else None,
             sharers=self._sharers,
             progress=progress,
         )

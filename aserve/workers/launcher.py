@@ -27,7 +27,7 @@ def launched_crew(size: int) -> Crew | None:
     if int(launched) != size:
         raise StartupError(
             f"The launcher started {launched} ranks, and this layout needs {size}. "
-            f"Launch with -n {size}, or change pp."
+            f"Launch with -n {size}, or change tp or pp."
         )
     if not descriptor:
         raise StartupError(
