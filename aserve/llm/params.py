@@ -50,6 +50,10 @@ class Params(ModelDefaults, kw_only=True):
     def wants_logprobs(self) -> bool:
         return self.logprobs is not False or self.top_logprobs > 0
 
+    @property
+    def alternatives(self) -> int:
+        return max(self.top_logprobs, 0 if self.logprobs is True else int(self.logprobs))
+
 
 def params_from_keywords(keywords: dict[str, Any]) -> Params:
     wanted: Any = keywords.get("response_format")

@@ -149,8 +149,8 @@ class Preparer:
             frequency_penalty=params.frequency_penalty,
             logit_bias=params.logit_bias,
             stop_token_ids=stop_ids,
-            top_logprobs=max(params.top_logprobs, _alternatives(params.logprobs)),
-            prompt_logprobs=None if scores is False else _alternatives(scores),
+            top_logprobs=params.alternatives,
+            prompt_logprobs=None if scores is False else 0 if scores is True else scores,
             grammar=grammar,
             **chosen,
         )
@@ -171,7 +171,3 @@ class Preparer:
         if token := read_special_tokens(folder).get("eos_token"):
             ends.append(self.tokenizer.id_of(token))
         return frozenset(id for id in ends if id is not None and 0 <= id < self.vocab_size)
-
-
-def _alternatives(asked: bool | int) -> int:
-    return 0 if isinstance(asked, bool) else asked

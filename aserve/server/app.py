@@ -83,6 +83,11 @@ class _Gate:
             return self._error(request, error.status, Exception(message))
         except ConnectionError:
             return web.Response(status=499)  # the client has left, and nobody reads this
+        except Exception:
+            if request.writer.output_size:  # too late for a status, so the connection is cut
+                raise
+            logger.exception("%s met a fault in aserve.", REQUEST_ID.get())
+            return self._error(request, 500, Exception("aserve failed. Its log says why."))
 
     async def add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
         if id := REQUEST_ID.get():

@@ -134,7 +134,7 @@ class Completions(_Choices):
             raise RequestError(f"Prompts times n is over the limit of {MAX_CHOICES}.", "n")
         params = convert({"max_tokens": 16} | fields, Params)
         if self._delivery.echo and params.wants_logprobs:
-            params.prompt_logprobs = params.logprobs
+            params.prompt_logprobs = params.alternatives
         jobs = [self.preparer.completion(prompt, params) for prompt in self._prompts]
         self._echoes = [
             prompt if isinstance(prompt, str) else self.preparer.tokenizer.decode(prompt)

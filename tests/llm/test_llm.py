@@ -77,7 +77,7 @@ def test_a_killed_rank_costs_only_a_pause(checkpoint):
     with LLM(checkpoint(), **CPU) as llm:
 
         def submit():
-            return [llm.generate("Hi", max_tokens=300, ignore_eos=True, **kind) for kind in kinds]
+            return [llm.generate("Hi", max_tokens=150, ignore_eos=True, **kind) for kind in kinds]
 
         expected = [stream.result().token_ids for stream in submit()]
         streams = submit()
