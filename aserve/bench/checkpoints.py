@@ -1,0 +1,126 @@
+"""Checkpoints with public models' shapes and random weights, which every engine can load."""
+
+import json
+import math
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+from statistics import NormalDist
+from typing import Any, BinaryIO
+
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+
+from aserve.bench.progress import ProgressLine
+from aserve.bench.shapes import Tensors, tensor_groups
+from aserve.core.errors import StartupError
+
+_SPECIAL_TOKENS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+_TEMPLATE = "{{ messages | map(attribute='content') | join(' ') }}"
+_BLOCK = 1 << 18  # weights drawn at a time
+_ONE = 0x3F80  # in BF16
+
+
+def write_checkpoint(config: dict[str, Any], folder: Path) -> None:
+    """The same configuration always gives the same bytes."""
+    groups = tensor_groups(config)
+    files = {f"model-{n:05}-of-{len(groups):05}.safetensors": g for n, g in enumerate(groups, 1)}
+    size = sum(_bytes(name, shape) for group in groups for name, shape in group.items())
+    try:
+        _claim(folder, size)
+        _write_weights(folder, files, config["tie_word_embeddings"])
+        _write_tokenizer(folder, config["vocab_size"])
+        weight_map = {name: file for file, group in files.items() for name in group}
+        index = {"metadata": {"total_size": size}, "weight_map": weight_map}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+        # Last, so that a folder left half written is never taken for a model.
+        (folder / "config.json").write_text(json.dumps(config, indent=2))
+    except OSError as error:
+        raise StartupError(f"{folder} cannot be written: {error.strerror}.") from None
+
+
+def _claim(folder: Path, size: int) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    if any(folder.iterdir()):
+        raise StartupError(f"{folder} is not empty. Name a new folder, or delete this one.")
+    if size > (free := shutil.disk_usage(folder).free):
+        raise StartupError(
+            f"The checkpoint takes {size / 1e9:.1f} GB, and {folder} has {free / 1e9:.1f} GB free."
+        )
+
+
+def _write_weights(folder: Path, files: dict[str, Tensors], tied: bool) -> None:
+    # Looking random bits up among a bell curve's quantiles is several times faster than `normal`.
+    bell = np.array([NormalDist().inv_cdf((n + 0.5) / 65536) for n in range(65536)], np.float32)
+    ordinary = _bfloat16(0.02 * bell)
+    # Large embeddings keep tokens distinct through the layers, so a router spreads them over its
+    # experts. Tied to the head, they would make the model repeat one token.
+    embedding = ordinary if tied else _bfloat16(bell)
+
+    def write(seed: int, file: str) -> None:
+        rng = np.random.default_rng(seed)
+        with (folder / file).open("wb") as output:
+            output.write(_header(files[file]))
+            for name, shape in files[file].items():
+                if name.endswith("norm.weight"):
+                    output.write(np.full(shape, _ONE, "<u2").data)
+                elif name.endswith("bias"):
+                    output.write(bytes(_bytes(name, shape)))
+                else:
+                    values = embedding if "embed_tokens" in name else ordinary
+                    _write_draws(output, rng, values, math.prod(shape))
+
+    progress = ProgressLine("Weight files", len(files))
+    pool = ThreadPoolExecutor(os.cpu_count())
+    try:
+        for done in as_completed(pool.submit(write, *each) for each in enumerate(files)):
+            done.result()
+            progress.advance()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _write_draws(
+    output: BinaryIO, rng: np.random.Generator, values: NDArray[np.uint16], count: int
+) -> None:
+    for start in range(0, count, _BLOCK):
+        size = min(_BLOCK, count - start)
+        bits = rng.bit_generator.random_raw(-(-size // 4)).view(np.uint16)
+        output.write(values.take(bits[:size], mode="wrap").data)
+
+
+def _bfloat16(values: NDArray[np.float32]) -> NDArray[np.uint16]:
+    return ((values.view(np.uint32) + 0x8000) >> 16).astype("<u2")
+
+
+def _bytes(name: str, shape: tuple[int, ...]) -> int:
+    return math.prod(shape) * (4 if name.endswith("bias") else 2)
+
+
+def _header(tensors: Tensors) -> bytes:
+    """That of a safetensors file. The library's own writer has no BF16 without torch."""
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, shape in tensors.items():
+        start, end = end, end + _bytes(name, shape)
+        dtype = "F32" if name.endswith("bias") else "BF16"
+        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(entries).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def _write_tokenizer(folder: Path, size: int) -> None:
+    """Every ordinary token is a whole word, so each one that is sampled shows in a stream."""
+    special = [*_SPECIAL_TOKENS.values()]
+    words = special + [f"\u2581w{id}" for id in range(len(special), size)]
+    ids = {word: id for id, word in enumerate(words)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(ids, special[0]))
+    tokenizer.add_special_tokens(special)
+    tokenizer.decoder = tokenizers.decoders.Metaspace()
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    (folder / "tokenizer.json").write_text(tokenizer.to_str(), "utf-8")
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": _TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings | _SPECIAL_TOKENS))
