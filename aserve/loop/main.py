@@ -73,15 +73,17 @@ def _live(stage_type: "Callable[[], type[Stage]]", way: str, *arguments: str) ->
     elif rank == 0:
         connection, front = start_front(list(arguments[1:]), int(arguments[0]))
 
-    async def serve() -> None:
-        await Rank(world, stage_type).run(connection)
+    async def serve() -> bool:
+        return await Rank(world, stage_type).run(connection)
 
-    uvloop.run(serve())
+    parted = uvloop.run(serve())
     if world is None:
         return
     if front is not None and (status := front.wait()):
         # MPICH's launcher sometimes loses the exit status of a rank that has finalized.
         world.Abort(status if status > 0 else 128 - status)
+    if not parted:  # finalizing would wait for the rank that did not answer
+        os._exit(1)
     if way == "dial":
         faulthandler.dump_traceback_later(_LEAVE_SECONDS, exit=True)
     leave_world()

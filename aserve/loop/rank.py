@@ -5,6 +5,7 @@ import ctypes
 import gc
 import socket
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -43,8 +44,9 @@ class Rank:
             self._channel = Channel(world, BetweenRanks, self._from_rank)
             self._pump = Pump(world, self._channel, self._poll_period)
 
-    async def run(self, front: socket.socket | None) -> None:
-        """Returns once no rank will send again and the pump has retired."""
+    async def run(self, front: socket.socket | None) -> bool:
+        """Returns with the pump retired: true if every rank has sent its last message."""
+        parted = False
         async with self._jobs:
             pump = self._pump and self._jobs.create_task(self._pump.run())
             if front is not None:
@@ -52,10 +54,12 @@ class Rank:
                 await self._front.attach(front)
             if front is not None or self._rank != 0:
                 await self._ending.wait()
-            async with asyncio.timeout(_FAREWELL_SECONDS):
-                await self._take_leave()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._take_leave(), _FAREWELL_SECONDS)
+                parted = True
             if pump:
                 pump.cancel()
+        return parted
 
     async def _take_leave(self) -> None:
         # The model is not freed: the end of the process does that, even if the device has hung.

@@ -13,7 +13,7 @@ from aserve.core.messages import Load
 from aserve.core.placement import place
 from aserve.core.steps import Capacity, StepPlan, StepResult
 from aserve.pp.activations import Activations
-from aserve.pp.timeline import Timeline
+from aserve.pp.timeline import Kind, Timeline
 from aserve.runner.device import choose_device
 from aserve.runner.runner import Runner
 
@@ -83,7 +83,8 @@ class Stage:
 
     def launch(self, plan: StepPlan) -> StepResult | Queued:
         if self._runner.asynchronous:
-            with self._timeline.doing("launch", "gpu", plan.number):
+            kind: Kind = "cpu" if self._load.options.compile else "gpu"  # a new shape may compile
+            with self._timeline.doing("launch", kind, plan.number):
                 return Queued(plan.number, self._runner.launch(plan).wait)
         with self._timeline.doing("compute", "cpu", plan.number):
             return self._runner.launch(plan).wait()

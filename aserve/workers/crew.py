@@ -1,6 +1,7 @@
 """One launch of rank processes: starting them, reaching rank 0, and making sure that they end."""
 
 import asyncio
+import atexit
 import os
 import secrets
 import select
@@ -32,6 +33,7 @@ class Crew:
         self._child: subprocess.Popen[bytes] | None = None
         self._launcher_tidies = False  # it has files to remove, so it must outlive its ranks
         self._undo = ExitStack()  # of descriptors, once the processes have gone
+        self._parent: list[psutil.Process] = []  # rank 0, if it started this process
         self._ranks: dict[int, psutil.Process] = {}
         self._exits: dict[int, int] = {}  # a descriptor that becomes readable when its rank ends
         self._exit_order: select.epoll | None = None
@@ -43,6 +45,7 @@ class Crew:
         crew = cls()
         crew._connection = socket.socket(fileno=descriptor)
         crew._connection.set_inheritable(False)
+        crew._parent = psutil.Process().parents()[:1]
         return crew
 
     @classmethod
@@ -106,6 +109,13 @@ class Crew:
         """The processes that a signal has stopped."""
         return [each.pid for each in self._processes() if status(each) == psutil.STATUS_STOPPED]
 
+    def print_stacks(self, pids: list[int]) -> None:
+        """Ranks that cannot report, because a native call keeps the GIL, still answer a signal."""
+        for process in self._processes():
+            if process.pid in pids:
+                with suppress(psutil.Error):
+                    process.send_signal(signal.SIGUSR2)
+
     async def cause_of_death(self) -> str:
         if self._child is None:
             return "the launcher's output says why."
@@ -127,6 +137,8 @@ class Crew:
         processes, self.ended = self._processes(), True
         self._hang_up()
         if self._child is None:
+            if not gently:  # rank 0 may be hung, and the launcher ends only when a rank does
+                atexit.register(kill, self._parent)
             return
         launcher = self._child.pid if self._listener else None
         if gently:

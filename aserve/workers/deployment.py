@@ -31,10 +31,11 @@ log = logging.getLogger(__name__)
 # After these it is quicker to replace the ranks than to wait for them.
 _UNLOAD_SECONDS = 10.0
 _BREAK_OFF_SECONDS = 3.0
+_PRINT_SECONDS = 0.1
 
 
 class Deployment:
-    """Lives on one event loop. After a failure, close it and start another on the same pool."""
+    """Lives on one event loop. After a failure, close it and start the same `Load` again."""
 
     ready: Ready
 
@@ -101,8 +102,9 @@ class Deployment:
         await asyncio.shield(self._closing)
 
     async def _load(self, load: Load) -> None:
+        again, self._workers._last_load = load is self._workers._last_load, load
         if load.options.trace is not None:
-            self._trace = TraceFile(load.options.trace, self._ranks)
+            self._trace = TraceFile(load.options.trace, self._ranks, resume=again)
         try:
             connection = await self._crew.connect()
         except StartupError:
@@ -126,7 +128,8 @@ class Deployment:
             case Report():
                 self._take_report(message)
             case Ready():
-                self.ready, self._watchdog.serving = message, True
+                self.ready = message
+                self._watchdog.begin_serving()
                 self._started.set()
             case Failed():
                 self._take_failure(message)
@@ -178,8 +181,11 @@ class Deployment:
             stopped = self._crew.stopped() if watchdog.worried else []
             if stalled or stopped:
                 signalled = "".join(f" A signal has stopped process {pid}." for pid in stopped)
-                log.error("%s%s%s", watchdog.summary(), signalled, watchdog.stacks().rstrip())
-                self._fail(watchdog.summary() + signalled, broken=True)
+                diagnosis = watchdog.summary() + signalled
+                log.error("%s%s", diagnosis, watchdog.stacks().rstrip())
+                self._crew.print_stacks(watchdog.silent_pids)
+                await asyncio.sleep(_PRINT_SECONDS)
+                self._fail(diagnosis, broken=True)
             elif not self._crew.alive:
                 self._lose()
             await asyncio.sleep(watchdog.period)

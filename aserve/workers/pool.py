@@ -30,6 +30,7 @@ class Workers:
         self._relaunches = adopted is None
         self._lock = threading.RLock()
         self._lent = self._closed = False
+        self._last_load: object = None
         self._hire(adopted or Crew.launch(size, self._program))
 
     def close(self) -> None:

@@ -15,16 +15,19 @@ _END = b"\n]\n"
 class TraceFile:
     """Valid after every write, so the trace of a run that crashed or hung can be read."""
 
-    def __init__(self, path: str, ranks: int) -> None:
-        try:
-            self._file = Path(path).expanduser().open("w+b")
-        except OSError as error:
-            raise StartupError(f"The trace cannot be written: {error}") from None
+    def __init__(self, path: str, ranks: int, *, resume: bool) -> None:
+        file = Path(path).expanduser()
+        resume = resume and file.is_file() and file.stat().st_size > 0
         names = [
             {"ph": "M", "name": "process_name", "pid": rank, "args": {"name": f"rank {rank}"}}
             for rank in range(ranks)
         ]
-        self._write(b"[\n", names)
+        try:
+            self._file = file.open("r+b" if resume else "w+b")
+            if not resume:
+                self._write(b"[\n", names)
+        except OSError as error:
+            raise StartupError(f"The trace cannot be written: {error}") from None
 
     def add(self, rank: int, spans: list[Span]) -> None:
         events = [

@@ -23,6 +23,13 @@ class Watchdog:
         """Whether the ranks have been quiet for longer than a rank that serves may be."""
         return max(self._still, *self._silent) > self._timeout
 
+    @property
+    def silent_pids(self) -> list[int]:
+        return [report.pid for rank, report in self.reports.items() if self._is_silent(rank)]
+
+    def begin_serving(self) -> None:
+        self.serving, self._still, self._silent = True, 0.0, [0.0] * len(self._silent)
+
     def hear(self, report: Report) -> None:
         self.reports[report.rank] = report
         self._silent[report.rank] = 0.0

@@ -1,5 +1,6 @@
 """Ranks that die, stop or hang are named, ended and replaced."""
 
+import json
 import os
 import signal
 
@@ -67,8 +68,19 @@ async def test_a_wait_that_spins_on_a_hung_kernel_is_a_stall(pools):
     assert "`wait for the GPU in step 5`" in await fail(pools[1], script)
 
 
-async def test_a_native_call_that_keeps_the_gil_is_a_stall(pools):
-    assert "has not answered" in await fail(pools[1], {"rank": 0, "step": 5, "fault": "hold"})
+async def test_a_native_call_that_keeps_the_gil_is_a_stall(capfd):
+    with ToyWorkers(1) as workers:
+        assert "has not answered" in await fail(workers, {"rank": 0, "step": 5, "fault": "hold"})
+    assert "in hold_gil" in capfd.readouterr().err
+
+
+async def test_a_trace_goes_on_after_a_restart(pools, tmp_path):
+    load = toy_load(trace=str(tmp_path / "trace.json"))
+    for _ in range(2):
+        async with serving(load, pools[1]) as client:
+            await client.generate([1], 3)
+    events = json.loads((tmp_path / "trace.json").read_text())
+    assert [each["args"]["step"] for each in events if each["name"] == "compute"] == [0, 1, 2] * 2
 
 
 async def test_an_error_in_a_step_arrives_with_its_traceback(pools, caplog):

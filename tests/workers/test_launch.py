@@ -45,6 +45,16 @@ def test_the_launchers_own_processes_become_the_ranks(mpi):
         assert mpiexec.returncode == 0 and not survivors(processes, 5)
 
 
+def test_a_stall_under_a_launcher_ends_everything_with_an_error():
+    with running(*launcher("mpich"), "-n", 2, *FRONT, 2, "linger") as mpiexec:
+        pid = first_line(mpiexec)["pids"][0]
+        processes = family(mpiexec)
+        os.kill(pid, signal.SIGSTOP)
+        _, errors = mpiexec.communicate(timeout=60)
+        assert mpiexec.returncode != 0 and not survivors(processes, 5)
+    assert f"rank 0 (pid {pid}) has not answered" in errors
+
+
 def test_a_world_of_the_wrong_size_is_an_error():
     with running(*launcher("mpich"), "-n", 2, *FRONT, 3) as mpiexec:
         _, errors = mpiexec.communicate(timeout=60)

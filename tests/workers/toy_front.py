@@ -12,7 +12,7 @@ PROMPT = [index % 251 for index in range(20_000)]
 
 
 async def serve(workers):
-    async with serving(toy_load(pp=STAGES), workers) as client:
+    async with serving(toy_load(pp=STAGES, stall_timeout=5), workers) as client:
         right = await client.generate(PROMPT, 5) == expected_reply(PROMPT, 5, STAGES)
         hosts = [rank.host for rank in client.deployment.ready.ranks]
         print(json.dumps({"right": right, "pids": client.pids, "hosts": hosts}), flush=True)
