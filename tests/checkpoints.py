@@ -18,11 +18,16 @@ SMALL = dict(
     eos_token_id=2,
     initializer_range=0.15,  # large enough that a wrong position or mask moves the logits
 )
+GRANITE = dict(
+    attention_multiplier=0.2, embedding_multiplier=3.0, residual_multiplier=0.6, logits_scaling=0.8
+)
 FAMILIES = {
     "llama": {},
     "mistral": dict(sliding_window=24),
     "qwen2": dict(use_sliding_window=True, sliding_window=20, max_window_layers=2),
     "qwen3": dict(head_dim=32, tie_word_embeddings=True),
+    "granite": GRANITE,
+    "granitemoe": GRANITE | dict(num_local_experts=6, num_experts_per_tok=2, intermediate_size=48),
 }
 TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"

@@ -15,6 +15,7 @@ from aserve.core.options import Options
 from aserve.core.placement import Placement
 from aserve.core.rank_plan import Collective, RankPlan
 from aserve.core.sharding import split_aligned
+from aserve.kernels.norm import Norm, Normed
 from aserve.kernels.suite import Kernels
 
 
@@ -39,14 +40,14 @@ class Peers(TensorGroup):
 
     def reduce(self, x: Tensor, site: str) -> Tensor:
         self._announce(Collective("all-reduce", site, x.shape[1]))
-        return self._all_reduce.reduce(x)
+        return self._all_reduce(x).total
 
     def normer(self, site: str) -> Normer:
-        def norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        def reduce_add_norm(x: Tensor, residual: Tensor, norm: Norm) -> Normed:
             self._announce(Collective("all-reduce + norm", site, x.shape[1]))
-            return self._all_reduce.reduce_add_norm(x, residual, weight, eps)
+            return self._all_reduce(x, residual, norm)
 
-        return torch.compiler.disable(norm)  # type: ignore[no-any-return]
+        return torch.compiler.disable(reduce_add_norm)  # type: ignore[no-any-return]
 
     def gatherer(self, site: str, width: int) -> Callable[[Tensor], Tensor]:
         widths = [len(span) for span in split_aligned(width, self._group.size())]

@@ -5,9 +5,10 @@ from contextlib import AbstractContextManager, nullcontext
 
 from torch import Tensor
 
+from aserve.kernels.norm import Norm, Normed
 from aserve.kernels.suite import Kernels
 
-Normer = Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]]
+Normer = Callable[[Tensor, Tensor, Norm], Normed]
 
 
 class TensorGroup:

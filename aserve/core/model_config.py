@@ -18,6 +18,8 @@ FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
     "mistral": {"max_position_embeddings": 131072, "sliding_window": 4096},
     "qwen2": {"max_position_embeddings": 32768, "sliding_window": 4096},
     "qwen3": {"max_position_embeddings": 32768, "sliding_window": 4096, "head_dim": 128},
+    "granite": {"max_position_embeddings": 2048, "attention_multiplier": 1.0},
+    "granitemoe": {"max_position_embeddings": 2048, "attention_multiplier": 1.0},
 }
 # Each scaling, with the keys that it cannot do without.
 ROPE_SCALINGS = {
@@ -44,6 +46,12 @@ class RopeConfig(Struct, frozen=True, kw_only=True):
     truncate: bool = True
 
 
+class ExpertConfig(Struct, frozen=True, kw_only=True):
+    count: Size
+    per_token: Size
+    inner_size: Size
+
+
 class ModelConfig(Struct, frozen=True, kw_only=True):
     """Fields that `config.json` also has keep their names from there."""
 
@@ -65,6 +73,11 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     output_bias: bool
     mlp_bias: bool = False
     qk_norm: bool
+    experts: ExpertConfig | None = None
+    attention_multiplier: Positive | None = None  # in place of 1 / sqrt(head_dim)
+    embedding_multiplier: Positive = 1.0
+    residual_multiplier: Positive = 1.0
+    logits_scaling: Positive = 1.0
 
     @property
     def context_length(self) -> int:
@@ -98,7 +111,9 @@ def _normalize(written: dict[str, Any]) -> dict[str, Any]:
     kv_heads = config.get("num_key_value_heads") or heads
     if heads % kv_heads:
         raise ValueError(f"{kv_heads} key/value heads do not divide {heads} attention heads")
-    bias = family in ("llama", "qwen3") and bool(config.get("attention_bias"))
+    bias = family in ("llama", "qwen3", "granite", "granitemoe") and bool(
+        config.get("attention_bias")
+    )
     return config | {
         "num_key_value_heads": kv_heads,
         "head_dim": config.get("head_dim") or config["hidden_size"] // heads,
@@ -108,7 +123,17 @@ def _normalize(written: dict[str, Any]) -> dict[str, Any]:
         "qkv_bias": bias or family == "qwen2",
         "output_bias": bias,
         "qk_norm": family == "qwen3",
+        "experts": _experts(config),
     }
+
+
+def _experts(config: dict[str, Any]) -> dict[str, Any] | None:
+    if config["model_type"] != "granitemoe":
+        return None
+    count, per_token = config["num_local_experts"], config["num_experts_per_tok"]
+    if per_token > count:
+        raise ValueError(f"a token cannot take {per_token} of {count} experts")
+    return {"count": count, "per_token": per_token, "inner_size": config["intermediate_size"]}
 
 
 def _refuse_unsupported(config: dict[str, Any]) -> None:

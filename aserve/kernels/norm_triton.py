@@ -1,33 +1,59 @@
-"""Residual add and RMSNorm in one pass, a token to a program."""
+"""Residual add, RMSNorm and FP8 quantization in one pass, a token to a program."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from aserve.kernels import norm as reference
+from aserve.kernels.norm import Norm, Normed
+
 
 @triton.jit
-def _add_norm(x, residual, weight, normed, total, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def store_normed(value, weight, eps, token, plain, fp8, scales, WIDTH: tl.constexpr):
+    """`value` has the model's number type, and zeros past WIDTH."""
+    columns = tl.arange(0, value.shape[0])
+    wide = value.to(tl.float32)
+    wide *= tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps)
+    normed = (wide * weight.to(tl.float32)).to(value.dtype)
+    if plain is not None:
+        tl.store(plain + token * WIDTH + columns, normed, columns < WIDTH)
+    if fp8 is not None:
+        wide = normed.to(tl.float32)
+        scale = tl.maximum(tl.max(tl.abs(wide)), reference.SMALLEST_PEAK) * (1 / reference.FP8_MAX)
+        tl.store(scales + token, scale)
+        tl.store(fp8 + token * WIDTH + columns, tl.div_rn(wide, scale), columns < WIDTH)
+
+
+@triton.jit
+def _add_norm(
+    x, residual, weight, eps, total, plain, fp8, scales, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+):
+    token = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    at = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    scale = tl.load(weight + columns, inside).to(tl.float32)
-    value = tl.load(x + at, inside, 0.0).to(tl.float32)
+    at = token * WIDTH + columns
+    gain = tl.load(weight + columns, inside, 0.0)
+    value = tl.load(x + at, inside, 0.0)
     if residual is not None:
-        value += tl.load(residual + at, inside, 0.0).to(tl.float32)
-        rounded = value.to(total.dtype.element_ty)
-        tl.store(total + at, rounded, inside)
-        value = rounded.to(tl.float32)  # as the next pipeline stage would receive it
-    tl.store(normed + at, value * tl.rsqrt(tl.sum(value * value) / WIDTH + eps) * scale, inside)
+        earlier = tl.load(residual + at, inside, 0.0)
+        value = (value.to(tl.float32) + earlier.to(tl.float32)).to(value.dtype)
+        tl.store(total + at, value, inside)
+    store_normed(value, gain, eps, token, plain, fp8, scales, WIDTH)
 
 
-def add_norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
-) -> tuple[Tensor, Tensor]:
+def empty_normed(total: Tensor, norm: Norm) -> Normed:
+    plain = None if norm.output == "fp8" else torch.empty_like(total)
+    if norm.output == "plain":
+        return Normed(total, plain)
+    fp8 = torch.empty_like(total, dtype=torch.float8_e4m3fn)
+    return Normed(total, plain, fp8, total.new_empty(len(total), 1, dtype=torch.float32))
+
+
+def add_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> Normed:
     tokens, width = x.shape
-    normed = torch.empty_like(x)
-    total = x if residual is None else torch.empty_like(x)
+    out = empty_normed(x if residual is None else torch.empty_like(x), norm)
     block = triton.next_power_of_2(width)
     warps = min(max(block // 512, 1), 16)
-    _add_norm[(tokens,)](x, residual, weight, normed, total, eps, width, block, num_warps=warps)
-    return normed, total
+    _add_norm[(tokens,)](x, residual, norm.weight, norm.eps, *out, width, block, num_warps=warps)
+    return out

@@ -16,7 +16,7 @@ from aserve.kernels.linear import WideningLinear
 class Kernels:
     name: str
     linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]
-    add_norm: Callable[[Tensor, Tensor | None, Tensor, float], tuple[Tensor, Tensor]]
+    add_norm: Callable[[Tensor, Tensor | None, norm.Norm], norm.Normed]
     silu_mul: Callable[[Tensor], Tensor]
     rope_write: Callable[[Tensor, Tensor, Tensor, rope.HeadNorms | None, Batch], Tensor]
     attend: Callable[[Tensor, Tensor, float, int | None, Batch], Tensor]

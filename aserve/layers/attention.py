@@ -21,18 +21,17 @@ class CacheSpec(NamedTuple):
 class Attention:
     def __init__(self, parts: Parts, name: str, window: int | None) -> None:
         config = parts.config
-        hidden, size = config.hidden_size, config.head_dim
-        queries, keys = config.num_attention_heads * size, config.num_key_value_heads * size
-        qkv = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
-        self._qkv = Linear(parts, qkv, hidden, bias=config.qkv_bias)
-        self._output = Linear(parts, {f"{name}.o_proj": hidden}, queries, bias=config.output_bias)
+        weights, size = parts.weights, config.head_dim
+        self._qkv = Linear(parts, *(f"{name}.{x}_proj" for x in "qkv"))
+        self._output = Linear(parts, f"{name}.o_proj")
         self._norms = None
         if config.qk_norm:
-            query, key = (parts.weights.read(f"{name}.{x}_norm.weight", size) for x in "qk")
+            query, key = (weights.read(f"{name}.{x}_norm.weight") for x in "qk")
             self._norms = HeadNorms(query, key, config.rms_norm_eps)
         self._kernels = parts.kernels
-        self._scale = size**-0.5
-        self.spec = CacheSpec((2, config.num_key_value_heads, size), window)
+        self._scale = config.attention_multiplier or size**-0.5
+        kv_heads = weights.cuts[f"{name}.k_proj.weight"].held[0] // size
+        self.spec = CacheSpec((2, kv_heads, size), window)
         self.cache = self.angles = torch.empty(0)  # until the runner has sized them
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:

@@ -8,11 +8,8 @@ from aserve.layers.parts import Parts
 
 class GatedMLP:
     def __init__(self, parts: Parts, name: str) -> None:
-        config = parts.config
-        hidden, inner, bias = config.hidden_size, config.intermediate_size, config.mlp_bias
-        gate_up = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
-        self._gate_up = Linear(parts, gate_up, hidden, bias=bias)
-        self._down = Linear(parts, {f"{name}.down_proj": hidden}, inner, bias=bias)
+        self._gate_up = Linear(parts, f"{name}.gate_proj", f"{name}.up_proj")
+        self._down = Linear(parts, f"{name}.down_proj")
         self._silu_mul = parts.kernels.silu_mul
 
     def __call__(self, x: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from aserve.comm.tensor_group import TensorGroup
 from aserve.core.model_config import ModelConfig
 from aserve.kernels.suite import Kernels
 from aserve.layers.weights import Weights
@@ -12,3 +13,4 @@ class Parts:
     config: ModelConfig
     weights: Weights
     kernels: Kernels
+    group: TensorGroup

@@ -1,6 +1,6 @@
 """A checkpoint's tensors, read one at a time straight into their place on the device."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,30 +13,34 @@ from torch.nn import Parameter
 from aserve.core.checkpoint import read_settings
 from aserve.core.errors import StartupError
 from aserve.core.host_memory import free_host_memory
+from aserve.core.sharding import Cut
 
 
 class Weights:
-    def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
+    """`cuts` says which tensors this rank holds, and which part of each."""
+
+    def __init__(
+        self, folder: Path, cuts: dict[str, Cut], device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self.cuts = cuts
         self.device = device
         self.dtype = dtype
         self._folder = folder
         self._files = _locate_tensors(folder)
 
-    def read(self, name: str, *shape: int) -> Tensor:
-        return self.stack([(name, shape)])
-
-    def stack(self, parts: Sequence[tuple[str, tuple[int, ...]]]) -> Tensor:
-        """Several tensors of the given shapes, joined along their first dimension."""
-        heights = [shape[0] for _, shape in parts]
-        whole = torch.empty(sum(heights), *parts[0][1][1:], device=self.device, dtype=self.dtype)
+    def read(self, *names: str) -> Tensor:
+        """This rank's part of each tensor, joined along the first dimension."""
+        shapes = [self.cuts[name].held for name in names]
+        heights = [shape[0] for shape in shapes]
+        whole = torch.empty(sum(heights), *shapes[0][1:], device=self.device, dtype=self.dtype)
         if self.device.type == "cpu" and whole.nbytes > free_host_memory():
             raise MemoryError  # the kernel would grant it, and then kill the process
-        for (name, shape), place in zip(parts, whole.split(heights), strict=True):
-            self._copy(name, shape, place)
+        for name, place in zip(names, whole.split(heights), strict=True):
+            self._copy(name, self.cuts[name], place)
         # torch.compile takes a parameter's shape as fixed, and a plain tensor's as varying.
         return Parameter(whole, requires_grad=False)
 
-    def _copy(self, name: str, shape: tuple[int, ...], place: Tensor) -> None:
+    def _copy(self, name: str, cut: Cut, place: Tensor) -> None:
         if name not in self._files:
             raise StartupError(
                 f"The checkpoint in {self._folder} lacks the tensor {name}. Download it again, "
@@ -45,13 +49,20 @@ class Weights:
         # A file is mapped for one tensor only, so its pages never add up to a second copy.
         with _opened(self._files[name]) as file:
             stored = file.get_tensor(name)
-            if stored.shape != shape or stored.element_size() < 2 or not stored.is_floating_point():
+            if (
+                stored.shape != cut.shape
+                or stored.element_size() < 2
+                or not stored.is_floating_point()
+            ):
                 raise StartupError(
                     f"The tensor {name} in {self._files[name]} is {stored.dtype} of shape "
                     f"{list(stored.shape)}, but config.json calls for floats of shape "
-                    f"{list(shape)}. Check that the two belong together."
+                    f"{list(cut.shape)}. Check that the two belong together."
                 )
-            place.copy_(stored)
+            # `stored` is a view of the mapping, so only the pages of these spans are read.
+            spans = cut.spans or (range(cut.shape[cut.axis]),)
+            for span, part in zip(spans, place.split([*map(len, spans)], cut.axis), strict=True):
+                part.copy_(stored.narrow(cut.axis, span.start, len(span)))
 
 
 def _locate_tensors(folder: Path) -> dict[str, Path]:

@@ -17,6 +17,7 @@ class ModelStage:
     def __init__(self, parts: Parts, placement: Placement, loaded: Callable[[int], None]) -> None:
         """`loaded` is told how many layers have been read."""
         self._config = parts.config
+        self._group = parts.group
         self._device = parts.weights.device
         self.embedding = Embedding(parts) if placement.embeds else None
         self.head = Head(parts, self.embedding) if placement.samples else None
@@ -45,4 +46,4 @@ class ModelStage:
         for layer in self._layers:
             x, residual = layer(x, residual, batch)
         assert residual is not None
-        torch.add(x, residual, out=out)
+        torch.add(self._group.reduce(x, "stage output"), residual, out=out)

@@ -30,6 +30,7 @@ class Executor:
         device, dtype = parts.weights.device, parts.weights.dtype
         self._device = device
         self._model = model
+        self._group = parts.group
         self._sample = parts.kernels.sample
         self._compiled = load.options.compile
         self._vocabulary = min(load.tokenizer_size, load.config.vocab_size) if model.head else 0
@@ -57,9 +58,10 @@ class Executor:
             tokens, rows = min(tokens, 4), 1
         for shape in Shape(tokens, True), Shape(1, False):
             self._pad(shape.tokens, rows)
-            self._body(shape)
-        if self._model.head is not None:
-            self._tail(rows)
+            with self._group.checked():
+                self._body(shape)
+                if self._model.head is not None:
+                    self._tail(rows)
 
     def capture(self, progress: Callable[[int, int], None]) -> None:
         assert self.graphs is not None
@@ -98,6 +100,7 @@ class Executor:
         elif link is not None:
             link.send(self._hidden[:tokens])
         if self._device.type == "cuda":
+            step.fault = self._group.watch()
             step.done = torch.cuda.Event()
             step.done.record()
         return step

@@ -23,6 +23,10 @@ def wanted_window(load: Load) -> int:
     return asked or limit
 
 
+def step_tokens(load: Load, device: torch.device) -> int:
+    return load.options.max_num_batched_tokens or _STEP_TOKENS[device.type]
+
+
 def fit_capacity(load: Load, device: torch.device, cache_tokens: int) -> Capacity:
     options, page_size = load.options, _PAGE_SIZE[device.type]
     pages = -(-cache_tokens // page_size)
@@ -34,7 +38,7 @@ def fit_capacity(load: Load, device: torch.device, cache_tokens: int) -> Capacit
         )
     return Capacity(
         rows=options.max_num_seqs,
-        step_tokens=options.max_num_batched_tokens or _STEP_TOKENS[device.type],
+        step_tokens=step_tokens(load, device),
         max_model_len=min(wanted_window(load), pages * page_size),
         pages=pages,
         page_size=page_size,

@@ -1,5 +1,6 @@
 """A step that has been queued, and the reading of its results."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -36,6 +37,7 @@ class ScoredPiece(NamedTuple):
 class PendingStep:
     number: int
     done: torch.cuda.Event | None = None
+    fault: Callable[[], None] | None = None  # raises if a collective of the step gave up
     picks: Tensor | None = None  # as the sampling kernel writes them
     samples: int = 0
     wanted: dict[int, int] = field(default_factory=dict)  # alternatives, by sample
@@ -70,3 +72,5 @@ class PendingStep:
     def _finish(self) -> None:
         if self.done is not None:
             self.done.synchronize()
+        if self.fault is not None:
+            self.fault()

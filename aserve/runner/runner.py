@@ -8,11 +8,16 @@ from pathlib import Path
 
 import torch
 from msgspec.structs import replace
+from torch.distributed import ProcessGroup
 
+from aserve.comm.all_reduce import Message
+from aserve.comm.peers import Peers
+from aserve.comm.tensor_group import TensorGroup
 from aserve.core.errors import StartupError
 from aserve.core.host_memory import free_host_memory
 from aserve.core.messages import Load
 from aserve.core.placement import Placement
+from aserve.core.rank_plan import plan_rank
 from aserve.core.steps import Capacity, StepPlan
 from aserve.kernels.suite import choose_kernels
 from aserve.layers.parts import Parts
@@ -36,6 +41,7 @@ class Runner:
         device: torch.device,
         *,
         link: StageLink | None = None,
+        group: ProcessGroup | None = None,
         sharers: int = 1,
         progress: Callable[[str, int, int], None] = lambda phase, done, total: None,
     ) -> None:
@@ -51,7 +57,7 @@ class Runner:
         self._undo.callback(vars(self).pop, "_model", None)
         try:
             with self._memory_errors("the weights"):
-                self._load_model(placement)
+                self._load_model(placement, group)
         except BaseException:
             self.close()
             raise
@@ -89,7 +95,7 @@ class Runner:
     def close(self) -> None:
         self._undo.close()
 
-    def _load_model(self, placement: Placement) -> None:
+    def _load_model(self, placement: Placement, group: ProcessGroup | None) -> None:
         load, device = self._load, self._device
         memory.wanted_window(load)  # refuse before the weights are read
         dtype = choose_dtype(load.options, load.config, device)
@@ -104,7 +110,19 @@ class Runner:
             "kernels": kernels.name,
             "graphs": "0",
         }
-        self._parts = Parts(load.config, Weights(Path(load.folder), device, dtype), kernels)
+        plan = plan_rank(load.config, load.options, placement)
+        weights = Weights(Path(load.folder), plan.cuts, device, dtype)
+        peers = TensorGroup(kernels)
+        if group is not None:
+            step_tokens = memory.step_tokens(load, device)
+            largest = Message(step_tokens, load.config.hidden_size, dtype, device)
+            peers = Peers(kernels, group, placement, plan, load.options, largest)
+            self.path["replicated"] = ", ".join(plan.replicated) or "none"
+        self._undo.callback(peers.close)
+        if self.asynchronous:  # no kernel may be using the workspaces when they go
+            self._undo.callback(torch.cuda.synchronize)
+        self.path |= peers.path
+        self._parts = Parts(load.config, weights, kernels, peers)
         layers = len(placement.layers)
         self._model = ModelStage(
             self._parts, placement, lambda done: self._progress("weights", done, layers)

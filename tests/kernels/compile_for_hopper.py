@@ -7,6 +7,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from aserve.core.steps import Capacity
+from aserve.kernels.all_reduce_triton import Workspace, all_reduce
+from aserve.kernels.norm import Norm
 from aserve.kernels.rope import HeadNorms
 from aserve.kernels.suite import triton_kernels
 from aserve.runner.tables import Tables
@@ -24,7 +26,11 @@ def call_each_kernel(dtype, size, window):
     kernels = triton_kernels()
     batch, slots = scattered_batch([3], [(0, 2)], 128, 8)
     x, cache = normal(3, 48 * size, dtype=dtype), normal(slots, 2, 8, size, dtype=dtype)
-    kernels.add_norm(x, x, x[0], 1e-5)
+    kernels.add_norm(x, x, Norm(x[0], 1e-5, "both"))
+    inboxes = [normal(*Workspace.inbox_shape(3, 2, x.shape[1]), dtype=dtype)] * 3
+    space = Workspace.create(0, inboxes, patience=1)
+    all_reduce(x, x, Norm(x[0], 1e-5, "fp8"), space, two_shot=False)
+    all_reduce(x, None, None, space, two_shot=True)
     kernels.silu_mul(x)
     queries = kernels.rope_write(x, cache, normal(8, size), HeadNorms(x[0], x[1], 1e-5), batch)
     kernels.attend(queries, cache, 0.1, window, batch)

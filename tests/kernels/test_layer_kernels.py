@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aserve.kernels.linear import WideningLinear
+from aserve.kernels.norm import Norm
 from aserve.kernels.rope import HeadNorms
 from aserve.kernels.suite import torch_kernels, triton_kernels
 from aserve.kernels.work_lists import decode_items
@@ -17,12 +18,12 @@ REFERENCE, TRITON = torch_kernels(), triton_kernels()
 @pytest.mark.parametrize("width", [72, 4096])
 def test_add_norm(dtype, width):
     x, earlier = normal(2, 5, width, dtype=dtype)
-    weight = normal(width, dtype=dtype)
+    norm = Norm(normal(width, dtype=dtype), 1e-5)
     for residual in None, earlier:
-        got = TRITON.add_norm(x, residual, weight, 1e-5)
-        wanted = REFERENCE.add_norm(x, residual, weight, 1e-5)
-        assert_near(got[0], wanted[0])
-        assert torch.equal(got[1], wanted[1])
+        got = TRITON.add_norm(x, residual, norm)
+        wanted = REFERENCE.add_norm(x, residual, norm)
+        assert_near(got.plain, wanted.plain)
+        assert torch.equal(got.total, wanted.total)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

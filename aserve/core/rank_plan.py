@@ -1,0 +1,146 @@
+"""What one rank holds and what it says to its stage, worked out from the config alone.
+
+The loader reads the tensors listed here and no others, and the warm-up is held to the collectives.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from aserve.core.errors import StartupError
+from aserve.core.model_config import ExpertConfig, ModelConfig
+from aserve.core.options import Options
+from aserve.core.placement import Placement
+from aserve.core.sharding import Cut, scaled, shifted, split_aligned, split_heads
+
+EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
+
+
+class Collective(NamedTuple):
+    operation: Literal["all-reduce", "all-reduce + norm", "all-gather"]
+    site: str
+    width: int  # of each token's result
+
+    def __str__(self) -> str:
+        return f"{self.operation} of {self.width} at {self.site}"
+
+
+@dataclass(slots=True)
+class RankPlan:
+    cuts: dict[str, Cut] = field(default_factory=dict)  # by the tensor's name in the checkpoint
+    collectives: list[Collective] = field(default_factory=list)  # of a step that samples
+    replicated: list[str] = field(default_factory=list)  # the kinds of linear in no pair
+    cached_per_token: int = 0  # numbers, over all the rank's layers
+
+    @property
+    def parameters(self) -> int:
+        return sum(math.prod(cut.held) for cut in self.cuts.values())
+
+
+def plan_rank(config: ModelConfig, options: Options, placement: Placement) -> RankPlan:
+    planner = _Planner(config, options, placement)
+    if placement.embeds:
+        planner.vocabulary(EMBEDDING)
+        planner.collective("all-reduce", EMBEDDING, config.hidden_size)
+    for index in placement.layers:
+        planner.layer(index)
+    planner.collective("all-reduce", "stage output", config.hidden_size)
+    if placement.samples:
+        planner.whole("model.norm.weight", config.hidden_size)
+        planner.vocabulary(EMBEDDING if config.tie_word_embeddings else HEAD)
+        planner.collective("all-gather", HEAD, config.vocab_size)
+    return planner.plan
+
+
+class _Planner:
+    def __init__(self, config: ModelConfig, options: Options, placement: Placement) -> None:
+        self.plan = RankPlan()
+        self._config = config
+        self._options = options
+        self._placement = placement
+
+    def layer(self, index: int) -> None:
+        config, name = self._config, f"model.layers.{index}"
+        # A stage's first input is whole already.
+        self._norm(f"{name}.input_layernorm", reduces=index != self._placement.layers.start)
+        self._attention(f"{name}.self_attn")
+        self._norm(f"{name}.post_attention_layernorm", reduces=True)
+        if config.experts is None:
+            self._mlp(f"{name}.mlp", config.intermediate_size)
+        else:
+            self._experts(f"{name}.block_sparse_moe", config.experts)
+
+    def vocabulary(self, name: str) -> None:
+        self._column(name, self._config.vocab_size, self._share(self._config.vocab_size), False)
+
+    def whole(self, name: str, *shape: int) -> None:
+        self.plan.cuts[name] = Cut(shape)
+
+    def collective(self, *fields: str | int) -> None:
+        if self._placement.width > 1:
+            self.plan.collectives.append(Collective._make(fields))
+
+    def _norm(self, name: str, *, reduces: bool) -> None:
+        self.whole(f"{name}.weight", self._config.hidden_size)
+        if reduces:
+            self.collective("all-reduce + norm", name, self._config.hidden_size)
+
+    def _attention(self, name: str) -> None:
+        config, size = self._config, self._config.head_dim
+        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+        self._refuse_more_ranks_than(heads, "attention heads")
+        own = split_heads(heads, kv_heads, self._placement.width)[self._placement.member]
+        queries, keys = (scaled(span, size) for span in own)
+        self._column(f"{name}.q_proj", heads * size, queries, config.qkv_bias)
+        self._column(f"{name}.k_proj", kv_heads * size, keys, config.qkv_bias)
+        self._column(f"{name}.v_proj", kv_heads * size, keys, config.qkv_bias)
+        self._row(f"{name}.o_proj", heads * size, queries, config.output_bias)
+        if config.qk_norm:
+            self.whole(f"{name}.q_norm.weight", size)
+            self.whole(f"{name}.k_norm.weight", size)
+        self.plan.cached_per_token += 2 * len(keys)
+
+    def _mlp(self, name: str, inner: int) -> None:
+        span, bias = self._share(inner), self._config.mlp_bias
+        self._column(f"{name}.gate_proj", inner, span, bias)
+        self._column(f"{name}.up_proj", inner, span, bias)
+        self._row(f"{name}.down_proj", inner, span, bias)
+
+    def _experts(self, name: str, experts: ExpertConfig) -> None:
+        count, inner, hidden = experts.count, experts.inner_size, self._config.hidden_size
+        span, cuts = self._share(inner), self.plan.cuts
+        self._unpaired(f"{name}.router.layer", count)
+        gate_and_up = (span, shifted(span, inner))
+        cuts[f"{name}.input_linear.weight"] = Cut((count, 2 * inner, hidden), 1, gate_and_up)
+        cuts[f"{name}.output_linear.weight"] = Cut((count, hidden, inner), 2, (span,))
+
+    def _column(self, name: str, outputs: int, span: range, bias: bool) -> None:
+        self.plan.cuts[f"{name}.weight"] = Cut((outputs, self._config.hidden_size), 0, (span,))
+        if bias:
+            self.plan.cuts[f"{name}.bias"] = Cut((outputs,), 0, (span,))
+
+    def _row(self, name: str, inputs: int, span: range, bias: bool) -> None:
+        self.plan.cuts[f"{name}.weight"] = Cut((self._config.hidden_size, inputs), 1, (span,))
+        if bias and self._placement.member == 0:  # the ranks' results are added up
+            self.whole(f"{name}.bias", self._config.hidden_size)
+
+    def _unpaired(self, name: str, outputs: int) -> None:
+        """A linear whose whole result every rank needs."""
+        if self._options.shard_all_unprocessed:
+            self._column(name, outputs, self._share(outputs), False)
+            self.collective("all-gather", name, outputs)
+            return
+        self.whole(f"{name}.weight", outputs, self._config.hidden_size)
+        if (kind := name.split(".", 3)[3]) not in self.plan.replicated:
+            self.plan.replicated.append(kind)
+
+    def _share(self, size: int) -> range:
+        self._refuse_more_ranks_than(size, "rows in one of its tensors")
+        return split_aligned(size, self._placement.width)[self._placement.member]
+
+    def _refuse_more_ranks_than(self, count: int, what: str) -> None:
+        if self._placement.width > count:
+            raise StartupError(
+                f"tp={self._placement.width} is too many: this model has {count} {what}. Any tp "
+                f"up to {count} works, with any pp up to {self._config.num_hidden_layers}."
+            )
