@@ -19,6 +19,7 @@ import uvloop
 
 from aserve.comm.world import join_world, leave_world
 from aserve.core.errors import StartupError
+from aserve.loop import heap
 from aserve.loop.front import STOP_SIGNALS, dial_front, start_front
 from aserve.loop.rank import Rank
 
@@ -55,6 +56,7 @@ def main(stage_type: "Callable[[], type[Stage]]" = import_stage) -> NoReturn:
 
 
 def _live(stage_type: "Callable[[], type[Stage]]", way: str, *arguments: str) -> None:
+    heap.use_one_arena()
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR2)  # stacks on demand, even while the GIL is held
     sys.setswitchinterval(SWITCH_SECONDS)

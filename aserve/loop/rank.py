@@ -1,8 +1,6 @@
 """A rank's life: it routes messages, and serves one model after another until the front goes."""
 
 import asyncio
-import ctypes
-import gc
 import socket
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -12,6 +10,7 @@ from msgspec import Struct
 
 from aserve.core.messages import Failed, Load, Report, ToFront, ToRanks, Unload, Unloaded
 from aserve.core.wire import Wire
+from aserve.loop import heap
 from aserve.loop.device import DeviceThread
 from aserve.loop.service import Service
 from aserve.pp.relay import BetweenRanks, Exit, Relay
@@ -29,7 +28,7 @@ class Rank:
         self._rank, size = (0, 1) if world is None else (world.Get_rank(), world.Get_size())
         self._others = range(1, size)
         self._device = DeviceThread()
-        self._stage_type = self._device.call(_without_collections, stage_type)
+        self._stage_type = self._device.call(heap.without_collections, stage_type)
         self._jobs = asyncio.TaskGroup()
         self._service: Service | None = None
         self._followers = range(0)  # the other ranks that the present model uses
@@ -109,7 +108,7 @@ class Rank:
         assert self._service is not None
         await self._service.close()
         self._service = None
-        await self._device.call(_return_memory)
+        await self._device.call(heap.give_back)
         for _ in self._followers:
             await self._answers.get()
         self._tell_front(Unloaded())
@@ -133,21 +132,3 @@ class Rank:
         if self._service is None or not (self._rank or self._followers):
             return float("inf")
         return self._service.poll_period()
-
-
-def _without_collections(stage_type: "Callable[[], type[Stage]]") -> "type[Stage]":
-    """Importing torch makes a million objects that live for ever, and no garbage to speak of."""
-    gc.disable()
-    try:
-        return stage_type()
-    finally:
-        gc.freeze()
-        gc.enable()
-
-
-def _return_memory() -> None:
-    gc.unfreeze()
-    gc.collect()
-    gc.freeze()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps what was freed
-        trim(0)

@@ -1,7 +1,6 @@
 """One model on one rank: start it together with the other ranks, serve it, and free it."""
 
 import asyncio
-import gc
 import os
 import time
 import traceback
@@ -13,6 +12,7 @@ from msgspec import Struct
 from aserve.comm.hosts import take_seat
 from aserve.core.errors import StartupError
 from aserve.core.messages import Failed, Load, Progress, RankInfo, Ready, ToFront
+from aserve.loop import heap
 from aserve.loop.device import DeviceThread
 from aserve.loop.heartbeat import Heartbeat
 from aserve.loop.steps import Follower, Leader
@@ -98,8 +98,7 @@ class Service:
         await relay.gather(None)
         room = await relay.gather(await self._phase("measure", stage.measure))
         capacity = await self._phase("warm-up", stage.start, min(room))
-        gc.collect()
-        gc.freeze()  # or a full collection would walk the whole model between two steps
+        heap.settle()
         if relay.rank == 0:
             self._steps = Leader(stage, self._device, relay, capacity, self._tell_front)
         else:
