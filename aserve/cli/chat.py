@@ -1,6 +1,7 @@
 """Chat with a model in the terminal."""
 
 import argparse
+import io
 import re
 import sys
 from collections.abc import Iterator
@@ -36,6 +37,8 @@ def run(arguments: argparse.Namespace) -> None:
     sampling = {"temperature": arguments.temperature, "max_tokens": arguments.max_tokens}
     params_from_keywords(sampling)
     join_launcher()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model writes what a terminal may lack
     display = StartupDisplay()
     fetch_checkpoint(arguments.model)  # on the main thread, where Ctrl-C can end a download
     engine = Engine(arguments.model, options, on_progress=display.show)

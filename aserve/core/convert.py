@@ -13,10 +13,10 @@ T = TypeVar("T")
 S = TypeVar("S", bound=msgspec.Struct)
 
 
-def convert(value: object, kind: type[T], name: str = "") -> T:
-    """`value` as a `kind`. `name` is what the user calls the value."""
+def convert(value: object, kind: type[T], name: str = "", *, strict: bool = True) -> T:
+    """`value` as a `kind`. `name` is what the user calls it. Unless `strict`, 2.0 and "2" are 2."""
     try:
-        return msgspec.convert(value, kind, str_keys=True)
+        return msgspec.convert(value, kind, strict=strict, str_keys=True)
     except msgspec.ValidationError as error:
         fault, _, place = str(error).partition(" - at ")
         param = (name + place.rpartition("`$")[2].rstrip("`")).lstrip(".")

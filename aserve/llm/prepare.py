@@ -1,7 +1,7 @@
 """Turn what a user asked for into a job that the ranks can trust."""
 
 import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -52,19 +52,24 @@ class Preparer:
         self.window = 0  # known once the ranks have sized their cache
         settings = read_settings(folder / "generation_config.json")
         try:
-            defaults = msgspec.structs.asdict(convert(settings, ModelDefaults))
+            defaults = msgspec.structs.asdict(convert(settings, ModelDefaults, strict=False))
             self.defaults = {name: value for name, value in defaults.items() if value is not None}
             self._ends = self._read_ends(folder, settings)
         except RequestError as error:
             raise StartupError(f"The generation settings in {folder} are faulty. {error}") from None
 
     def completion(self, prompt: str | list[int], params: Params) -> Job:
-        if isinstance(prompt, str):
-            prompt = self.tokenizer.encode(prompt, add_special_tokens=True, limit=self.window)
-        grammar = None
-        if rules := format_rules(params.response_format):
-            grammar = build_grammar(rules, None, "response_format")
-        return self._job(prompt, params, grammar, None)
+        return self.completions([prompt], params)[0]
+
+    def completions(self, prompts: Iterable[str | list[int]], params: Params) -> list[Job]:
+        rules = format_rules(params.response_format)
+        grammar = build_grammar(rules, None, "response_format") if rules else None
+        jobs = []
+        for prompt in prompts:
+            if isinstance(prompt, str):
+                prompt = self.tokenizer.encode(prompt, add_special_tokens=True, limit=self.window)
+            jobs.append(self._job(prompt, params, grammar, None))
+        return jobs
 
     def chat(self, chat: Chat, params: Params) -> Job:
         prompt, markup = self.chat_prompt(chat, self.window)
@@ -167,7 +172,7 @@ class Preparer:
         for settings in (generation, read_settings(folder / "config.json")):
             written = settings.get("eos_token_id")
             written = written if isinstance(written, list) else [written]
-            ends += convert(written, list[int | None], "eos_token_id")
+            ends += convert(written, list[int | None], "eos_token_id", strict=False)
         if token := read_special_tokens(folder).get("eos_token"):
             ends.append(self.tokenizer.id_of(token))
         return frozenset(id for id in ends if id is not None and 0 <= id < self.vocab_size)

@@ -135,7 +135,7 @@ class Completions(_Choices):
         params = convert({"max_tokens": 16} | fields, Params)
         if self._delivery.echo and params.wants_logprobs:
             params.prompt_logprobs = params.alternatives
-        jobs = [self.preparer.completion(prompt, params) for prompt in self._prompts]
+        jobs = self.preparer.completions(self._prompts, params)
         self._echoes = [
             prompt if isinstance(prompt, str) else self.preparer.tokenizer.decode(prompt)
             for prompt in (self._prompts if self._delivery.echo else [])

@@ -13,6 +13,8 @@ from aserve.text.parser import Markup
 from aserve.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARACTERS = 1 << 18
+MAX_SCHEMA_KEYS = 2000  # the time to compile an object grows with the square of its properties
+MAX_SCHEMA_DEPTH = 1000  # llguidance recurses through references, and its stack overflows at 2,000
 # Left free, a model can pad with blanks until the token limit.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -103,6 +105,30 @@ def build_grammar(rules: str, start: str | None, param: str) -> str:
 
 
 def _json(schema: dict[str, Any]) -> str:
+    _check_shape(schema)
     # `oneOf` is how pydantic writes a tagged union, whose members exclude each other.
     options = _LAYOUT | {"coerce_one_of": True}
     return "%json " + json.dumps(schema | {"x-guidance": options}, ensure_ascii=False)
+
+
+def _check_shape(schema: dict[str, Any]) -> None:
+    """A path through the schema follows a reference once at most, so their depths bound it."""
+    depths: dict[tuple[int, str], int] = {}  # by a reference's base and its target
+    unvisited: list[tuple[Any, int, int]] = [(schema, 1, 0)]
+    while unvisited:
+        value, depth, base = unvisited.pop()
+        if isinstance(value, dict):
+            if len(value) > MAX_SCHEMA_KEYS:
+                raise RequestError(
+                    f"An object in a schema has more keys than the limit of {MAX_SCHEMA_KEYS}."
+                )
+            base = id(value) if isinstance(value.get("$id", value.get("id")), str) else base
+            if isinstance(target := value.get("$ref"), str):
+                depths[base, target] = max(depth, depths.get((base, target), 0))
+            value = value.values()
+        unvisited += [(each, depth + 1, base) for each in value if isinstance(each, dict | list)]
+    if (total := sum(depths.values())) > MAX_SCHEMA_DEPTH:
+        raise RequestError(
+            f"A schema has {len(depths)} different references whose depths add up to {total}, and "
+            f"the limit is {MAX_SCHEMA_DEPTH}. Write some of their definitions in place."
+        )

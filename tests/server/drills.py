@@ -13,6 +13,7 @@ import asyncio
 import collections
 import contextlib
 import json
+import multiprocessing
 import os
 import random
 import resource
@@ -21,6 +22,7 @@ import sys
 import tempfile
 import threading
 import time
+from http.client import HTTPConnection
 from pathlib import Path
 
 import aiohttp
@@ -116,13 +118,9 @@ async def faults(http, front, count=50):
 @contextlib.contextmanager
 def health_watch(http):
     """Ask /health from a process of its own, so that this one's work is not what is measured."""
-    import multiprocessing
-
     slowest, stop = multiprocessing.Value("d", 0.0), multiprocessing.Event()
 
     def ask():
-        from http.client import HTTPConnection
-
         connection = HTTPConnection(http._base_url.host, http._base_url.port)
         while not stop.wait(0.005):
             began = time.monotonic()

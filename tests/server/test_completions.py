@@ -105,7 +105,7 @@ async def test_a_long_prompt_is_refused_with_both_numbers(server):
 
 
 async def test_the_checkpoints_defaults_and_end_tokens(start):
-    server = await start(generation={"temperature": 0.6, "top_k": 20, "eos_token_id": [1, 106]})
+    server = await start(generation={"temperature": 0.6, "top_k": 20.0, "eos_token_id": [1, 106]})
     server.ranks.script = [70, 106, 71]
     reply = await server.openai.chat.completions.create(**HELLO)
     await server.openai.chat.completions.create(**HELLO, temperature=0)

@@ -87,14 +87,14 @@ async def test_a_client_that_stops_reading_holds_little_and_delays_nobody(start)
     ids=["long", "grammar", "many"],
 )
 async def test_slow_preparation_is_kept_off_the_loop(server, monkeypatch, body):
-    prepare, entered, release = server.engine.preparer.completion, [], threading.Event()
+    prepare, entered, release = server.engine.preparer.completions, [], threading.Event()
 
     def held(*arguments):
         entered.append(threading.current_thread())
         release.wait(10)
         return prepare(*arguments)
 
-    monkeypatch.setattr(server.engine.preparer, "completion", held)
+    monkeypatch.setattr(server.engine.preparer, "completions", held)
     posting = asyncio.create_task(post(server, body))
     await until(lambda: entered)
     assert (await get(server, "/health")).status == 200 and not posting.done()

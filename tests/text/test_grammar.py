@@ -80,6 +80,16 @@ def test_what_a_grammar_allows(accepts, fields, good, bad):
         (schema({"$ref": "#/nowhere"}), "nowhere"),
         (schema({"enum": ["x" * 300_000]}), "limit is 262144"),
         ({"response_format": {"type": "regex", "regex": "(a"}}, "Invalid response_format"),
+        (schema({"properties": {str(n): True for n in range(2001)}}), "limit of 2000"),
+        (
+            schema(
+                {
+                    "$ref": "#/$defs/0",
+                    "$defs": {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(1900)},
+                }
+            ),
+            "limit is 1000",
+        ),
         ({"tool_choice": "required"}, "tools lacks"),
     ],
 )
