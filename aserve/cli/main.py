@@ -5,11 +5,11 @@ import logging
 import signal
 import sys
 
-from aserve.cli import bench, chat, eval, serve
+from aserve.cli import bench, chat, eval, plan, serve
 from aserve.cli.flags import underscores_to_dashes
 from aserve.core.errors import EngineError, RequestError, StartupError
 
-COMMANDS = {"serve": serve, "chat": chat, "bench": bench, "eval": eval}
+COMMANDS = {"serve": serve, "chat": chat, "plan": plan, "bench": bench, "eval": eval}
 
 
 def build_parser() -> argparse.ArgumentParser:

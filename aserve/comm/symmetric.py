@@ -50,12 +50,13 @@ class SymmetricMemory:
         return None
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> SymmetricBuffer:
-        from torch.distributed import _symmetric_memory as symmetric
+        from torch._C._distributed_c10d import _SymmetricMemory
+        from torch.distributed._symmetric_memory import rendezvous
 
-        # `symmetric.empty` draws on a pool that outlives the group, and never gives memory back.
+        # The public `empty` draws on a pool that outlives the group and keeps its memory.
         strides = torch.empty(shape, device="meta").stride()
-        own = symmetric._SymmetricMemory.empty_strided_p2p(shape, strides, dtype, self._device)
-        handle = symmetric.rendezvous(own, self._group)
+        own = _SymmetricMemory.empty_strided_p2p(shape, strides, dtype, self._device)
+        handle = rendezvous(own, self._group)
         views = [handle.get_buffer(rank, shape, dtype) for rank in range(self._group.size())]
         buffer = SymmetricBuffer(views, own, multicast=bool(handle.multicast_ptr))
         self._held.append((buffer, handle))
@@ -66,4 +67,4 @@ class SymmetricMemory:
         while self._held:
             buffer, _ = self._held.pop()
             for view in *buffer.views, buffer.own:
-                view.set_()
+                view.set_()  # type: ignore[call-overload]

@@ -1,4 +1,4 @@
-"""Inputs for kernels, which run on the GPU where there is one and in Triton's interpreter if not."""
+"""Inputs for kernels, which run on the GPU if there is one and else in Triton's interpreter."""
 
 import numpy as np
 import pytest
