@@ -116,8 +116,8 @@ class AllReduce:
                 size = largest.tokens * largest.width + _SYMM_MEM_GRAIN
                 self._staging = self._memory.allocate((size,), largest.dtype)
             else:
-                lanes = self._agree_on_lanes(largest.device)
-                shape = Workspace.inbox_shape(self._group.size(), lanes, largest.width)
+                processors = self._fewest_processors(largest.device)
+                shape = Workspace.inbox_shape(self._group.size(), processors, largest.width)
                 inboxes = self._memory.allocate(shape, largest.dtype).views
                 self._workspace = Workspace.create(self._group.rank(), inboxes, patience)
             torch.cuda.current_stream().synchronize()
@@ -128,7 +128,7 @@ class AllReduce:
         failures = self._roll_call.exchange(failure, "mapping peer memory").values()
         return next(filter(None, failures), None)
 
-    def _agree_on_lanes(self, device: torch.device) -> int:
+    def _fewest_processors(self, device: torch.device) -> int:
         processors = torch.cuda.get_device_properties(device).multi_processor_count
         return min(map(int, self._roll_call.exchange(str(processors), "sizing its GPU").values()))
 

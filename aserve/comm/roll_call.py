@@ -46,7 +46,7 @@ class RollCall:
         self._store.set(keys[self.rank], said)
         try:
             self._store.wait([*keys.values()], timedelta(seconds=self._patience))
-        except dist.DistStoreError:
+        except RuntimeError:  # each kind of store has its own for a timeout
             if absent := [str(rank) for rank, key in keys.items() if not self._store.check([key])]:
                 raise StartupError(
                     f"Rank {', '.join(absent)} did not come to {occasion} within "

@@ -32,9 +32,10 @@ class Workspace:
     polls: int
 
     @staticmethod
-    def inbox_shape(ranks: int, lanes: int, width: int) -> tuple[int, ...]:
-        """All of a rank's lanes must fit on its GPU at once."""
-        return lanes, 2, ranks + 1, _block(width)
+    def inbox_shape(ranks: int, processors: int, width: int) -> tuple[int, ...]:
+        """All lanes must be on the GPU at once, which up to 16 warps to a processor are."""
+        block = _block(width)
+        return processors * max(4096 // block, 1), 2, ranks + 1, block
 
     @classmethod
     def create(cls, rank: int, inboxes: list[Tensor], patience: float) -> "Workspace":

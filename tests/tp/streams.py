@@ -16,8 +16,8 @@ OUTPUTS = [None, "plain", "fp8", "both"]  # None is the sum alone
 
 
 def make_workspaces(ranks, width, dtype, patience=20.0):
-    lanes = torch.cuda.get_device_properties(0).multi_processor_count // ranks
-    shape = Workspace.inbox_shape(ranks, lanes, width)
+    processors = torch.cuda.get_device_properties(0).multi_processor_count // ranks
+    shape = Workspace.inbox_shape(ranks, processors, width)
     inboxes = [torch.empty(shape, dtype=dtype, device="cuda") for _ in range(ranks)]
     return [Workspace.create(rank, inboxes, patience) for rank in range(ranks)]
 

@@ -6,11 +6,13 @@ import pytest
 
 from aserve import LLM, StartupError, Workers
 from tests.checkpoints import FAMILIES
-from tests.engine import Oracle
+from tests.engine import Oracle, Reply
 from tests.pp.test_pipeline import TIGHT, errors, prompts, under_load
 
 LAYOUTS = [dict(tp=2), dict(tp=3), dict(tp=4), dict(tp=2, pp=2)]
 EXACT = dict(device="cpu", dtype="float32")
+NARROW = [("llama", 64, False), ("llama", 256, False)]
+UNPAIRED = [("granitemoe", 64, False), ("granitemoe", 64, True)]
 STRATEGIES = {
     "auto": "oneshot up to",
     "oneshot": "oneshot",
@@ -55,8 +57,7 @@ def test_nine_heads_and_three_kv_heads(pool, smollm, tp):
     with LLM(smollm, tp=tp, workers=pool, **EXACT) as llm:
         prompt = list(range(500, 520))
         reply = llm.generate(prompt, max_tokens=4, temperature=0, logprobs=0).result()
-    reply.tokens, reply.failure = reply.token_ids, None
-    Oracle(smollm).check_greedy(prompt, reply)
+    Oracle(smollm).check_greedy(prompt, Reply(reply.token_ids, reply.logprobs))
 
 
 def test_every_way_of_sampling_under_load_with_biases_and_an_odd_vocabulary(pool, checkpoint):
@@ -78,11 +79,10 @@ def test_a_strategy_that_cannot_run_says_why(pool, checkpoint):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_two_ranks_on_one_gpu(checkpoint, strategy):
+@pytest.mark.parametrize("models", [NARROW, UNPAIRED], ids=["narrow", "unpaired"])
+def test_two_ranks_on_one_gpu(checkpoint, strategy, models):
     """Narrow models leave most of a warp idle, which is where fused kernels have hung."""
     options = dict(device="cuda", dtype="bfloat16", share_gpu=True, max_num_seqs=8, **TIGHT)
-    models = [("llama", 64, False), ("llama", 256, False)]
-    models += [("granitemoe", 64, sharded) for sharded in (False, True)]
     with Workers(2) as pool:
         for family, hidden, sharded in models:
             folder = checkpoint(family, hidden_size=hidden, num_hidden_layers=2)
