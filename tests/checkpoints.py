@@ -21,6 +21,22 @@ SMALL = dict(
 GRANITE = dict(
     attention_multiplier=0.2, embedding_multiplier=3.0, residual_multiplier=0.6, logits_scaling=0.8
 )
+DEEPSEEK = dict(
+    num_key_value_heads=4,
+    kv_lora_rank=32,
+    qk_nope_head_dim=32,
+    qk_rope_head_dim=16,
+    v_head_dim=16,
+    moe_intermediate_size=48,
+    first_k_dense_replace=1,
+    n_routed_experts=9,
+    num_experts_per_tok=3,
+    n_group=3,
+    topk_group=2,
+    routed_scaling_factor=1.5,
+    rms_norm_eps=1e-3,
+)
+YARN = dict(rope_type="yarn", factor=8.0, original_max_position_embeddings=128, rope_theta=5e3)
 FAMILIES = {
     "llama": {},
     "mistral": dict(sliding_window=24),
@@ -28,6 +44,13 @@ FAMILIES = {
     "qwen3": dict(head_dim=32, tie_word_embeddings=True),
     "granite": GRANITE,
     "granitemoe": GRANITE | dict(num_local_experts=6, num_experts_per_tok=2, intermediate_size=48),
+    "mixtral": dict(num_local_experts=5, num_experts_per_tok=2, intermediate_size=48),
+    "qwen3_moe": dict(
+        num_experts=7, num_experts_per_tok=3, moe_intermediate_size=32, mlp_only_layers=[2]
+    ),
+    "deepseek_v2": DEEPSEEK | dict(q_lora_rank=None, topk_method="group_limited_greedy"),
+    "deepseek_v3": DEEPSEEK
+    | dict(q_lora_rank=48, rope_parameters=YARN | dict(mscale=0.8, mscale_all_dim=1.2)),
 }
 TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
@@ -47,6 +70,9 @@ def write_checkpoint(folder, family, **overrides):
         for parameter in model.parameters():
             if parameter.ndim == 1:
                 parameter += 0.2 * torch.randn_like(parameter)
+        for name, buffer in model.named_buffers():
+            if name.endswith("correction_bias"):
+                buffer += 0.1 * torch.randn_like(buffer)
     model.save_pretrained(folder)
     write_tokenizer(folder)
     return folder

@@ -61,6 +61,13 @@ class Peers(TensorGroup):
 
         return torch.compiler.disable(gather)  # type: ignore[no-any-return]
 
+    def exchange(self, parts: Tensor, peers: range, site: str, width: int) -> Tensor:
+        self._announce(Collective("all-to-all", site, width))
+        counts = [int(member in peers) for member in range(self._group.size())]
+        received = torch.empty_like(parts)
+        dist.all_to_all_single(received, parts, counts, counts, self._group)
+        return received
+
     @contextmanager
     def checked(self) -> Iterator[None]:
         self._checking = True

@@ -30,6 +30,10 @@ class TensorGroup:
         """A function that joins the ranks' columns into `width` of them."""
         return lambda x: x
 
+    def exchange(self, parts: Tensor, peers: range, site: str, width: int) -> Tensor:
+        """Send one of `parts` to each of these members, and return one from each."""
+        return parts
+
     def checked(self) -> AbstractContextManager[None]:
         """Within this, one whole step runs, and its collectives are held to the plan."""
         return nullcontext()

@@ -8,8 +8,9 @@ import msgspec
 from msgspec import Meta, Struct
 
 from aserve.core.errors import StartupError
+from aserve.core.expert_config import ExpertConfig, Size, read_experts
+from aserve.core.quantization import Quantization, read_quantization
 
-Size = Annotated[int, Meta(ge=1)]
 Positive = Annotated[float, Meta(gt=0)]
 
 # Each family, with the values that transformers gives it where the file is silent.
@@ -20,6 +21,28 @@ FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen3": {"max_position_embeddings": 32768, "sliding_window": 4096, "head_dim": 128},
     "granite": {"max_position_embeddings": 2048, "attention_multiplier": 1.0},
     "granitemoe": {"max_position_embeddings": 2048, "attention_multiplier": 1.0},
+    "mixtral": {
+        "max_position_embeddings": 131072,
+        "sliding_window": None,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1e6,
+    },
+    "qwen3_moe": {"max_position_embeddings": 32768, "sliding_window": 4096},
+    "deepseek_v2": {
+        "max_position_embeddings": 2048,
+        "first_k_dense_replace": 0,
+        "n_shared_experts": 2,
+        "routed_scaling_factor": 1.0,
+    },
+    "deepseek_v3": {
+        "max_position_embeddings": 4096,
+        "first_k_dense_replace": 3,
+        "n_shared_experts": 1,
+        "routed_scaling_factor": 2.5,
+        "norm_topk_prob": True,
+        "n_group": 8,
+        "topk_group": 4,
+    },
 }
 # Each scaling, with the keys that it cannot do without.
 ROPE_SCALINGS = {
@@ -46,10 +69,14 @@ class RopeConfig(Struct, frozen=True, kw_only=True):
     truncate: bool = True
 
 
-class ExpertConfig(Struct, frozen=True, kw_only=True):
-    count: Size
-    per_token: Size
-    inner_size: Size
+class LatentConfig(Struct, frozen=True, kw_only=True):
+    """With it, the model's `head_dim` is the rotated part of a query alone."""
+
+    q_lora_rank: Size | None = 1536
+    kv_lora_rank: Size
+    qk_nope_head_dim: Size
+    v_head_dim: Size
+    rope_interleave: bool = True
 
 
 class ModelConfig(Struct, frozen=True, kw_only=True):
@@ -74,6 +101,8 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     mlp_bias: bool = False
     qk_norm: bool
     experts: ExpertConfig | None = None
+    latent: LatentConfig | None = None
+    quantization: Quantization | None = None
     attention_multiplier: Positive | None = None  # in place of 1 / sqrt(head_dim)
     embedding_multiplier: Positive = 1.0
     residual_multiplier: Positive = 1.0
@@ -92,7 +121,8 @@ def read_model_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
     try:
         written = msgspec.convert(json.loads(path.read_bytes()), dict[str, Any])
-        return msgspec.convert(_normalize(written), ModelConfig, strict=False)
+        config = _normalize(written) | {"quantization": _quantization(written, folder)}
+        return msgspec.convert(config, ModelConfig, strict=False)
     except FileNotFoundError:
         raise StartupError(
             f"{folder} has no config.json. Name a folder that holds a Hugging Face checkpoint."
@@ -111,29 +141,31 @@ def _normalize(written: dict[str, Any]) -> dict[str, Any]:
     kv_heads = config.get("num_key_value_heads") or heads
     if heads % kv_heads:
         raise ValueError(f"{kv_heads} key/value heads do not divide {heads} attention heads")
-    bias = family in ("llama", "qwen3", "granite", "granitemoe") and bool(
-        config.get("attention_bias")
-    )
+    latent = family.startswith("deepseek")
+    bias = family not in ("mistral", "mixtral", "qwen2") and bool(config.get("attention_bias"))
+    if latent and (bias or config.get("mlp_bias")):
+        raise ValueError(f"attention_bias and mlp_bias are not supported for {family}")
+    head_dim = config["qk_rope_head_dim"] if latent else config.get("head_dim")
     return config | {
         "num_key_value_heads": kv_heads,
-        "head_dim": config.get("head_dim") or config["hidden_size"] // heads,
+        "head_dim": head_dim or config["hidden_size"] // heads,
         "dtype": config.get("dtype") or config.get("torch_dtype") or "float32",
         "rope": _rope(config),
         "windows": _windows(config),
         "qkv_bias": bias or family == "qwen2",
         "output_bias": bias,
-        "qk_norm": family == "qwen3",
-        "experts": _experts(config),
+        "qk_norm": family in ("qwen3", "qwen3_moe"),
+        "experts": read_experts(config),
+        "latent": config if latent else None,
     }
 
 
-def _experts(config: dict[str, Any]) -> dict[str, Any] | None:
-    if config["model_type"] != "granitemoe":
-        return None
-    count, per_token = config["num_local_experts"], config["num_experts_per_tok"]
-    if per_token > count:
-        raise ValueError(f"a token cannot take {per_token} of {count} experts")
-    return {"count": count, "per_token": per_token, "inner_size": config["intermediate_size"]}
+def _quantization(config: dict[str, Any], folder: Path) -> Quantization | None:
+    if written := config.get("quantization_config"):
+        return read_quantization(dict(written))
+    if (older := folder / "hf_quant_config.json").exists():
+        return read_quantization(dict(json.loads(older.read_bytes()), quant_method="modelopt"))
+    return None
 
 
 def _refuse_unsupported(config: dict[str, Any]) -> None:
@@ -143,11 +175,6 @@ def _refuse_unsupported(config: dict[str, Any]) -> None:
         raise StartupError(
             f"The architecture {', '.join(architectures) or config.get('model_type')} is not "
             f"supported. Choose a causal language model of type {', '.join(FAMILY_DEFAULTS)}."
-        )
-    if quantization := config.get("quantization_config"):
-        raise StartupError(
-            f"Checkpoints quantized with {dict(quantization).get('quant_method')} are not "
-            "supported. Use the model's unquantized weights."
         )
     if config.get("hidden_act", "silu") not in ("silu", "swish"):
         raise StartupError(f"The activation {config['hidden_act']} is not supported, only silu.")
@@ -174,7 +201,10 @@ def _rope(config: dict[str, Any]) -> dict[str, Any]:
 
 def _windows(config: dict[str, Any]) -> list[int | None]:
     layers = range(config["num_hidden_layers"])
-    if config["model_type"] == "mistral":
+    family = config["model_type"]
+    if family in ("mistral", "mixtral") or (
+        family == "qwen3_moe" and config.get("use_sliding_window")
+    ):
         return [config["sliding_window"] for _ in layers]
     if not config.get("use_sliding_window"):
         return [None for _ in layers]

@@ -3,6 +3,7 @@
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import force_setattr
 
 Count = Annotated[int, Meta(ge=1)]
 Strategy = Literal["auto", "oneshot", "twoshot", "min_latency", "nccl", "symm_mem"]
@@ -11,12 +12,22 @@ Strategy = Literal["auto", "oneshot", "twoshot", "min_latency", "nccl", "symm_me
 class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     tp: Annotated[Count, Meta(description="Ranks that share each layer's tensors.")] = 1
     pp: Annotated[Count, Meta(description="Pipeline stages, of `tp` ranks each.")] = 1
+    ep: Annotated[
+        Count, Meta(description="Ranks of a stage that divide the experts. It divides `tp`.")
+    ] = 1
     device: Annotated[
         Literal["auto", "cpu", "cuda"], Meta(description="`auto` takes a GPU if there is one.")
     ] = "auto"
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"],
         Meta(description="Of weights, activations and cache. `auto` follows the checkpoint."),
+    ] = "auto"
+    quantization: Annotated[
+        Literal["fp8"] | None,
+        Meta(description="Quantize the weights as they load. A quantized checkpoint needs none."),
+    ] = None
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp8"], Meta(description="`auto` is `dtype`. `fp8` holds twice the tokens.")
     ] = "auto"
     max_model_len: Annotated[
         Count | None,
@@ -49,6 +60,12 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     trace: Annotated[
         str | None, Meta(description="Write the ranks' timelines to this file, for Perfetto.")
     ] = None
+
+    def __post_init__(self) -> None:
+        if self.tp == 1:
+            force_setattr(self, "tp", self.ep)
+        if self.tp % self.ep:
+            raise ValueError(f"ep={self.ep} must divide tp={self.tp}")
 
     @property
     def ranks(self) -> int:

@@ -11,11 +11,13 @@ class Cut(Struct, frozen=True):
     shape: tuple[int, ...]
     axis: int = 0
     spans: tuple[range, ...] = ()  # along the axis; none for the whole tensor
+    stack: range | None = None  # of a stack of matrices, the ones that are held
 
     @property
     def held(self) -> tuple[int, ...]:
         size = sum(map(len, self.spans)) if self.spans else self.shape[self.axis]
-        return (*self.shape[: self.axis], size, *self.shape[self.axis + 1 :])
+        shape = self.shape if self.stack is None else (len(self.stack), *self.shape[1:])
+        return (*shape[: self.axis], size, *shape[self.axis + 1 :])
 
 
 def split_evenly(size: int, parts: int) -> list[range]:
@@ -24,11 +26,11 @@ def split_evenly(size: int, parts: int) -> list[range]:
     return [range(*ends) for ends in pairwise(n * share + min(n, extra) for n in range(parts + 1))]
 
 
-def split_aligned(size: int, parts: int) -> list[range]:
+def split_aligned(size: int, parts: int, finest: int = 1) -> list[range]:
     """At the coarsest boundaries that stay about even: fast kernels and scales come in blocks."""
     for grain in 128, 16:
         blocks = -(-size // grain)
-        if blocks >= 4 * parts or size % (grain * parts) == 0:
+        if blocks >= 4 * parts or size % (grain * parts) == 0 or grain == finest:
             spans = split_evenly(blocks, parts)
             return [range(span.start * grain, min(span.stop * grain, size)) for span in spans]
     return split_evenly(size, parts)

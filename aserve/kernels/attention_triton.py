@@ -59,6 +59,7 @@ def _absorb(
         else:
             keys = tl.load(at)
             values = tl.load(at + KV_HEADS * SIZE)
+        keys, values = keys.to(query.dtype), values.to(query.dtype)
         scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
         if MASKED:
             visible = seen[None, :] <= positions
@@ -201,7 +202,7 @@ def attend(
     tokens, heads, size = queries.shape
     kv_heads = cache.shape[2]
     width = max(triton.next_power_of_2(size), 16)
-    wide = width * cache.element_size() > 256
+    wide = width * queries.element_size() > 256
     outputs = torch.empty_like(queries)
     tensors = (queries, cache, outputs, batch.page_table, work.lengths)
     scalars = (scale * math.log2(math.e), batch.page_table.stride(0))

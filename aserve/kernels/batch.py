@@ -31,6 +31,17 @@ class WorkLists:
 
 
 @dataclass(slots=True)
+class LatentWork:
+    """The same for latent attention, where each token is either absorbed or in a tile."""
+
+    lengths: Tensor  # of the four lists below, in the order items, tiles, tokens, contexts
+    items: Tensor  # decode items, whose token is an index into `tokens`
+    tokens: Tensor  # the absorbed ones: (token, first item, splits)
+    tiles: Tensor  # prefill tiles, with the first line of the expanded context for a row
+    contexts: Tensor  # what to expand, TILE_TOKENS lines each: (row, position, context's end)
+
+
+@dataclass(slots=True)
 class Batch:
     """A layer's cache is [slots, 2, KV heads, head size]: keys and values side by side."""
 
@@ -41,3 +52,4 @@ class Batch:
     page_size: int
     pieces: list[Piece] = field(default_factory=list)
     work: WorkLists | None = None
+    latent_work: LatentWork | None = None

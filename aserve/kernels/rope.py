@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from aserve.kernels.batch import Batch
+from aserve.kernels.matrix import FP8, to_fp8
 from aserve.kernels.norm import rms_norm
 
 
@@ -13,6 +14,11 @@ class HeadNorms(NamedTuple):
     query: Tensor
     key: Tensor
     eps: float
+
+
+def to_cache(x: Tensor, cache: Tensor) -> Tensor:
+    """An FP8 cache has no scales: its exponent spans what keys and values need."""
+    return to_fp8(x) if cache.dtype == FP8 else x.to(cache.dtype)
 
 
 def rope_write(
@@ -28,5 +34,5 @@ def rope_write(
     cos, sin = angles.index_select(0, batch.positions).unsqueeze(1).chunk(2, dim=-1)
     low, high = turned.chunk(2, dim=-1)
     heads[:, :-kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
-    cache[batch.slots] = heads[:, -2 * kv_heads :].unflatten(1, (2, kv_heads))
+    cache[batch.slots] = to_cache(heads[:, -2 * kv_heads :].unflatten(1, (2, kv_heads)), cache)
     return heads[:, : -2 * kv_heads]

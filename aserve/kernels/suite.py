@@ -2,14 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from aserve.kernels import activation, attention, norm, rope, sampling
+from aserve.core.expert_config import ExpertConfig
+from aserve.kernels import activation, attention, experts, latent, matrix, norm, rope, sampling
 from aserve.kernels.batch import Batch
 from aserve.kernels.linear import WideningLinear
+from aserve.kernels.matrix import Matrix, Rows
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,33 +24,53 @@ class Kernels:
     rope_write: Callable[[Tensor, Tensor, Tensor, rope.HeadNorms | None, Batch], Tensor]
     attend: Callable[[Tensor, Tensor, float, int | None, Batch], Tensor]
     sample: Callable[[Tensor, Tensor, Tensor, sampling.SamplingState, Tensor], None]
+    multiply: Callable[[Rows, Matrix, Tensor | None], Tensor]
+    silu_mul_fp8: Callable[[Tensor], tuple[Tensor, Tensor]]
+    attend_latent: Callable[[Tensor, Tensor, Tensor, Tensor, latent.Latent, Batch], Tensor]
+    route: Callable[[Tensor, Tensor | None, ExpertConfig, int], experts.Choices]
+    mix_experts: Callable[[Rows, experts.Choices, Matrix, Matrix], Tensor]
 
 
 def choose_kernels(device: torch.device, dtype: torch.dtype, *, compiled: bool) -> Kernels:
     kernels = triton_kernels() if device.type == "cuda" else torch_kernels()
     if compiled:  # Inductor writes its own from the references
-        name = f"{kernels.name}+inductor"
-        return replace(kernels, name=name, add_norm=norm.add_norm, silu_mul=activation.silu_mul)
+        return replace(
+            kernels,
+            name=f"{kernels.name}+inductor",
+            add_norm=norm.add_norm,
+            silu_mul=activation.silu_mul,
+            silu_mul_fp8=activation.silu_mul_fp8,
+            multiply=torch.compiler.disable(kernels.multiply),
+        )
     if device.type == "cpu" and not _cpu_multiplies(dtype):
-        return replace(kernels, name="torch+widening", linear=WideningLinear())
+        linear = WideningLinear()
+        mix_experts = partial(experts.mix_experts, linear=linear)
+        return replace(kernels, name="torch+widening", linear=linear, mix_experts=mix_experts)
     return kernels
 
 
 def torch_kernels() -> Kernels:
     return Kernels(
         "torch", F.linear, norm.add_norm, activation.silu_mul, rope.rope_write, attention.attend,
-        sampling.sample,
+        sampling.sample, matrix.multiply, activation.silu_mul_fp8, latent.attend_latent,
+        experts.route, experts.mix_experts,
     )  # fmt: skip
 
 
 def triton_kernels() -> Kernels:
-    from aserve.kernels.activation_triton import silu_mul
+    from aserve.kernels.activation_triton import silu_mul, silu_mul_fp8
     from aserve.kernels.attention_triton import attend
+    from aserve.kernels.experts_triton import mix_experts, route
+    from aserve.kernels.latent_triton import attend_latent
+    from aserve.kernels.matrix_triton import multiply
     from aserve.kernels.norm_triton import add_norm
     from aserve.kernels.rope_triton import rope_write
     from aserve.kernels.sampling_triton import sample
 
-    return Kernels("triton", F.linear, add_norm, silu_mul, rope_write, attend, sample)
+    return Kernels(
+        "triton", F.linear, add_norm, silu_mul, rope_write, attend, sample, multiply, silu_mul_fp8,
+        attend_latent, route, mix_experts,
+    )  # fmt: skip
 
 
 def _cpu_multiplies(dtype: torch.dtype) -> bool:

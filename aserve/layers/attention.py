@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from aserve.kernels.batch import Batch
+from aserve.kernels.matrix import Rows
 from aserve.kernels.rope import HeadNorms
 from aserve.layers.linear import Linear
 from aserve.layers.parts import Parts
@@ -16,6 +17,7 @@ class CacheSpec(NamedTuple):
 
     slot: tuple[int, ...]  # the shape of what it keeps for one token
     window: int | None  # how many tokens back it reads, or None for all
+    dtype: torch.dtype
 
 
 class Attention:
@@ -24,6 +26,7 @@ class Attention:
         weights, size = parts.weights, config.head_dim
         self._qkv = Linear(parts, *(f"{name}.{x}_proj" for x in "qkv"))
         self._output = Linear(parts, f"{name}.o_proj")
+        self.takes = self._qkv.takes
         self._norms = None
         if config.qk_norm:
             query, key = (weights.read(f"{name}.{x}_norm.weight") for x in "qk")
@@ -31,11 +34,11 @@ class Attention:
         self._kernels = parts.kernels
         self._scale = config.attention_multiplier or size**-0.5
         kv_heads = weights.cuts[f"{name}.k_proj.weight"].held[0] // size
-        self.spec = CacheSpec((2, kv_heads, size), window)
+        self.spec = CacheSpec((2, kv_heads, size), window, parts.cache_dtype)
         self.cache = self.angles = torch.empty(0)  # until the runner has sized them
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        return self._output(self.mix(self._qkv(x), batch))
+    def __call__(self, x: Rows, batch: Batch) -> Tensor:
+        return self._output(Rows(self.mix(self._qkv(x), batch)))
 
     def mix(self, qkv: Tensor, batch: Batch) -> Tensor:
         """All that depends on positions and the cache, and that torch.compile must leave alone."""

@@ -2,29 +2,38 @@
 
 from torch import Tensor
 
+from aserve.kernels.matrix import Rows
 from aserve.layers.parts import Parts
 
 
 class Linear:
     """Projections of the same input, named as in the checkpoint and fused into one product."""
 
-    def __init__(self, parts: Parts, *names: str) -> None:
-        self._linear = parts.kernels.linear
-        self._weight = parts.weights.read(*(f"{name}.weight" for name in names))
+    def __init__(self, parts: Parts, *names: str, wide: bool = False) -> None:
+        """A `wide` one is never quantized."""
+        matrices = parts.matrices
+        matrix = matrices.plain(matrices.wide(*names)) if wide else matrices.fused(*names)
         biases = [f"{name}.bias" for name in names]
         self._bias = parts.weights.read(*biases) if biases[0] in parts.weights.cuts else None
+        self._linear, self._multiply = parts.kernels.linear, parts.kernels.multiply
+        self._matrix, self._plain = matrix, matrix.form == "plain"
+        self.takes = {"fp8" if matrix.fp8_inputs else "plain"}
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._linear(x, self._weight, self._bias)
+    def __call__(self, x: Rows) -> Tensor:
+        if self._plain:
+            assert x.plain is not None
+            return self._linear(x.plain, self._matrix.values, self._bias)
+        return self._multiply(x, self._matrix, self._bias)
 
 
-class UnpairedLinear:
+class UnpairedLinear(Linear):
     """Gives every rank the whole result, whether its weight is replicated or sharded."""
 
-    def __init__(self, parts: Parts, name: str) -> None:
+    def __init__(self, parts: Parts, name: str, *, wide: bool = False) -> None:
+        super().__init__(parts, name, wide=wide)
         cut = parts.weights.cuts[f"{name}.weight"]
-        self._linear = Linear(parts, name)
         self._gather = parts.group.gatherer(name, cut.shape[0]) if cut.spans else None
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._linear(x) if self._gather is None else self._gather(self._linear(x))
+    def __call__(self, x: Rows) -> Tensor:
+        own = Linear.__call__(self, x)
+        return own if self._gather is None else self._gather(own)

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from aserve.kernels.matrix import Rows
 from aserve.layers.linear import Linear
 from aserve.layers.parts import Parts
 
@@ -10,7 +11,10 @@ class GatedMLP:
     def __init__(self, parts: Parts, name: str) -> None:
         self._gate_up = Linear(parts, f"{name}.gate_proj", f"{name}.up_proj")
         self._down = Linear(parts, f"{name}.down_proj")
-        self._silu_mul = parts.kernels.silu_mul
+        self._kernels = parts.kernels
+        self.takes = self._gate_up.takes
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._down(self._silu_mul(self._gate_up(x)))
+    def __call__(self, x: Rows) -> Tensor:
+        if "fp8" in self._down.takes:
+            return self._down(Rows(None, *self._kernels.silu_mul_fp8(self._gate_up(x))))
+        return self._down(Rows(self._kernels.silu_mul(self._gate_up(x))))

@@ -31,7 +31,7 @@ class Head:
     def __init__(self, parts: Parts, embedding: Embedding | None) -> None:
         """`embedding` is this rank's, if it has one: a tied head then shares its memory."""
         config = parts.config
-        self._norm = AddNorm(parts, "model.norm")
+        self._norm = AddNorm(parts, "model.norm", {"plain"})
         self._linear = parts.kernels.linear
         self._gather = parts.group.gatherer(HEAD, config.vocab_size)
         self._divisor = config.logits_scaling
@@ -39,10 +39,11 @@ class Head:
             self._weight = embedding.weight
         else:
             name = EMBEDDING if config.tie_word_embeddings else HEAD
-            self._weight = parts.weights.read(f"{name}.weight")
+            self._weight = parts.matrices.wide(name)
 
     def __call__(self, hidden: Tensor) -> Tensor:
         """Every rank gets all the logits, so each samples the same token with no message."""
         normed, _ = self._norm(hidden, None)
-        logits = self._gather(self._linear(normed, self._weight, None))
+        assert normed.plain is not None
+        logits = self._gather(self._linear(normed.plain, self._weight, None))
         return logits if self._divisor == 1 else logits / self._divisor

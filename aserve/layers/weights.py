@@ -28,37 +28,60 @@ class Weights:
         self._folder = folder
         self._files = _locate_tensors(folder)
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
     def read(self, *names: str) -> Tensor:
         """This rank's part of each tensor, joined along the first dimension."""
         shapes = [self.cuts[name].held for name in names]
         heights = [shape[0] for shape in shapes]
-        whole = torch.empty(sum(heights), *shapes[0][1:], device=self.device, dtype=self.dtype)
-        if self.device.type == "cpu" and whole.nbytes > free_host_memory():
-            raise MemoryError  # the kernel would grant it, and then kill the process
+        whole = self._empty((sum(heights), *shapes[0][1:]), self.dtype)
         for name, place in zip(names, whole.split(heights), strict=True):
             self._copy(name, self.cuts[name], place)
         # torch.compile takes a parameter's shape as fixed, and a plain tensor's as varying.
         return Parameter(whole, requires_grad=False)
 
-    def _copy(self, name: str, cut: Cut, place: Tensor) -> None:
+    def read_part(self, name: str, cut: Cut, dtype: torch.dtype) -> Tensor:
+        """A type of one byte must be the stored one. Wider floats are converted."""
+        part = self._empty(cut.held, dtype)
+        self._copy(name, cut, part)
+        return Parameter(part, requires_grad=False)
+
+    def peek(self, name: str) -> Tensor:
+        """All of a small tensor, on the host in float32."""
+        with _opened(self._file(name)) as file:
+            stored: Tensor = file.get_tensor(name)
+            return stored.to(torch.float32, copy=True)
+
+    def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        tensor = torch.empty(shape, device=self.device, dtype=dtype)
+        if self.device.type == "cpu" and tensor.nbytes > free_host_memory():
+            raise MemoryError  # the kernel would grant it, and then kill the process
+        return tensor
+
+    def _file(self, name: str) -> Path:
         if name not in self._files:
             raise StartupError(
                 f"The checkpoint in {self._folder} lacks the tensor {name}. Download it again, "
                 "or check that config.json belongs to these weights."
             )
+        return self._files[name]
+
+    def _copy(self, name: str, cut: Cut, place: Tensor) -> None:
         # A file is mapped for one tensor only, so its pages never add up to a second copy.
-        with _opened(self._files[name]) as file:
+        with _opened(self._file(name)) as file:
             stored = file.get_tensor(name)
-            if (
-                stored.shape != cut.shape
-                or stored.element_size() < 2
-                or not stored.is_floating_point()
-            ):
+            wide = stored.element_size() > 1 and stored.is_floating_point()
+            narrow = place.element_size() == 1
+            if stored.shape != cut.shape or not (stored.dtype == place.dtype if narrow else wide):
+                wanted = place.dtype if narrow else "floats"
                 raise StartupError(
                     f"The tensor {name} in {self._files[name]} is {stored.dtype} of shape "
-                    f"{list(stored.shape)}, but config.json calls for floats of shape "
+                    f"{list(stored.shape)}, but config.json calls for {wanted} of shape "
                     f"{list(cut.shape)}. Check that the two belong together."
                 )
+            if cut.stack is not None:
+                stored = stored[cut.stack.start : cut.stack.stop]
             # `stored` is a view of the mapping, so only the pages of these spans are read.
             spans = cut.spans or (range(cut.shape[cut.axis]),)
             for span, part in zip(spans, place.split([*map(len, spans)], cut.axis), strict=True):

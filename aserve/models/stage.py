@@ -11,6 +11,7 @@ from aserve.layers.parts import Parts
 from aserve.layers.rotary import angle_table
 from aserve.layers.vocabulary import Embedding, Head
 from aserve.models.llama import LlamaLayer
+from aserve.moe.block import ExpertBlock
 
 
 class ModelStage:
@@ -27,12 +28,13 @@ class ModelStage:
             loaded(len(layers))
         self._layers: list[Callable[..., tuple[Tensor, Tensor]]] = [*layers]
         self._attentions = [layer.attention for layer in layers]
+        self._experts = [layer.mlp for layer in layers if isinstance(layer.mlp, ExpertBlock)]
         self.cache_specs = [attention.spec for attention in self._attentions]
 
     def compile(self) -> None:
         """A layer at a time, so that one compilation serves them all."""
-        for attention in self._attentions:
-            attention.mix = torch.compiler.disable(attention.mix)  # type: ignore[method-assign]
+        for block in *self._attentions, *self._experts:
+            block.mix = torch.compiler.disable(block.mix)  # type: ignore[method-assign]
         self._layers = [torch.compile(layer.__call__, dynamic=True) for layer in self._layers]
 
     def attach(self, caches: list[Tensor], positions: int) -> None:

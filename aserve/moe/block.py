@@ -3,27 +3,42 @@
 import torch
 from torch import Tensor
 
+from aserve.core.expert_config import ExpertConfig
+from aserve.core.rank_plan import ExpertShare
+from aserve.kernels.matrix import Rows
 from aserve.layers.linear import UnpairedLinear
+from aserve.layers.mlp import GatedMLP
 from aserve.layers.parts import Parts
+from aserve.moe.dispatch import Dispatcher
+from aserve.moe.stacks import read_stacks
 
 
 class ExpertBlock:
-    def __init__(self, parts: Parts, name: str) -> None:
-        assert parts.config.experts is not None
-        self._per_token = parts.config.experts.per_token
-        self._router = UnpairedLinear(parts, f"{name}.router.layer")
-        self._gate_up = parts.weights.read(f"{name}.input_linear.weight")
-        self._down = parts.weights.read(f"{name}.output_linear.weight")
-        self._kernels = parts.kernels
+    def __init__(self, parts: Parts, name: str, rule: ExpertConfig, share: ExpertShare) -> None:
+        self._rule, self._share, self._kernels = rule, share, parts.kernels
+        self._router = UnpairedLinear(parts, f"{name}.{rule.router}", wide=True)
+        self._bias = None
+        if rule.sigmoid:
+            bias = f"{name}.{rule.router}.e_score_correction_bias"
+            self._bias = parts.weights.read_part(bias, parts.weights.cuts[bias], torch.float32)
+        self._stacks = read_stacks(parts, name, rule, share)
+        self._dispatcher = Dispatcher(parts.group, name, share) if len(share.peers) > 1 else None
+        self.takes = {"plain", "fp8"} if self._stacks[0].fp8_inputs else {"plain"}
+        self._shared = None
+        if rule.shared > share.folded:
+            self._shared = GatedMLP(parts, f"{name}.shared_experts")
+            self.takes |= self._shared.takes
 
-    def __call__(self, x: Tensor) -> Tensor:
-        scores, chosen = self._router(x).float().topk(self._per_token)
-        shares = scores.softmax(-1)
-        linear, silu_mul = self._kernels.linear, self._kernels.silu_mul
-        out = torch.zeros_like(x, dtype=torch.float32)
-        for expert in chosen.unique().tolist():
-            tokens, place = torch.where(chosen == expert)
-            inner = silu_mul(linear(x[tokens], self._gate_up[expert], None))
-            result = linear(inner, self._down[expert], None)
-            out.index_add_(0, tokens, result * shares[tokens, place, None])
-        return out.to(x.dtype)
+    def __call__(self, x: Rows) -> Tensor:
+        out = self.mix(x, self._router(x))
+        return out if self._shared is None else out + self._shared(x)
+
+    def mix(self, x: Rows, logits: Tensor) -> Tensor:
+        """This rank's term of the routed experts' sum. torch.compile must leave it alone."""
+        choices = self._kernels.route(logits, self._bias, self._rule, self._share.folded)
+        if self._dispatcher is None:
+            return self._kernels.mix_experts(x, choices, *self._stacks)
+        assert x.plain is not None
+        received, choices = self._dispatcher.dispatch(x.plain, choices)
+        mixed = self._kernels.mix_experts(Rows(received), choices, *self._stacks)
+        return self._dispatcher.combine(mixed, len(logits))

@@ -38,6 +38,10 @@ def choose_dtype(options: Options, config: ModelConfig, device: torch.device) ->
     return torch.bfloat16 if stored == torch.float32 and device.type == "cuda" else stored
 
 
+def choose_cache_dtype(options: Options, dtype: torch.dtype) -> torch.dtype:
+    return torch.float8_e4m3fn if options.kv_cache_dtype == "fp8" else dtype
+
+
 def untouched(*shape: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Zeros that on the CPU take memory only once they are written."""
     if device.type != "cpu":

@@ -35,10 +35,13 @@ class Executor:
         self._compiled = load.options.compile
         self._vocabulary = min(load.tokenizer_size, load.config.vocab_size) if model.head else 0
         slots = (capacity.pages + 1) * capacity.page_size
-        caches = [untouched(slots, *s.slot, dtype=dtype, device=device) for s in model.cache_specs]
+        caches = [
+            untouched(slots, *s.slot, dtype=s.dtype, device=device) for s in model.cache_specs
+        ]
         model.attach(caches, capacity.max_model_len)
         self._tables = Tables(capacity, self._vocabulary, device)
-        self._inputs = StepInputs(capacity, self._tables, caches[0].shape[2], device)
+        latent = load.config.latent is not None
+        self._inputs = StepInputs(capacity, self._tables, caches[0].shape[2], device, latent=latent)
         self._grammars = Grammars(
             Path(load.folder), self._vocabulary, self._tables.sampling.allowed
         )

@@ -9,6 +9,7 @@ from torch import Tensor
 from aserve.core.steps import Capacity, StepPlan
 from aserve.kernels.batch import ITEM_FIELDS, TILE_FIELDS, TILE_TOKENS, Batch, Piece, WorkLists
 from aserve.kernels.work_lists import decode_items, prefill_tiles
+from aserve.runner.latent_inputs import LatentInputs
 from aserve.runner.tables import Tables
 
 _PROGRAMS_PER_PROCESSOR = 3  # that the decode kernel aims for
@@ -29,11 +30,18 @@ def count_decodes(plan: StepPlan) -> int:
 
 class StepInputs:
     def __init__(
-        self, capacity: Capacity, tables: Tables, kv_heads: int, device: torch.device
+        self,
+        capacity: Capacity,
+        tables: Tables,
+        kv_heads: int,
+        device: torch.device,
+        *,
+        latent: bool,
     ) -> None:
         self._capacity = capacity
         self._tables = tables
         self._on_gpu = device.type == "cuda"
+        self._latent = LatentInputs(capacity, device) if latent and self._on_gpu else None
         self._splits = 0
         if self._on_gpu:
             processors = torch.cuda.get_device_properties(device).multi_processor_count
@@ -71,7 +79,9 @@ class StepInputs:
         sampled = field["sampled"].reshape(3, -1)
         sampled[:, : len(chosen)] = ends[chosen] - 1, rows[chosen], (starts + counts)[chosen]
         sampled[:, len(chosen) : samples] = [[0], [spare], [0]]
-        if self._on_gpu:
+        if self._latent is not None:
+            self._latent.write(plan)
+        elif self._on_gpu:
             n = count_decodes(plan)
             items = decode_items(rows[:n], starts[:n], self._splits)
             tiles = prefill_tiles(n, plan.rows[n:], plan.starts[n:], plan.counts[n:])
@@ -90,6 +100,8 @@ class StepInputs:
         slots = pages[rows, positions // size] * size + positions % size
         if not self._on_gpu:
             return Batch(rows, positions, slots, pages, size, self._pieces)
+        if self._latent is not None:
+            return Batch(rows, positions, slots, pages, size, latent_work=self._latent.work(*shape))
         items = min(shape.tokens, self._capacity.rows) + self._splits
         work = WorkLists(
             lengths=self._field("lengths"),

@@ -20,11 +20,12 @@ from aserve.core.placement import Placement
 from aserve.core.rank_plan import plan_rank
 from aserve.core.steps import Capacity, StepPlan
 from aserve.kernels.suite import choose_kernels
+from aserve.layers.matrices import Matrices
 from aserve.layers.parts import Parts
 from aserve.layers.weights import Weights
 from aserve.models.stage import ModelStage
 from aserve.runner import memory
-from aserve.runner.device import choose_dtype
+from aserve.runner.device import choose_cache_dtype, choose_dtype
 from aserve.runner.executor import Executor
 from aserve.runner.link import StageLink
 from aserve.runner.logprobs import SCORED_AT_ONCE
@@ -73,7 +74,7 @@ class Runner:
                 working = self._working_memory()
             room = memory.free_gpu_memory(load.options.gpu_memory_utilization, self._sharers)
             room -= working
-        return memory.cache_tokens(load, device, room, slot * self._parts.weights.dtype.itemsize)
+        return memory.cache_tokens(load, device, room, slot * self._parts.cache_dtype.itemsize)
 
     def start(self, cache_tokens: int) -> Capacity:
         capacity = memory.fit_capacity(self._load, self._device, cache_tokens)
@@ -122,11 +123,19 @@ class Runner:
         if self.asynchronous:  # no kernel may be using the workspaces when they go
             self._undo.callback(torch.cuda.synchronize)
         self.path |= peers.path
-        self._parts = Parts(load.config, weights, kernels, peers)
+        matrices = Matrices(
+            weights, load.config.quantization, to_fp8=bool(load.options.quantization)
+        )
+        cache_dtype = choose_cache_dtype(load.options, dtype)
+        self._parts = Parts(
+            load.config, weights, kernels, peers, matrices, cache_dtype, plan.experts
+        )
         layers = len(placement.layers)
         self._model = ModelStage(
             self._parts, placement, lambda done: self._progress("weights", done, layers)
         )
+        self.path["weights"] = ", ".join(sorted(matrices.forms))
+        self.path["cache"] = str(cache_dtype).removeprefix("torch.")
         if load.options.compile:
             self._undo.callback(torch.compiler.reset)
             self._model.compile()

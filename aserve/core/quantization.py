@@ -1,0 +1,73 @@
+"""What a checkpoint says about its quantization. Each tensor's own type says the rest."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from aserve.core.errors import StartupError
+
+FP8_BLOCK = 128  # outputs and inputs that share a scale
+FP4_BLOCK = 16  # inputs
+
+
+class Quantization(Struct, frozen=True, kw_only=True):
+    name: str
+    grain: int = 1  # the inputs of a linear may be divided among ranks at its multiples only
+    fp8_inputs: bool = False  # whether FP8 weights take FP8 activations
+
+
+_MODELOPT = {
+    "FP8": Quantization(name="ModelOpt FP8", fp8_inputs=True),
+    "FP8_PER_CHANNEL_PER_TOKEN": Quantization(name="ModelOpt FP8", fp8_inputs=True),
+    "FP8_PB_WO": Quantization(name="ModelOpt block FP8", grain=FP8_BLOCK),
+    "NVFP4": Quantization(name="ModelOpt NVFP4", grain=FP4_BLOCK),
+    "W4A16_NVFP4": Quantization(name="ModelOpt NVFP4", grain=FP4_BLOCK),
+}
+
+
+def read_quantization(written: dict[str, Any]) -> Quantization:
+    method = written.get("quant_method")
+    if method == "fp8":
+        block = written.get("weight_block_size")
+        if block not in (None, [FP8_BLOCK] * 2) or written.get("fmt", "e4m3") != "e4m3":
+            raise _unsupported(f"fp8 as {written.get('fmt', 'e4m3')} in blocks of {block}")
+        name, grain = ("block FP8", FP8_BLOCK) if block else ("FP8", 1)
+        return Quantization(name=name, grain=grain, fp8_inputs=True)
+    if method == "modelopt":
+        algorithm = str(dict(written.get("quantization") or written).get("quant_algo")).upper()
+        if algorithm not in _MODELOPT:
+            raise _unsupported(f"ModelOpt's {algorithm}")
+        return _MODELOPT[algorithm]
+    if method == "compressed-tensors":
+        return _compressed_tensors(written)
+    raise _unsupported(str(method))
+
+
+def _compressed_tensors(written: dict[str, Any]) -> Quantization:
+    if written.get("transform_config"):
+        raise _unsupported("compressed-tensors' transforms")
+    kinds, fp8_inputs = {}, True
+    for group in dict(written.get("config_groups") or {}).values():
+        weights = dict(dict(group).get("weights") or {})
+        kind = f"{weights.get('type')}{weights.get('num_bits')} by {weights.get('strategy')}"
+        if size := weights.get("block_structure") or weights.get("group_size"):
+            kind += f" of {size}"
+        if kind == f"float4 by tensor_group of {FP4_BLOCK}":
+            kinds[FP4_BLOCK] = "NVFP4"
+            continue
+        if kind == f"float8 by block of {[FP8_BLOCK] * 2}":
+            kinds[FP8_BLOCK] = "block FP8"
+        elif kind in ("float8 by tensor", "float8 by channel"):
+            kinds[1] = "FP8"
+        else:
+            raise _unsupported(f"compressed-tensors' {kind}")
+        fp8_inputs &= bool(group.get("input_activations"))
+    name = "compressed-tensors " + (" and ".join(kinds.values()) or "with plain weights")
+    return Quantization(name=name, grain=max(kinds, default=1), fp8_inputs=fp8_inputs)
+
+
+def _unsupported(scheme: str) -> StartupError:
+    return StartupError(
+        f"Checkpoints quantized with {scheme} are not supported. Use one in FP8 or NVFP4, or the "
+        "model's unquantized weights."
+    )
