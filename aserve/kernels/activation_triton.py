@@ -1,4 +1,4 @@
-"""SiLU and the product with the up projection in one pass, and quantization a token to a program."""
+"""SiLU and the product with the up projection in one pass, and quantization by token."""
 
 import torch
 import triton

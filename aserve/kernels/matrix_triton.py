@@ -53,25 +53,24 @@ def _expand_fp4(codes):
 @triton.jit
 def _accumulate(
     total, x, x_scale, weights, copier, blocks, first, lines, start,
-    K: tl.constexpr, BLOCK: tl.constexpr,
+    K: tl.constexpr, BLOCK: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """Add the product of `x`, [depth, rows], and these lines of the weights from `start` on."""
-    depth: tl.constexpr = x.shape[0]
+    """Add the product of `x`, [DEPTH, rows], and these lines of the weights from `start` on."""
     packed: tl.constexpr = weights.dtype.element_ty == tl.uint8
     if packed:
-        at = start // 2 + tl.arange(0, depth // 2)[None, :]
+        at = start // 2 + tl.arange(0, DEPTH // 2)[None, :]
         codes = tl.load(weights + lines * (K // 2) + at, at < K // 2, 0)
-        at = start // BLOCK + tl.arange(0, depth // BLOCK)[None, :]
+        at = start // BLOCK + tl.arange(0, DEPTH // BLOCK)[None, :]
         steps = tl.load(blocks + lines * (K // BLOCK) + at, at < K // BLOCK, 0.0).to(tl.float16)
         tile = tl.interleave(_expand_fp4(codes), _expand_fp4(codes >> 4))
-        tile = tile.reshape(lines.shape[0], depth // BLOCK, BLOCK) * steps[:, :, None]
-        tile = tile.reshape(lines.shape[0], depth)
+        tile = tile.reshape(lines.shape[0], DEPTH // BLOCK, BLOCK) * steps[:, :, None]
+        tile = tile.reshape(lines.shape[0], DEPTH)
     elif copier is not None:
         tile = copier.load([first, start])
-    elif K % depth == 0:
-        tile = tl.load(weights + lines * K + start + tl.arange(0, depth)[None, :])
+    elif K % DEPTH == 0:
+        tile = tl.load(weights + lines * K + start + tl.arange(0, DEPTH)[None, :])
     else:
-        at = start + tl.arange(0, depth)[None, :]
+        at = start + tl.arange(0, DEPTH)[None, :]
         tile = tl.load(weights + lines * K + at, at < K, 0.0)
     tile = tile.to(x.dtype)
     if x_scale is None and (packed or blocks is None):
@@ -131,12 +130,13 @@ def _multiply(
             part = tl.load(x + sources * K + at, at < K, 0.0)
         scale = tl.load(x_scales + sources * X_SCALES + start // DEPTH) if X_SCALES > 1 else None
         total = _accumulate(
-            total, part, scale, weights, copier, blocks, first, lines, start, K, BLOCK
+            total, part, scale, weights, copier, blocks, first, lines, start, K, BLOCK, DEPTH
         )
         if GATED:
             up = _accumulate(
-                up, part, scale, weights, copier, blocks, first + N, lines + N, start, K, BLOCK
-            )
+                up, part, scale, weights, copier, blocks, first + N, lines + N, start, K,
+                BLOCK, DEPTH,
+            )  # fmt: skip
     if X_SCALES == 1:
         total *= tl.load(x_scales + sources)
         up *= tl.load(x_scales + sources)

@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 import torch
 
-from aserve.kernels.batch import Batch, Piece, WorkLists
-from aserve.kernels.work_lists import decode_items, prefill_tiles
+from aserve.kernels.batch import Batch, LatentWork, Piece, WorkLists
+from aserve.kernels.matrix import FP8, Matrix
+from aserve.kernels.work_lists import decode_items, latent_work, prefill_tiles
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The interpreter's `tl.dot` is wrong in BF16.
 DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16
 BOUNDS = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 
 
@@ -55,3 +57,28 @@ def scattered_batch(decodes, prefills, page_size, kv_heads, splits=8):
     )
     slots = table[rows, positions // page_size] * page_size + positions % page_size
     return Batch(rows, positions, slots, table, page_size, pieces, work), table.numel() * page_size
+
+
+def latent_batch(spans, splits, room):
+    """The same for latent attention, from each piece's (start, count)."""
+    batch, slots = scattered_batch([], spans, 128, 1)
+    starts, counts = map(list, zip(*spans, strict=True))
+    lists = latent_work(list(range(len(spans))), starts, counts, splits, room)
+    batch.latent_work = LatentWork(*map(ints, lists))
+    return batch, slots
+
+
+def matrix_in(form, *shape, dtype=HALF):
+    """Random weights that keep their inputs' size, with scales that all differ."""
+    *lines, inputs = shape
+    size = inputs**-0.5
+    scales = size * (normal(*lines).abs() + 0.5)
+    if form == "plain":
+        return Matrix((size * normal(*shape)).to(dtype), None, None, dtype)
+    if form == "nvfp4":
+        codes = (1e4 * normal(*lines, inputs // 2)).int().to(torch.uint8)
+        return Matrix(codes, scales / 4, (normal(*lines, inputs // 16).abs() + 0.5).to(FP8), dtype)
+    if form == "block fp8":
+        blocks = size * (normal(*lines, -(-inputs // 128)).abs() + 0.5)
+        return Matrix(normal(*shape, dtype=FP8), None, blocks, dtype, True)
+    return Matrix(normal(*shape, dtype=FP8), scales, None, dtype, form == "fp8")

@@ -6,13 +6,16 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from aserve.core.expert_config import ExpertConfig
 from aserve.core.steps import Capacity
 from aserve.kernels.all_reduce_triton import Workspace, all_reduce
+from aserve.kernels.latent import Latent
+from aserve.kernels.matrix import FP8, Rows
 from aserve.kernels.norm import Norm
 from aserve.kernels.rope import HeadNorms
 from aserve.kernels.suite import triton_kernels
 from aserve.runner.tables import Tables
-from tests.kernels.cases import DEVICE, ints, normal, scattered_batch
+from tests.kernels.cases import DEVICE, ints, latent_batch, matrix_in, normal, scattered_batch
 
 launch = triton.JITFunction.run
 
@@ -39,6 +42,27 @@ def call_each_kernel(dtype, size, window):
     kernels.sample(x, batch.rows, batch.positions, state, ints([[0] * 3] * 2))
 
 
+def call_latent_kernels(stored):
+    batch, slots = latent_batch([(3, 1), (0, 200)], 8, 8)
+    x, up = normal(201, 16 * 192 + 576).bfloat16(), normal(16, 256, 512).bfloat16()
+    cache, latent = (
+        normal(slots, 1, 1, 576, dtype=stored),
+        Latent(up, 128, Norm(x[0], 0.1), 1, True),
+    )
+    triton_kernels().attend_latent(x[:, 576:], x[:, :576], cache, normal(8, 64), latent, batch)
+
+
+def call_expert_kernels(form, tokens):
+    kernels, x = triton_kernels(), normal(tokens, 1024).bfloat16()
+    sizes = dict(count=8, per_token=3, inner_size=512, layers=(), groups=4, groups_per_token=2)
+    choices = kernels.route(x, normal(8), ExpertConfig(**sizes, sigmoid=True), 1)
+    stacks = (matrix_in(form, 9, 1024, inputs, dtype=x.dtype) for inputs in (1024, 512))
+    kernels.mix_experts(Rows(x), choices, *stacks)
+    if form != "plain":
+        kernels.multiply(Rows(x), matrix_in(form, 1024, 1024, dtype=x.dtype), x[0])
+        kernels.silu_mul_fp8(x)
+
+
 if __name__ == "__main__":
     triton.JITFunction.run = compile_only
     driver = SimpleNamespace(
@@ -49,3 +73,8 @@ if __name__ == "__main__":
     triton.runtime.driver.set_active(driver)
     call_each_kernel(torch.bfloat16, 128, None)
     call_each_kernel(torch.bfloat16, 256, 4096)
+    call_latent_kernels(torch.bfloat16)
+    call_latent_kernels(FP8)
+    for form in "plain", "fp8", "block fp8", "nvfp4":
+        call_expert_kernels(form, 1)
+        call_expert_kernels(form, 512)

@@ -1,0 +1,66 @@
+import pytest
+import torch
+
+from aserve.core.expert_config import ExpertConfig
+from aserve.kernels.experts import Choices
+from aserve.kernels.matrix import Rows
+from aserve.kernels.suite import torch_kernels, triton_kernels
+from tests.kernels.cases import HALF, assert_near, matrix_in, normal
+
+REFERENCE, TRITON = torch_kernels(), triton_kernels()
+RULES = [
+    dict(count=7, per_token=3),
+    dict(count=24, per_token=5, groups=6, groups_per_token=2, normalize=False, scale=16.0),
+    dict(count=24, per_token=4, groups=3, groups_per_token=2, sigmoid=True, scale=2.5),
+]
+
+
+def rule(**fields):
+    return ExpertConfig(inner_size=1, layers=(), **fields)
+
+
+@pytest.mark.parametrize("fields", RULES)
+def test_route(fields):
+    logits = normal(12, fields["count"])
+    logits[-3:] = torch.tensor([torch.nan, torch.inf, -torch.inf])[:, None]  # as padding may be
+    bias = 0.3 * normal(fields["count"]) - 1 if fields.get("sigmoid") else None
+    got, wanted = (
+        kernels.route(logits, bias, rule(**fields), 2) for kernels in (TRITON, REFERENCE)
+    )
+    assert torch.equal(got.experts[:-3], wanted.experts[:-3])
+    assert torch.allclose(got.shares[:-3], wanted.shares[:-3], atol=1e-6)
+    for chosen in got.experts[-3:].tolist():
+        assert len({*chosen} & {*range(fields["count"] + 2)}) == fields["per_token"] + 2
+
+
+def case(form, tokens, count=5, hidden=160, inner=144):
+    """Some choices are none, and the last expert has no token."""
+    experts, shares = REFERENCE.route(
+        normal(tokens, count - 1), None, rule(count=4, per_token=3), 0
+    )
+    experts[::3, 1] = -1
+    stacks = matrix_in(form, count, 2 * inner, hidden), matrix_in(form, count, hidden, inner)
+    return Rows(normal(tokens, hidden, dtype=HALF)), Choices(experts, shares), *stacks
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 30, 100, 700])
+def test_mix_experts(tokens):
+    arguments = case("plain", tokens)
+    assert_near(TRITON.mix_experts(*arguments), REFERENCE.mix_experts(*arguments))
+
+
+@pytest.mark.parametrize("tokens", [1, 30, pytest.param(700, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("form", ["fp8 weights", "nvfp4"])
+def test_mix_narrow_experts(form, tokens):
+    arguments = case(form, tokens)
+    assert_near(TRITON.mix_experts(*arguments), REFERENCE.mix_experts(*arguments))
+
+
+@pytest.mark.gpu  # the interpreter rounds to FP8 wrongly
+@pytest.mark.parametrize("tokens", [1, 30, 700])
+@pytest.mark.parametrize("form", ["fp8", "block fp8"])
+def test_mix_experts_with_fp8_activations(form, tokens):
+    x, choices, *stacks = case(form, tokens)
+    exact = REFERENCE.mix_experts(x, choices, *(s._replace(fp8_inputs=False) for s in stacks))
+    error = (TRITON.mix_experts(x, choices, *stacks) - exact).float().norm(dim=1)
+    assert (error < 0.09 * exact.float().norm(dim=1)).all()

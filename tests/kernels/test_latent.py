@@ -1,0 +1,44 @@
+import pytest
+import torch
+
+from aserve.kernels.latent import Latent
+from aserve.kernels.norm import Norm
+from aserve.kernels.suite import torch_kernels, triton_kernels
+from tests.kernels.cases import HALF, assert_near, latent_batch, normal
+
+REFERENCE, TRITON = torch_kernels(), triton_kernels()
+GPU = pytest.mark.gpu
+
+
+@pytest.mark.parametrize(
+    ("dtype", "stored", "heads", "sizes", "interleaved"),
+    [
+        (torch.float32, torch.float32, 3, (32, 16, 16, 64), True),
+        (HALF, HALF, 2, (16, 32, 64, 32), False),
+        pytest.param(HALF, HALF, 20, (128, 64, 128, 512), True, marks=GPU),
+        pytest.param(HALF, torch.float8_e4m3fn, 16, (128, 64, 128, 512), True, marks=GPU),
+    ],
+)
+def test_attend_latent(dtype, stored, heads, sizes, interleaved):
+    key, rope, value, rank = sizes
+    spans = [(0, 1), (127, 1), (900, 1), (0, 131), (250, 140), (300, 3), (0, 9)]
+    batch, slots = latent_batch(spans, splits=60, room=6)
+    items, tiles, absorbed, contexts = batch.latent_work.lengths.tolist()
+    assert (tiles, contexts) == (4, 6) and items > absorbed == 15  # the last finds no room
+    cache = torch.full((slots, 1, 1, rank + rope), torch.nan, device=batch.rows.device)
+    for piece in batch.pieces:
+        cache[piece.slots] = normal(len(piece.slots), 1, 1, rank + rope)
+    cache, expected = cache.to(stored), cache.to(stored, copy=True)
+    up = normal(heads, key + value, rank, dtype=dtype) * rank**-0.5
+    latent = Latent(up, key, Norm(normal(rank, dtype=dtype), 1e-6), key**-0.5 / 2, interleaved)
+    widths = [heads * (key + rope), rank + rope]
+    inputs = normal(len(batch.rows), sum(widths), dtype=dtype).split(widths, dim=1)
+    turns = normal(1024, rope // 2)
+    angles = torch.cat([turns.cos(), turns.sin()], dim=1)
+    got = TRITON.attend_latent(*inputs, cache, angles, latent, batch)
+    wanted = REFERENCE.attend_latent(*inputs, expected, angles, latent, batch)
+    if stored == dtype:
+        assert_near(cache[batch.slots], expected[batch.slots])
+        assert_near(got, wanted)
+    else:  # a few numbers round the other way
+        assert ((got - wanted).float().norm(dim=1) < 0.04 * wanted.float().norm(dim=1)).all()
