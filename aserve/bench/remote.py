@@ -109,8 +109,8 @@ class _EventReader:
 
 
 class RemoteTarget:
-    def __init__(self, http: aiohttp.ClientSession, base: URL, model: str) -> None:
-        self._http, self._model = http, model
+    def __init__(self, http: aiohttp.ClientSession, base: URL, model: str, silence: float) -> None:
+        self._http, self._model, self._silence = http, model, silence
         self._completions, self._chat = base / "completions", base / "chat/completions"
         self.description = {"model": model, "url": _shown(base)}
 
@@ -121,12 +121,19 @@ class RemoteTarget:
         data = msgspec.json.encode({"model": self._model} | body | request.sampling | _STREAM)
         reader = _EventReader(outcome)
         try:
-            async with self._http.post(url, data=data) as reply:
+            async with (
+                asyncio.timeout(self._silence) as deadline,
+                self._http.post(url, data=data) as reply,
+            ):
                 if reply.status != 200:
                     outcome.error, outcome.refused = await _refusal(reply), reply.status == 400
                     return
+                renewal = 0.0
                 while received := await reply.content.readany():
-                    reader.feed(received, time.perf_counter())
+                    reader.feed(received, now := time.perf_counter())
+                    if now > renewal:  # a new timer for each read would cost more than the parsing
+                        renewal = now + self._silence / 100
+                        deadline.reschedule(asyncio.get_running_loop().time() + self._silence)
             reader.finish()
         except _FAULTS as error:
             outcome.error = _describe(error)
@@ -154,7 +161,7 @@ async def remote_target(
     model: str | None = None,
     api_key: str | None = None,
     wait: float = 0,
-    timeout: float = 600,  # noqa: ASYNC109 (it bounds each silence, and not this call)
+    silence: float = 600,
     keep_alive: bool = True,
 ) -> AsyncIterator[RemoteTarget]:
     base = api_base(address)
@@ -165,12 +172,12 @@ async def remote_target(
         headers["Authorization"] = f"Bearer {api_key}"
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, force_close=not keep_alive),
-        timeout=aiohttp.ClientTimeout(sock_connect=min(timeout, 30), sock_read=timeout),
+        timeout=aiohttp.ClientTimeout(sock_connect=30),
         headers=headers,
     ) as http:
         if wait:
             await _wait_until_ready(http, base, wait)
-        yield RemoteTarget(http, base, model or await _only_model(http, base))
+        yield RemoteTarget(http, base, model or await _only_model(http, base, silence), silence)
 
 
 async def _wait_until_ready(http: aiohttp.ClientSession, base: URL, seconds: float) -> None:
@@ -186,9 +193,9 @@ async def _wait_until_ready(http: aiohttp.ClientSession, base: URL, seconds: flo
         raise StartupError(f"{_shown(base)} was not ready within {seconds:g} s.") from None
 
 
-async def _only_model(http: aiohttp.ClientSession, base: URL) -> str:
+async def _only_model(http: aiohttp.ClientSession, base: URL, silence: float) -> str:
     try:
-        async with http.get(base / "models") as reply:
+        async with asyncio.timeout(silence), http.get(base / "models") as reply:
             if reply.status != 200:
                 advice = "Set --api-key." if reply.status in (401, 403) else "Check the URL."
                 raise StartupError(f"{_shown(base)}/models: {await _refusal(reply)} {advice}")
@@ -216,7 +223,7 @@ def _complaint(body: bytes) -> str:
 
 
 def _describe(error: Exception) -> str:
-    if isinstance(error, aiohttp.SocketTimeoutError):
+    if type(error) is TimeoutError:
         return "The server was silent for longer than --timeout."
     if isinstance(error, msgspec.DecodeError | UnicodeDecodeError):
         return f"The reply is not in OpenAI's form: {error}."

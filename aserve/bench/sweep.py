@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from aserve.bench.figures import Point, describe_load, summarize
@@ -15,6 +15,7 @@ from aserve.core.errors import StartupError
 _SMALL_VOCABULARIES = (4000, 256)
 _REQUESTS_A_STREAM = 4
 _SECONDS_OF_ARRIVALS = 20
+_MAX_TOKENS = 100_000_000  # prompts are made before the clock starts, at 40 bytes a token
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,15 @@ class Sweep:
     rates: Sequence[float] = ()
     count: int | None = None
     seed: int = 0
+
+    def __post_init__(self) -> None:
+        for workload, streams, rate in self._loads():
+            length = 0 if isinstance(workload, DataSet) else workload.input_len
+            if (tokens := length * self._count(workload, streams, rate)) > _MAX_TOKENS:
+                raise StartupError(
+                    f"The prompts would have {tokens:,} tokens in all, and the limit is "
+                    f"{_MAX_TOKENS:,}. Lower --requests."
+                )
 
     async def first_contact(self, target: Target, style: Style) -> Style:
         """Have one small request answered. No API tells a vocabulary's size, so it finds out."""
@@ -44,11 +54,16 @@ class Sweep:
         raise StartupError(f"The first request failed. {outcome.error}{advice * outcome.refused}")
 
     async def points(self, target: Target, style: Style) -> AsyncIterator[Point]:
+        for load in self._loads():
+            yield await self._measure(target, style, *load)
+
+    def _loads(self) -> Iterator[tuple[Workload, int | None, float | None]]:
         for workload in self.workloads:
-            for rate in self.rates:
-                yield await self._measure(target, style, workload, None, rate)
-            for streams in () if self.rates else self.concurrencies or [workload.concurrency]:
-                yield await self._measure(target, style, workload, streams, None)
+            if self.rates:
+                yield from ((workload, None, rate) for rate in self.rates)
+            else:
+                counts = self.concurrencies or [workload.concurrency]
+                yield from ((workload, streams, None) for streams in counts)
 
     async def _measure(
         self,

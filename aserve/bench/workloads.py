@@ -103,7 +103,7 @@ class _Line(Struct):
     input_ids: list[Annotated[int, Meta(ge=0)]] | None = None
     prompt: str | None = None
     messages: Messages | None = None
-    output_tokens: Annotated[int, Meta(ge=1)] | None = None
+    output_tokens: Annotated[int, Meta(ge=1, le=1 << 24)] | None = None
 
 
 class DataSet:

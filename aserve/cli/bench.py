@@ -142,7 +142,7 @@ def open_target(arguments: argparse.Namespace) -> contextlib.AbstractAsyncContex
             model=arguments.model,
             api_key=arguments.api_key or os.environ.get(KEY_VARIABLE),
             wait=arguments.wait or 0,
-            timeout=arguments.timeout or 600,
+            silence=arguments.timeout or 600,
             keep_alive=not arguments.no_keep_alive,
         )
     _refuse(arguments, _SERVER_FLAGS, "is for a URL, and the target is a model")
