@@ -10,6 +10,7 @@ from torch import Tensor
 
 from aserve.comm.all_reduce import AllReduce, Message
 from aserve.comm.roll_call import RollCall
+from aserve.comm.symmetric import SymmetricMemory
 from aserve.comm.tensor_group import Normer, TensorGroup
 from aserve.core.options import Options
 from aserve.core.placement import Placement
@@ -35,16 +36,17 @@ class Peers(TensorGroup):
         patience = options.stall_timeout / 2
         self._roll_call = RollCall(group.get_group_store(), placement, plan.collectives, patience)
         self._checking = False
+        self._memory = SymmetricMemory(group, largest.device)
         self._all_reduce = AllReduce(options, group, largest, kernels, self._roll_call)
         self.path["allreduce"] = self._all_reduce.description
 
     def reduce(self, x: Tensor, site: str) -> Tensor:
-        self._announce(Collective("all-reduce", site, x.shape[1]))
+        self.announce(Collective("all-reduce", site, x.shape[1]))
         return self._all_reduce(x).total
 
     def normer(self, site: str) -> Normer:
         def reduce_add_norm(x: Tensor, residual: Tensor, norm: Norm) -> Normed:
-            self._announce(Collective("all-reduce + norm", site, x.shape[1]))
+            self.announce(Collective("all-reduce + norm", site, x.shape[1]))
             return self._all_reduce(x, residual, norm)
 
         return torch.compiler.disable(reduce_add_norm)  # type: ignore[no-any-return]
@@ -53,7 +55,7 @@ class Peers(TensorGroup):
         widths = [len(span) for span in split_aligned(width, self._group.size())]
 
         def gather(x: Tensor) -> Tensor:
-            self._announce(Collective("all-gather", site, width))
+            self.announce(Collective("all-gather", site, width))
             padded = F.pad(x, (0, max(widths) - x.shape[1]))  # the libraries want equal parts
             parts = x.new_empty(len(widths), *padded.shape)
             dist.all_gather_into_tensor(parts.flatten(0, 1), padded, self._group)
@@ -61,12 +63,24 @@ class Peers(TensorGroup):
 
         return torch.compiler.disable(gather)  # type: ignore[no-any-return]
 
-    def exchange(self, parts: Tensor, peers: range, site: str, width: int) -> Tensor:
-        self._announce(Collective("all-to-all", site, width))
+    def exchange(self, parts: Tensor, peers: range) -> Tensor:
         counts = [int(member in peers) for member in range(self._group.size())]
         received = torch.empty_like(parts)
         dist.all_to_all_single(received, parts, counts, counts, self._group)
         return received
+
+    def any_says(self, said: str | None, topic: str) -> str | None:
+        return next(filter(None, self._roll_call.exchange(said or "", topic).values()), None)
+
+    def memory_obstacle(self) -> str | None:
+        return self._memory.obstacle(self._roll_call)
+
+    def shared_bytes(self, size: int, device: torch.device) -> list[Tensor]:
+        buffer = self._memory.allocate((size,), torch.int8)
+        buffer.own.zero_()
+        torch.cuda.current_stream().synchronize()
+        self._roll_call.exchange("", "clearing a shared buffer")
+        return buffer.views
 
     @contextmanager
     def checked(self) -> Iterator[None]:
@@ -81,8 +95,11 @@ class Peers(TensorGroup):
         return self._all_reduce.watch()
 
     def close(self) -> None:
-        self._all_reduce.close()
+        try:
+            self._memory.close()
+        finally:
+            self._all_reduce.close()
 
-    def _announce(self, collective: Collective) -> None:
+    def announce(self, collective: Collective) -> None:
         if self._checking:
             self._roll_call.announce(collective)

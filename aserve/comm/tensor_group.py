@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
+import torch
 from torch import Tensor
 
+from aserve.core.rank_plan import Collective
 from aserve.kernels.norm import Norm, Normed
 from aserve.kernels.suite import Kernels
 
@@ -30,9 +32,24 @@ class TensorGroup:
         """A function that joins the ranks' columns into `width` of them."""
         return lambda x: x
 
-    def exchange(self, parts: Tensor, peers: range, site: str, width: int) -> Tensor:
+    def exchange(self, parts: Tensor, peers: range) -> Tensor:
         """Send one of `parts` to each of these members, and return one from each."""
         return parts
+
+    def announce(self, collective: Collective) -> None:
+        """Call this before an `exchange`, or a kernel that talks to the others by itself."""
+
+    def any_says(self, said: str | None, topic: str) -> str | None:
+        """The first thing that any rank says, so that all decide alike."""
+        return said
+
+    def memory_obstacle(self) -> str | None:
+        """Why `shared_bytes` cannot work, if so."""
+        return None
+
+    def shared_bytes(self, size: int, device: torch.device) -> list[Tensor]:
+        """Each rank's part of a zeroed buffer. Views of them must not outlive `close`."""
+        return [torch.zeros(size, dtype=torch.int8, device=device)]
 
     def checked(self) -> AbstractContextManager[None]:
         """Within this, one whole step runs, and its collectives are held to the plan."""

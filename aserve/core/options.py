@@ -49,6 +49,10 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     shard_all_unprocessed: Annotated[
         bool, Meta(description="Also shard the linears that are in no column and row pair.")
     ] = False
+    moe_backend: Annotated[
+        Literal["auto", "triton", "deep_gemm", "mega"],
+        Meta(description="What multiplies experts and block FP8 weights on a GPU."),
+    ] = "auto"
     enforce_eager: Annotated[bool, Meta(description="Use no CUDA graphs.")] = False
     compile: Annotated[bool, Meta(description="Run the layers through torch.compile.")] = False
     share_gpu: Annotated[

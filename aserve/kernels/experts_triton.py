@@ -90,14 +90,16 @@ def _group(experts, counts, members, pairs, tokens, BLOCK: tl.constexpr):
 
 @triton.jit
 def _sum(
-    results, experts, shares, out, CHOICES: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
-):
+    results, experts, shares, rows, out,
+    CHOICES: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     for place in tl.static_range(CHOICES):
         pair = token * CHOICES + place
-        result = tl.load(results + pair * WIDTH + columns, columns < WIDTH).to(tl.float32)
+        row = pair if rows is None else tl.load(rows + pair).to(tl.int64)
+        result = tl.load(results + row * WIDTH + columns, columns < WIDTH).to(tl.float32)
         total += tl.where(tl.load(experts + pair) >= 0, result * tl.load(shares + pair), 0.0)
     tl.store(out + token * WIDTH + columns, total, columns < WIDTH)
 
@@ -120,11 +122,12 @@ def group_pairs(experts: Tensor, count: int) -> Groups:
     return Groups(pairs, counts, members)
 
 
-def weighted_sum(results: Tensor, choices: Choices) -> Tensor:
+def weighted_sum(results: Tensor, choices: Choices, rows: Tensor | None = None) -> Tensor:
+    """`rows` says where each pair's result is, if not in the order of the pairs."""
     (tokens, per_token), width = choices.experts.shape, results.shape[1]
     out = results.new_empty(tokens, width)
     _sum[(tokens, triton.cdiv(width, _SUM_BLOCK))](
-        results, *choices, out, per_token, width, _SUM_BLOCK
+        results, *choices, rows, out, per_token, width, _SUM_BLOCK
     )
     return out
 

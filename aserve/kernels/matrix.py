@@ -30,6 +30,7 @@ class Matrix(NamedTuple):
     blocks: Tensor | None  # one for each output and block of inputs
     dtype: torch.dtype  # of products
     fp8_inputs: bool = False
+    tiles: Tensor | None = None  # for DeepGEMM: `blocks` with one line for each block of outputs
 
     @property
     def packed(self) -> bool:

@@ -44,6 +44,15 @@ LIBRARY_TOKENS = 17  # from here on, torch's product is faster where it takes th
 
 
 @triton.jit
+def find_tile(counts, tile, EXPERTS: tl.constexpr, ROWS: tl.constexpr):
+    """Whose it is, which is EXPERTS or more past the last, and how many of its pairs come first."""
+    each = tl.arange(0, triton.next_power_of_2(EXPERTS))
+    sizes = tl.cdiv(tl.load(counts + each, each < EXPERTS, 0), ROWS)
+    before = tl.cumsum(sizes) <= tile
+    return tl.sum(before.to(tl.int32)), (tile - tl.sum(tl.where(before, sizes, 0))) * ROWS
+
+
+@triton.jit
 def _expand_fp4(codes):
     """A code's bits, moved to their places in a float16, are its value over 2 ** 14."""
     codes = codes.to(tl.uint16)
@@ -106,13 +115,10 @@ def _multiply(
         if expert < 0:
             return
     else:
-        each = tl.arange(0, triton.next_power_of_2(EXPERTS))
-        sizes = tl.cdiv(tl.load(counts + each, each < EXPERTS, 0), ROWS)
-        before = tl.cumsum(sizes) <= tile
-        expert = tl.sum(before.to(tl.int32))
+        expert, earlier = find_tile(counts, tile, EXPERTS, ROWS)
         if expert >= EXPERTS:
             return
-        places = (tile - tl.sum(tl.where(before, sizes, 0))) * ROWS + within
+        places = earlier + within
         count = tl.load(counts + expert)
         real = places < count
         rows = tl.load(members + expert * tokens + tl.minimum(places, count - 1))

@@ -29,6 +29,9 @@ class Kernels:
     attend_latent: Callable[[Tensor, Tensor, Tensor, Tensor, latent.Latent, Batch], Tensor]
     route: Callable[[Tensor, Tensor | None, ExpertConfig, int], experts.Choices]
     mix_experts: Callable[[Rows, experts.Choices, Matrix, Matrix], Tensor]
+    tiled: bool = False  # whether the products want `Matrix.tiles`
+    # Where `mix_experts` reaches other ranks' experts by itself: what it needs done to the weights.
+    arrange_mega: Callable[[Matrix, Matrix], tuple[Matrix, Matrix]] | None = None
 
 
 def choose_kernels(device: torch.device, dtype: torch.dtype, *, compiled: bool) -> Kernels:

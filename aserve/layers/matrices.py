@@ -16,11 +16,14 @@ from aserve.layers.weights import Weights
 
 
 class Matrices:
-    def __init__(self, weights: Weights, stored: Quantization | None, *, to_fp8: bool) -> None:
+    def __init__(
+        self, weights: Weights, stored: Quantization | None, *, to_fp8: bool, tiled: bool
+    ) -> None:
         self.forms: Counter[str] = Counter()  # the bytes kept in each
         self._weights = weights
         self._stored = stored
         self._to_fp8 = to_fp8
+        self._tiled = tiled
 
     def fused(self, *names: str) -> Matrix:
         """Linears of the same input, as one."""
@@ -36,17 +39,17 @@ class Matrices:
     def plain(self, values: Tensor) -> Matrix:
         return Matrix(values, None, None, self._weights.dtype)
 
-    def keep(self, matrix: Matrix, *, blockwise: bool = False) -> Matrix:
+    def keep(self, matrix: Matrix) -> Matrix:
         """The last step for every matrix that a layer multiplies with."""
         if self._to_fp8 and matrix.form == "plain":
             if matrix.values.ndim == 2:
-                matrix = quantize(matrix.values, blockwise=blockwise)
+                matrix = quantize(matrix.values, blockwise=False)
             else:  # one at a time, for all of them in float32 may not fit
-                matrix = join(
-                    [quantize(m, blockwise=blockwise) for m in matrix.values], torch.stack
-                )
+                experts = [quantize(each, blockwise=self._tiled) for each in matrix.values]
+                matrix = join(experts, torch.stack)
         self.forms[matrix.form] += sum(part.nbytes for part in matrix[:3] if part is not None)
-        return matrix.apply(lambda part: Parameter(part.contiguous(), requires_grad=False))
+        matrix = matrix.apply(lambda part: Parameter(part.contiguous(), requires_grad=False))
+        return matrix._replace(tiles=_tiles(matrix)) if self._tiled else matrix
 
     def read(self, name: str, cut: Cut | None = None) -> Matrix:
         """As it is stored. Its scales are cut as it is."""
@@ -105,6 +108,16 @@ def join(matrices: Sequence[Matrix], how: Callable[[list[Tensor]], Tensor]) -> M
         scales=how(scales) if scales else None,
         blocks=how(blocks) if blocks else None,
     )
+
+
+def _tiles(matrix: Matrix) -> Tensor | None:
+    """None where cutting or fusing has shifted the blocks."""
+    outputs, inputs = matrix.values.shape[-2:]
+    if matrix.form != "block fp8" or matrix.blocks is None or inputs % FP8_BLOCK or outputs % 16:
+        return None
+    tiles = matrix.blocks[..., ::FP8_BLOCK, :].contiguous()
+    lines = tiles.repeat_interleave(FP8_BLOCK, dim=-2)[..., :outputs, :]
+    return tiles if torch.equal(lines, matrix.blocks) else None
 
 
 def _coarser(name: str, cut: Cut, block: int) -> Cut:

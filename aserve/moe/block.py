@@ -5,6 +5,7 @@ from torch import Tensor
 
 from aserve.core.expert_config import ExpertConfig
 from aserve.core.rank_plan import ExpertShare
+from aserve.kernels.experts import Choices
 from aserve.kernels.matrix import Rows
 from aserve.layers.linear import UnpairedLinear
 from aserve.layers.mlp import GatedMLP
@@ -37,8 +38,11 @@ class ExpertBlock:
         """This rank's term of the routed experts' sum. torch.compile must leave it alone."""
         choices = self._kernels.route(logits, self._bias, self._rule, self._share.folded)
         if self._dispatcher is None:
-            return self._kernels.mix_experts(x, choices, *self._stacks)
+            return self._run_experts(x, choices)
         assert x.plain is not None
-        received, choices = self._dispatcher.dispatch(x.plain, choices)
-        mixed = self._kernels.mix_experts(Rows(received), choices, *self._stacks)
-        return self._dispatcher.combine(mixed, len(logits))
+        mega = self._kernels.arrange_mega is not None
+        spread = self._dispatcher.through_mega if mega else self._dispatcher.by_all_to_all
+        return spread(x.plain, choices, self._run_experts)
+
+    def _run_experts(self, x: Rows, choices: Choices) -> Tensor:
+        return self._kernels.mix_experts(x, choices, *self._stacks)

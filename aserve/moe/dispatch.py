@@ -4,47 +4,67 @@ Every message has a line for each token of the slice, taken or not. So its size 
 step's alone: no rank waits for counts, and graphs can replay it.
 """
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from aserve.comm.tensor_group import TensorGroup
-from aserve.core.rank_plan import ExpertShare
+from aserve.core.rank_plan import Collective, ExpertShare
 from aserve.kernels.experts import Choices
+from aserve.kernels.matrix import Rows
+
+Experts = Callable[[Rows, Choices], Tensor]
 
 
 class Dispatcher:
+    """Results are zero outside the rank's slice: the all-reduce that follows joins the slices."""
+
     def __init__(self, group: TensorGroup, name: str, share: ExpertShare) -> None:
         self._group, self._name, self._share = group, name, share
 
-    def dispatch(self, x: Tensor, choices: Choices) -> tuple[Tensor, Choices]:
-        """The tokens of all the peers, and which of this rank's experts each one takes."""
-        own, length = self._slice(len(x))
-        x, experts, shares = x[own], choices.experts[own], choices.shares[own]
+    def by_all_to_all(self, x: Tensor, choices: Choices, experts: Experts) -> Tensor:
+        """`experts` are this rank's."""
+        rows, (chosen, shares) = self._own(x, choices)
         messages = []
         for held in self._share.spread:
-            there = (experts >= held.start) & (experts < held.stop)
-            numbers = torch.where(there, experts - held.start + 1, 0)  # padding is no choice
-            messages.append(torch.cat([p.view(torch.uint8) for p in (x, numbers, shares)], dim=1))
-        sent = F.pad(torch.stack(messages), (0, 0, 0, length - len(x)))
-        received = self._exchange(sent, "dispatch", x.shape[1]).flatten(0, 1)
-        widths = [part.shape[1] * part.element_size() for part in (x, experts, shares)]
-        rows, numbers, shares = (part.contiguous() for part in received.split(widths, dim=1))
-        choices = Choices(numbers.view(torch.int32) - 1, shares.view(torch.float32))
-        return rows.view(x.dtype), choices
+            there = torch.where(
+                (chosen >= held.start) & (chosen < held.stop), chosen - held.start, -1
+            )
+            messages.append(torch.cat([p.view(torch.uint8) for p in (rows, there, shares)], dim=1))
+        self._announce("dispatch", x)
+        received = self._group.exchange(torch.stack(messages), self._share.peers).flatten(0, 1)
+        forms = rows, chosen, shares
+        parts = received.split([form[0].nbytes for form in forms], dim=1)
+        theirs = [p.contiguous().view(form.dtype) for p, form in zip(parts, forms, strict=True)]
+        mixed = experts(Rows(theirs[0]), Choices(*theirs[1:]))
+        self._announce("combine", x)
+        terms = self._group.exchange(mixed.view(-1, *rows.shape), self._share.peers)
+        return self._placed(terms.sum(0), len(x))
 
-    def combine(self, mixed: Tensor, tokens: int) -> Tensor:
-        """Zeros outside this rank's slice: the all-reduce that follows puts the slices together."""
-        own, length = self._slice(tokens)
-        width = mixed.shape[1]
-        terms = self._exchange(mixed.view(-1, length, width), "combine", width)
-        return F.pad(terms.sum(0)[: own.stop - own.start], (0, 0, own.start, tokens - own.stop))
+    def through_mega(self, x: Tensor, choices: Choices, experts: Experts) -> Tensor:
+        """`experts` are all ranks'."""
+        rows, choices = self._own(x, choices)
+        self._announce("dispatch", x)
+        self._announce("combine", x)
+        return self._placed(experts(Rows(rows), choices), len(x))
+
+    def _own(self, x: Tensor, choices: Choices) -> tuple[Tensor, Choices]:
+        """This rank's tokens, which may be none, padded with some that choose no expert."""
+        own, length = self._slice(len(x))
+        padding = (0, 0, 0, length - (own.stop - own.start))
+        rows, shares = F.pad(x[own], padding), F.pad(choices.shares[own], padding)
+        return rows, Choices(F.pad(choices.experts[own], padding, value=-1), shares)
+
+    def _placed(self, mixed: Tensor, tokens: int) -> Tensor:
+        own, _ = self._slice(tokens)
+        return F.pad(mixed[: own.stop - own.start], (0, 0, own.start, tokens - own.stop))
 
     def _slice(self, tokens: int) -> tuple[slice, int]:
-        """This rank's tokens, which may be none, and how many any rank has at most."""
         length = -(-tokens // len(self._share.peers))
         start = self._share.place * length
         return slice(min(start, tokens), min(start + length, tokens)), length
 
-    def _exchange(self, parts: Tensor, phase: str, width: int) -> Tensor:
-        return self._group.exchange(parts, self._share.peers, f"{self._name} {phase}", width)
+    def _announce(self, phase: str, x: Tensor) -> None:
+        self._group.announce(Collective("all-to-all", f"{self._name} {phase}", x.shape[1]))

@@ -2,6 +2,7 @@
 
 import torch
 
+from aserve.core.errors import StartupError
 from aserve.core.expert_config import ExpertConfig
 from aserve.core.rank_plan import ExpertShare
 from aserve.core.sharding import Cut
@@ -30,4 +31,14 @@ def read_stacks(
         lines = join([expert(n, each) for n in indices for each in projections], torch.cat)
         return matrices.keep(lines.apply(lambda part: part.unflatten(0, (len(indices), -1))))
 
-    return stack(rule.projections[:2], "input_linear"), stack(rule.projections[2:], "output_linear")
+    gate_up = stack(rule.projections[:2], "input_linear")
+    down = stack(rule.projections[2:], "output_linear")
+    if gate_up.fp8_inputs != down.fp8_inputs:  # the first product quantizes for the second
+        gate_up, down = (each._replace(fp8_inputs=False, tiles=None) for each in (gate_up, down))
+    if parts.kernels.tiled and (gate_up.tiles is None or down.tiles is None):
+        raise StartupError(
+            f"DeepGEMM cannot take the experts of {name}, which are not all in block FP8. Use "
+            "moe_backend=triton."
+        )
+    arrange = parts.kernels.arrange_mega
+    return arrange(gate_up, down) if arrange else (gate_up, down)

@@ -51,8 +51,12 @@ class Executor:
         self._picks = untouched(2, rows, dtype=torch.int32, device=device)
         graphed = device.type == "cuda" and not load.options.enforce_eager
         self.graphs = Graphs() if graphed else None
-        self._row_buckets = Buckets(1, rows, 8, padded=graphed)
-        self._token_buckets = Buckets(16, tokens, 64, padded=graphed)
+        # Products of experts and of quantized weights are compiled for the step's size.
+        sized = load.config.experts is not None or parts.matrices.forms.keys() != {"plain"}
+        self._eager_sizes = device.type == "cuda" and sized and not graphed
+        padded = graphed or self._eager_sizes
+        self._row_buckets = Buckets(1, rows, 8, padded=padded)
+        self._token_buckets = Buckets(16, tokens, 64, padded=padded)
 
     def rehearse(self, *, largest: bool) -> None:
         """Run every kernel on padding alone, so that the first request finds them loaded."""
@@ -65,11 +69,13 @@ class Executor:
                 self._body(shape)
                 if self._model.head is not None:
                     self._tail(rows)
+        for shape in self._shapes() if self._eager_sizes and not largest else ():
+            self._pad(shape.tokens, 0)
+            self._body(shape)
 
     def capture(self, progress: Callable[[int, int], None]) -> None:
         assert self.graphs is not None
-        shapes = [Shape(size, True) for size in self._token_buckets.sizes]
-        shapes += [Shape(size, False) for size in self._row_buckets.sizes]
+        shapes = self._shapes()
         # The largest first, so that the others fit in the memory that it leaves.
         for done, shape in enumerate(sorted(shapes, reverse=True)):
             if self._compiled:  # a new size may compile, which must not happen during a capture
@@ -107,6 +113,10 @@ class Executor:
             step.done = torch.cuda.Event()
             step.done.record()
         return step
+
+    def _shapes(self) -> list[Shape]:
+        shapes = [Shape(size, True) for size in self._token_buckets.sizes]
+        return shapes + [Shape(size, False) for size in self._row_buckets.sizes]
 
     def _admit(self, admissions: list[Admission]) -> None:
         for admission in admissions:

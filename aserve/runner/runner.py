@@ -24,6 +24,7 @@ from aserve.layers.matrices import Matrices
 from aserve.layers.parts import Parts
 from aserve.layers.weights import Weights
 from aserve.models.stage import ModelStage
+from aserve.moe.backends import choose_backend
 from aserve.runner import memory
 from aserve.runner.device import choose_cache_dtype, choose_dtype
 from aserve.runner.executor import Executor
@@ -114,18 +115,19 @@ class Runner:
         plan = plan_rank(load.config, load.options, placement)
         weights = Weights(Path(load.folder), plan.cuts, device, dtype)
         peers = TensorGroup(kernels)
+        largest = Message(memory.step_tokens(load, device), load.config.hidden_size, dtype, device)
         if group is not None:
-            step_tokens = memory.step_tokens(load, device)
-            largest = Message(step_tokens, load.config.hidden_size, dtype, device)
             peers = Peers(kernels, group, placement, plan, load.options, largest)
             self.path["replicated"] = ", ".join(plan.replicated) or "none"
         self._undo.callback(peers.close)
         if self.asynchronous:  # no kernel may be using the workspaces when they go
             self._undo.callback(torch.cuda.synchronize)
         self.path |= peers.path
-        matrices = Matrices(
-            weights, load.config.quantization, to_fp8=bool(load.options.quantization)
-        )
+        kernels, backend = choose_backend(load, plan.experts, kernels, peers, largest)
+        if plan.experts is not None or kernels.tiled:
+            self.path["moe_backend"] = backend
+        to_fp8 = load.options.quantization is not None
+        matrices = Matrices(weights, load.config.quantization, to_fp8=to_fp8, tiled=kernels.tiled)
         cache_dtype = choose_cache_dtype(load.options, dtype)
         self._parts = Parts(
             load.config, weights, kernels, peers, matrices, cache_dtype, plan.experts

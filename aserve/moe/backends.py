@@ -1,0 +1,97 @@
+"""Choose what multiplies the experts, and say why."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from aserve.comm.all_reduce import Message
+from aserve.comm.tensor_group import TensorGroup
+from aserve.core.errors import StartupError
+from aserve.core.messages import Load
+from aserve.core.quantization import FP8_BLOCK
+from aserve.core.rank_plan import ExpertShare
+from aserve.kernels.suite import Kernels
+
+_MEGA_HIDDEN, _MEGA_INNER, _MEGA_MOST_INNER = 1024, 512, 4096  # its kernel's limits
+
+
+def choose_backend(
+    load: Load, share: ExpertShare | None, kernels: Kernels, group: TensorGroup, largest: Message
+) -> tuple[Kernels, str]:
+    """The kernels with that back end in them, and its description. Every rank takes part."""
+    asked = load.options.moe_backend
+    if largest.device.type != "cuda":
+        _refuse(asked, "it needs a GPU", ("triton", "deep_gemm", "mega"))
+        return kernels, "torch"
+    if asked == "triton":
+        return kernels, "triton"
+    from aserve.kernels import deep
+
+    library = _deep_obstacle(load, largest) or deep.import_deep_gemm()
+    if obstacle := group.any_says(library if isinstance(library, str) else None, "DeepGEMM"):
+        _refuse(asked, obstacle, ("deep_gemm", "mega"))
+        return kernels, f"triton ({obstacle})"
+    products: Any = deep.DeepProducts(library)
+    multiply = (
+        torch.compiler.disable(products.multiply) if load.options.compile else products.multiply
+    )
+    kernels = replace(kernels, multiply=multiply, mix_experts=products.mix_experts, tiled=True)
+    description = f"deep_gemm from {deep.FROM_TOKENS} tokens, triton below"
+    if asked == "deep_gemm":
+        return kernels, description
+    obstacle = _mega_obstacle(load, library) or group.memory_obstacle()
+    if asked == "auto" and load.options.ep == 1:
+        obstacle = "it gains only with ep"
+    if obstacle:
+        _refuse(asked, obstacle, ("mega",))
+        return kernels, f"{description} (not mega: {obstacle})"
+    rule, ranks = load.config.experts, load.options.ep
+    assert rule is not None and share is not None
+    mega = deep.Mega(
+        library, lambda size: group.shared_bytes(size, largest.device), rank=share.place,
+        ranks=ranks, tokens=-(-largest.tokens // ranks), experts=rule.count + share.folded,
+        choices=rule.per_token + share.folded, hidden=largest.width, inner=rule.inner_size,
+    )  # fmt: skip
+    return replace(kernels, mix_experts=mega.mix_experts, arrange_mega=mega.arrange), "mega"
+
+
+def _deep_obstacle(load: Load, largest: Message) -> str | None:
+    config, options = load.config, load.options
+    if (stored := config.quantization) is not None:
+        if stored.grain != FP8_BLOCK or not stored.fp8_inputs:
+            return f"DeepGEMM takes block FP8 with FP8 activations, and this is {stored.name}"
+    elif options.quantization is None or config.experts is None:
+        return "DeepGEMM takes a block FP8 checkpoint, or experts with quantization=fp8"
+    if rule := config.experts:
+        # Quantized at load, the ranks' parts are cut before there are blocks to respect.
+        grain = FP8_BLOCK * (1 if stored else options.tp // options.ep)
+        if config.hidden_size % FP8_BLOCK or rule.inner_size % grain:
+            return f"a rank's experts are not whole blocks of {FP8_BLOCK}, as DeepGEMM's are"
+    if largest.dtype != torch.bfloat16:
+        return "DeepGEMM computes in bfloat16 only"
+    if torch.cuda.get_device_capability(largest.device)[0] != 9:
+        return "aserve uses DeepGEMM on Hopper GPUs only"
+    return None
+
+
+def _mega_obstacle(load: Load, library: Any) -> str | None:
+    rule, options = load.config.experts, load.options
+    if rule is None:
+        return "the model has no experts"
+    if not hasattr(library, "fp8_mega_moe"):
+        return "this build of DeepGEMM has no Mega MoE for Hopper, which sgl-deep-gemm has"
+    if options.ep != options.tp or rule.count % options.ep:
+        return f"ep must equal tp and divide the {rule.count} experts"
+    inner = rule.inner_size
+    if load.config.hidden_size % _MEGA_HIDDEN or inner % _MEGA_INNER or inner > _MEGA_MOST_INNER:
+        return (
+            f"the hidden size must be a multiple of {_MEGA_HIDDEN}, and an expert's a multiple of "
+            f"{_MEGA_INNER} up to {_MEGA_MOST_INNER}"
+        )
+    return None
+
+
+def _refuse(asked: str, obstacle: str, affected: tuple[str, ...]) -> None:
+    if asked in affected:
+        raise StartupError(f"moe_backend={asked} cannot run: {obstacle}. Use auto.")

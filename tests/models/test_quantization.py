@@ -1,0 +1,100 @@
+import json
+import shutil
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+from tokenizers import Tokenizer
+
+from aserve import StartupError
+from aserve.core.model_config import read_model_config
+from tests.engine import Engine, Oracle
+from tests.models.quantized import EXPERTS, SCHEMES, SIZES, compressed_tensors, write_quantized
+from tests.models.test_transformers import DEVICES, random_prompts
+
+WITH_ACTIVATIONS = ["deepseek", "modelopt fp8", "compressed fp8"]
+SMALL = dict(kv_cache_tokens=512, max_num_seqs=2, max_num_batched_tokens=256)
+
+
+def scores(folder, prompt, **options):
+    with Engine(folder, **SMALL | options) as engine:
+        (reply,) = engine.generate([prompt], max_tokens=1, prompt_logprobs=0)
+        return torch.tensor(reply.prompt_logprobs), engine.runner.path
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_checkpoint_matches_its_dequantized_twin(checkpoint, tmp_path, scheme, device):
+    narrow, wide = write_quantized(checkpoint("deepseek_v3", **EXPERTS), tmp_path, scheme)
+    (prompt,) = random_prompts(140)
+    got, path = scores(narrow, prompt, device=device)
+    assert path["weights"] == SCHEMES[scheme][2]
+    error = (got - Oracle(wide).scores(prompt)).abs()
+    if scheme in WITH_ACTIVATIONS:  # of which the twin knows nothing
+        assert 1e-3 < error.median() < 0.08
+    else:
+        assert error.max() < 1e-3
+
+
+def test_a_linear_left_out_widens_those_fused_with_it(checkpoint, tmp_path):
+    folders = write_quantized(checkpoint("qwen2", **SIZES), tmp_path, "modelopt nvfp4", "k_proj")
+    (prompt,) = random_prompts(30)
+    got, path = scores(folders[0], prompt)
+    assert path["weights"] == "nvfp4, plain"
+    assert (got - Oracle(folders[1]).scores(prompt)).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", ["qwen2", "granitemoe", "deepseek_v2"])
+def test_fp8_at_load_and_in_the_cache(checkpoint, family, device):
+    folder, (prompt,) = checkpoint(family, initializer_range=0.08), random_prompts(140)
+    exact = Oracle(folder).scores(prompt)
+    options = dict(device=device, dtype="bfloat16" if device == "cuda" else "float32")
+    got, path = scores(folder, prompt, quantization="fp8", kv_cache_dtype="fp8", **options)
+    assert (path["weights"], path["cache"]) == ("fp8", "float8_e4m3fn")
+    assert 1e-3 < (got - exact).abs().mean() < 0.15 * exact.std()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_perplexity_rises_under_three_percent(smollm, device):
+    text = " ".join(topics["execmodel"].split())
+    prompt = Tokenizer.from_file(str(smollm / "tokenizer.json")).encode(text).ids[:1500]
+    options = dict(device=device, kv_cache_tokens=2048, max_num_batched_tokens=2048)
+    options["dtype"] = "bfloat16" if device == "cuda" else "float32"
+    plain, _ = scores(smollm, prompt, **options)
+    narrow, _ = scores(smollm, prompt, quantization="fp8", kv_cache_dtype="fp8", **options)
+    rise = (plain.mean() - narrow.mean()).exp() - 1
+    print(f"perplexity {(-plain.mean()).exp():.3f}, and {rise:.2%} more")
+    assert rise != 0 and rise < 0.03
+
+
+@pytest.mark.parametrize(("scheme", "share"), [("deepseek", 0.525), ("modelopt nvfp4", 0.3)])
+def test_weights_stay_narrow(checkpoint, tmp_path, scheme, share):
+    sizes = []
+    for folder in write_quantized(checkpoint("llama", head_dim=64, **SIZES), tmp_path, scheme):
+        with Engine(folder, dtype="bfloat16", **SMALL) as engine:
+            sizes.append(engine.runner._parts.matrices.forms.total())
+    assert sizes[0] <= share * sizes[1]
+
+
+@pytest.mark.parametrize(
+    ("config", "named"),
+    [
+        (dict(quant_method="gptq", bits=4), "gptq"),
+        (dict(quant_method="modelopt", quant_algo="MXFP8"), "ModelOpt's MXFP8"),
+        (dict(quant_method="fp8", weight_block_size=[1, 32]), r"blocks of \[1, 32\]"),
+        (compressed_tensors(4, "group", False, group_size=32), "float4 by group of 32"),
+    ],
+)
+def test_an_unknown_scheme_is_refused_by_name(checkpoint, tmp_path, config, named):
+    written = json.loads((checkpoint() / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(written | {"quantization_config": config}))
+    with pytest.raises(StartupError, match=named):
+        read_model_config(tmp_path)
+
+
+def test_narrow_weights_that_the_config_does_not_declare_are_refused(checkpoint, tmp_path):
+    narrow, wide = write_quantized(checkpoint("llama", **SIZES), tmp_path, "modelopt fp8")
+    shutil.copy(wide / "config.json", narrow)
+    with pytest.raises(StartupError, match="float8_e4m3fn"):
+        Engine(narrow)
