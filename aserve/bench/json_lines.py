@@ -11,6 +11,7 @@ import msgspec
 from aserve.core.errors import StartupError
 
 S = TypeVar("S", bound=msgspec.Struct)
+_ADVICE = "Write one JSON object on each line, and nothing else."
 _LINE_END = re.compile(r"\r*\n|\r")  # `splitlines` also cuts at characters that JSON strings hold
 
 
@@ -23,15 +24,15 @@ def read_json_lines(path: Path, kind: type[S]) -> Iterator[tuple[str, S]]:
         if not line.strip():
             continue
         origin = f"{path}, line {number}"
+        if (first := line.lstrip()[0]) != "{":
+            raise StartupError(f"{origin} begins with {first!r}. {_ADVICE}")
         try:
             record = json.loads(line)
             msgspec.json.encode(record)  # refuses half a surrogate pair, which no request can hold
             yield origin, msgspec.convert(record, kind, strict=False)
         except json.JSONDecodeError as error:
-            raise StartupError(
-                f"{origin}, column {error.colno}: {error.msg.removesuffix(' at')}. "
-                "Write one JSON object on each line."
-            ) from None
+            fault = error.msg.removesuffix(" at")
+            raise StartupError(f"{origin}, column {error.colno}: {fault}. {_ADVICE}") from None
         except (ValueError, RecursionError) as error:
             raise StartupError(f"{origin}: {str(error).replace('`$.', '`')[:300]}.") from None
 

@@ -33,6 +33,7 @@ def draw(points: Sequence[Point], model: str) -> Figure:
         for number, workload in enumerate(workloads):
             own = [each for each in ordered if each.workload == workload and getattr(each, field)]
             _draw_curve(axes, own, field, scale, f"C{number}")
+        axes.update_datalim([(0, 0)])  # or the margin could be too thin for a label
         axes.margins(0.1)
         axes.set(xlabel="Output tokens/s", ylabel=title, xlim=(0, None), ylim=(0, None))
         for axis in (axes.xaxis, axes.yaxis):

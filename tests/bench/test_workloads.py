@@ -41,7 +41,7 @@ def test_a_data_set_as_users_save_it(tmp_path, data):
     ("line", "complaint"),
     [
         (b'{"prompt": "a", "output_tokens": 1', "column 35"),
-        (b"[1, 2]", "Expected `object`"),
+        (b"[1, 2]", "begins with '['"),
         (b'{"prompt": "a", "output_len": 1}', "`output_tokens` is missing"),
         (b'{"prompt": "", "output_tokens": 1}', "`prompt`, `input_ids` or `messages`"),
         (b'{"prompt": "a", "output_tokens": 0}', ">= 1 - at `output_tokens`"),
@@ -49,7 +49,7 @@ def test_a_data_set_as_users_save_it(tmp_path, data):
         (b'{"input_ids": [1, -2], "output_tokens": 1}', "`input_ids[1]`"),
         (b'{"prompt": "caf\xe9", "output_tokens": 1}', "not UTF-8"),
         (b'{"prompt": "\\ud83d", "output_tokens": 1}', "surrogate"),
-        pytest.param(b"[" * 100_000, "recursion", id="deep"),
+        pytest.param(b'{"a":' + b"[" * 100_000, "recursion", id="deep"),
     ],
 )
 def test_a_bad_line_is_named_by_its_number(tmp_path, line, complaint):
