@@ -12,8 +12,8 @@ _DESCRIPTIONS = ["*.json", "*.jinja"]
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
-def fetch_checkpoint(model: str) -> Path:
-    """The model's folder. One that is whole in the hub's cache is used without the network."""
+def fetch_checkpoint(model: str, *, weights: bool = True) -> Path:
+    """The model's folder. If the hub's cache has all that is asked for, no network is used."""
     path = Path(model).expanduser()
     if model and path.is_dir():
         return path.resolve()
@@ -21,7 +21,7 @@ def fetch_checkpoint(model: str) -> Path:
         raise StartupError(f"{model} is a file. Name the folder that holds config.json.")
     if not _HUB_NAME.fullmatch(model):
         raise StartupError(f"There is no folder {model!r}. Name a folder or a model on the hub.")
-    return _cached(model) or _download(model)
+    return _cached(model, weights) or _download(model, weights)
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -42,24 +42,25 @@ def _weight_files(folder: Path) -> list[str]:
     return sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]
 
 
-def _cached(model: str) -> Path | None:
+def _cached(model: str, weights: bool) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     config = try_to_load_from_cache(model, "config.json")
     if not isinstance(config, str):
         return None
     folder = Path(config).parent
-    needed = ["tokenizer.json", *_weight_files(folder)]
+    needed = ["tokenizer.json", *_weight_files(folder)] if weights else []
     return folder if all((folder / name).exists() for name in needed) else None
 
 
-def _download(model: str) -> Path:
+def _download(model: str, weights: bool) -> Path:
     from huggingface_hub import errors, snapshot_download
 
     try:
         folder = Path(snapshot_download(model, allow_patterns=_DESCRIPTIONS, ignore_patterns="*/*"))
         read_model_config(folder)  # refuse an unsupported model before fetching gigabytes of it
-        snapshot_download(model, allow_patterns=_weight_files(folder))
+        if weights:
+            snapshot_download(model, allow_patterns=_weight_files(folder))
     except StartupError:
         raise
     except errors.GatedRepoError:

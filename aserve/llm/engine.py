@@ -94,6 +94,13 @@ class Engine:
                 config.context_length,
                 window,
             )
+        replicated = {rank.path.get("replicated", "none") for rank in ready.ranks} - {"none"}
+        if replicated:
+            logger.warning(
+                "These linears are in no column and row pair and stay replicated: %s. "
+                "shard_all_unprocessed shards them.",
+                "; ".join(sorted(replicated)),
+            )
         # Open requests were fitted to this window, so later ranks have to offer it too.
         self._load.options = msgspec.structs.replace(self._options, max_model_len=window)
         self.state = "ready"

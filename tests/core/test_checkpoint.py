@@ -9,9 +9,10 @@ from aserve.core.checkpoint import fetch_checkpoint, read_settings
 from aserve.core.errors import StartupError
 
 
-def fetch_offline(model, cache):
+def fetch_offline(model, cache, weights=True):
     """In a process of its own, since the hub's client reads its settings on import."""
-    code = f"from aserve.core.checkpoint import *; print(fetch_checkpoint({model!r}))"
+    call = f"fetch_checkpoint({model!r}, weights={weights})"
+    code = f"from aserve.core.checkpoint import *; print({call})"
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(cache)}
     return subprocess.run(
         [sys.executable, "-c", code], env=environment, capture_output=True, text=True, timeout=60
@@ -27,6 +28,8 @@ def test_a_cached_model_needs_no_network_and_another_says_what_to_check(tmp_path
     for name in ("config.json", "tokenizer.json", "model.safetensors"):
         (folder / name).write_text("{}")
     assert fetch_offline("owner/name", tmp_path).stdout.strip() == str(folder)
+    (folder / "model.safetensors").unlink()
+    assert fetch_offline("owner/name", tmp_path, weights=False).stdout.strip() == str(folder)
     assert "Check the name and the network" in fetch_offline("owner/other", tmp_path).stderr
 
 

@@ -29,6 +29,7 @@ class ScriptedRanks:
         self.poison = lambda submit: False  # true of a request that makes a step fail
         self.failing_starts = 0
         self.restartable = True
+        self.path = {"device": "none"}
         self.paused = False
         self.may_start = asyncio.Event()
         self.may_start.set()
@@ -68,9 +69,7 @@ class _Deployment:
             pages=4096,
             page_size=16,
         )
-        rank = RankInfo(
-            rank=0, pid=os.getpid(), host="here", layers=(0, 4), path={"device": "none"}
-        )
+        rank = RankInfo(rank=0, pid=os.getpid(), host="here", layers=(0, 4), path=ranks.path)
         self.ready = Ready(capacity=capacity, ranks=[rank], phase_seconds={})
         self.restartable = ranks.restartable
         self.requests = {}

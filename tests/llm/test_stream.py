@@ -141,3 +141,11 @@ def test_a_dropped_llm_closes_once_its_streams_are_dropped(ranks, folder):
     assert len(stream.result().token_ids) == 20
     del stream
     assert ranks.current.closed
+
+
+def test_replicated_linears_are_named_once(ranks, folder, caplog):
+    for replicated in ("none", "q_a_proj"):
+        ranks.path["replicated"] = replicated
+        with LLM(folder):
+            pass
+    assert ["replicated: q_a_proj." in message for message in caplog.messages] == [True]
