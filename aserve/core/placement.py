@@ -54,7 +54,7 @@ def layers_per_stage(config: ModelConfig, stages: int) -> list[int]:
     layer_rows = 2 * heads * config.head_dim + 3 * inner
     extra = [0.0] * stages
     extra[0] += 0.01  # the embedding takes memory, so the first stage loses a tie
-    extra[-1] += config.vocab_size / layer_rows
+    extra[-1] += config.vocab_size / layer_rows / 2  # prompts skip it, and layers also attend
     counts = [1] * stages
     for _ in range(config.num_hidden_layers - stages):
         counts[min(range(stages), key=lambda stage: counts[stage] + extra[stage])] += 1

@@ -50,49 +50,52 @@ def _block(width: int) -> int:
 
 
 @triton.jit
-def _is_empty(value):
-    if value.dtype == tl.float32:
-        return value.to(tl.int32, bitcast=True) == -(2**31)
-    else:
-        return value.to(tl.int16, bitcast=True) == -(2**15)
+def _bits(value):
+    return value.to(tl.int32 if value.dtype == tl.float32 else tl.int16, bitcast=True)
 
 
 @triton.jit
 def _negative_zeros(like):
-    if like.dtype == tl.float32:
-        return tl.full(like.shape, -(2**31), tl.int32).to(like.dtype, bitcast=True)
-    else:
-        return tl.full(like.shape, -(2**15), tl.int16).to(like.dtype, bitcast=True)
+    sign: tl.constexpr = -(2 ** (like.dtype.primitive_bitwidth - 1))
+    return tl.full(like.shape, sign, _bits(like).dtype).to(like.dtype, bitcast=True)
 
 
 @triton.jit
-def _send(inboxes, at, value, only):
-    """To the rank `only`, or to all if that is None."""
-    value = tl.where(_is_empty(value), tl.zeros_like(value), value)
+def _sendable(value):
+    return tl.where(_bits(value) == _bits(_negative_zeros(value)), tl.zeros_like(value), value)
+
+
+@triton.jit
+def _send(inboxes, at, value, receivers):
+    """To each rank whose bit is set in `receivers`."""
     for peer in tl.static_range(len(inboxes)):
-        if only is None or only == peer:
-            tl.store(inboxes[peer] + at, value)
+        tl.store(inboxes[peer] + at, value, (receivers >> peer) & 1 != 0)
 
 
 @triton.jit
-def _collect(rows, polls, ROWS: tl.constexpr):
-    """The sum of consecutive rows, and 1 + the index of one that never came, or 0."""
+def _collect(rows, own, rank, polls, ROWS: tl.constexpr):
+    """The sum of consecutive rows, and 1 + the index of one that never came, or 0.
+
+    `own` stands in for the row `rank`, if there is one.
+    """
     block: tl.constexpr = rows.shape[0]
+    empty: tl.constexpr = -(2 ** (own.dtype.primitive_bitwidth - 1))
     total = tl.zeros((block,), tl.float32)
     absent = 1
     while (absent > 0) & (polls > 0):
         total = tl.zeros((block,), tl.float32)
-        missing = tl.zeros((block,), tl.int32)
+        missing = tl.zeros((block // 8,), tl.int32)
         for row in tl.static_range(ROWS):
-            value = tl.load(rows + row * block, volatile=True)
-            missing = tl.where(_is_empty(value), row + 1, missing)
+            value = tl.load(rows + row * block, row != rank, own, volatile=True)
+            # -0.0 is the lowest integer, so one comparison serves all of a thread's numbers.
+            lowest = tl.min(_bits(value).reshape(block // 8, 8), 1)
+            missing = tl.where(lowest == empty, row + 1, missing)
             total += value.to(tl.float32)
         absent = tl.max(missing)
         polls -= 1
-    rounded = total.to(rows.dtype.element_ty)
     for row in tl.static_range(ROWS):
-        tl.store(rows + row * block, _negative_zeros(rounded))
-    return rounded, absent
+        tl.store(rows + row * block, _negative_zeros(own), row != rank)
+    return total.to(own.dtype), absent
 
 
 @triton.jit(do_not_specialize=["rank", "tokens", "polls"])
@@ -107,7 +110,7 @@ def _all_reduce(
     turn, fault = tl.load(lanes + 2 * lane), tl.load(lanes + 2 * lane + 1)
     for token in tl.range(lane, tokens, tl.num_programs(0), num_stages=1):
         at = token.to(tl.int64) * WIDTH + columns
-        value = tl.load(x + at, inside, 0.0)
+        value = _sendable(tl.load(x + at, inside, 0.0))
         if weight is not None:
             gain = tl.load(weight + columns, inside, 0.0)
             earlier = tl.load(residual + at, inside, 0.0)
@@ -116,19 +119,18 @@ def _all_reduce(
             tl.debug_barrier()
         rows = (2 * lane + turn) * (ranks + 1) * BLOCK + columns
         patience = tl.where(fault == 0, polls, 1)  # a lane that has given up never waits again
-        if TWO_SHOT:
-            owner = token % ranks
-            _send(inboxes, rows + rank * BLOCK, value, owner)
-            if owner == rank:
-                summed, absent = _collect(inbox + rows, patience, ranks)
-                fault = tl.where(fault == 0, absent, fault)
-                _send(inboxes, rows + ranks * BLOCK, summed, None)
-            value, late = _collect(inbox + rows + ranks * BLOCK, patience, 1)
-            fault = tl.where(fault == 0, late * (owner + 1), fault)
+        owner = token % ranks if TWO_SHOT else rank  # who adds this token up
+        others = ~(1 << rank)
+        _send(inboxes, rows + rank * BLOCK, value, (1 << owner) & others if TWO_SHOT else others)
+        if owner == rank:
+            value, absent = _collect(inbox + rows, value, rank, patience, ranks)
+            if TWO_SHOT:
+                value = _sendable(value)
+                _send(inboxes, rows + ranks * BLOCK, value, others)
         else:
-            _send(inboxes, rows + rank * BLOCK, value, None)
-            value, late = _collect(inbox + rows, patience, ranks)
-            fault = tl.where(fault == 0, late, fault)
+            value, absent = _collect(inbox + rows + ranks * BLOCK, value, -1, patience, 1)
+            absent *= owner + 1
+        fault = tl.where(fault == 0, absent, fault)
         turn ^= 1
         if weight is not None:
             value = (value.to(tl.float32) + earlier.to(tl.float32)).to(value.dtype)
