@@ -20,6 +20,7 @@ DIGESTS = {
     "test.jsonl": "3730d312f6e3440559ace48831e51066acaca737f6eabec99bccb9e4b3c39d14",
     "train.jsonl": "17f347dc51477c50d4efb83959dbb7c56297aba886e5544ee2aaed3024813465",
 }
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "aserve/gsm8k")
 _MAX_BYTES = 1 << 24
 
 
@@ -40,8 +41,7 @@ def read_task(
 
 
 def _fetch(name: str) -> Path:
-    path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "aserve/gsm8k", name)
-    url = f"{SOURCE}/{name}"
+    path, url = CACHE / name, f"{SOURCE}/{name}"
     try:
         if path.exists() and _is_genuine(name, path.read_bytes()):
             return path

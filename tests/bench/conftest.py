@@ -13,5 +13,5 @@ async def mock():
 @pytest.fixture(autouse=True)
 def no_downloads(monkeypatch, tmp_path):
     monkeypatch.setattr(gsm8k_files, "SOURCE", (tmp_path / "source").as_uri())
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(gsm8k_files, "CACHE", tmp_path / "cache")
     monkeypatch.delenv("ASERVE_API_KEY", raising=False)

@@ -91,7 +91,7 @@ def test_a_download_is_checked_and_kept(data, tmp_path, monkeypatch):
     assert (len(shots), len(problems)) == (5, 100)
     data.rename(tmp_path / "gone")
     assert gsm8k_files.read_task(None, None, None) == (shots, problems)
-    (tmp_path / "cache/aserve/gsm8k/train.jsonl").write_text("cut sh")
+    (tmp_path / "cache/train.jsonl").write_text("cut sh")
     with pytest.raises(StartupError, match=r"train.jsonl could not be fetched.*--shots"):
         gsm8k_files.read_task(None, None, None)
 
