@@ -1,6 +1,7 @@
 """Show what each rank would hold and say, without loading any weights."""
 
 import argparse
+import math
 import re
 from collections.abc import Iterable, Iterator
 from itertools import groupby
@@ -14,12 +15,14 @@ from aserve.core.checkpoint import fetch_checkpoint
 from aserve.core.model_config import ModelConfig, read_model_config
 from aserve.core.options import Options
 from aserve.core.placement import place
+from aserve.core.quantization import FP4_BLOCK, FP8_BLOCK
 from aserve.core.rank_plan import RankPlan, plan_rank
 from aserve.core.sharding import Cut
 
 GIB = 1 << 30
 _LAYER = re.compile(r"(?<=layers\.)\d+")
 _EXPERT = re.compile(r"(?<=experts\.)\d+")
+_NARROW = re.compile(r"((?<!kv_b)_proj|_with_mqa|_linear|\.w[123])\.weight$")
 
 
 class Device(Struct, kw_only=True):
@@ -47,7 +50,8 @@ def describe(config: ModelConfig, options: Options, memory: float) -> Iterator[s
     number = 4 if wide else 2
     rooms = []
     for placement, plan in plans:
-        weights, token = plan.parameters * number, plan.cached_per_token * number
+        weights = _weight_bytes(plan, config, options, number)
+        token = plan.cached_per_token * (1 if options.kv_cache_dtype == "fp8" else number)
         left = max(memory * GIB * options.gpu_memory_utilization - weights, 0)
         rooms.append(int(left // token))
         layers = placement.layers
@@ -55,6 +59,8 @@ def describe(config: ModelConfig, options: Options, memory: float) -> Iterator[s
         yield f"  Weights: {weights:,} bytes ({weights / GIB:.2f} GiB)"
         yield from _slices(plan)
         yield f"  Cache: {token:,} bytes a token, and {left / GIB:.2f} GiB left for it"
+        if plan.experts is not None and options.ep > 1:
+            yield f"  Experts: {plan.experts.own[0]} to {plan.experts.own[-1]}"
         if plan.replicated and placement.width > 1:
             yield f"  In no pair, so replicated: {', '.join(plan.replicated)}"
         yield "  Collectives of a step, in order:" + ("" if plan.collectives else " none")
@@ -65,6 +71,16 @@ def describe(config: ModelConfig, options: Options, memory: float) -> Iterator[s
     )
 
 
+def _weight_bytes(plan: RankPlan, config: ModelConfig, options: Options, number: int) -> int:
+    """A checkpoint is taken to quantize every linear that can be held narrow."""
+    if config.quantization is None and options.quantization is None:
+        return plan.parameters * number
+    grain = config.quantization.grain if config.quantization else 1
+    narrow = {FP4_BLOCK: 1 / 2 + 1 / FP4_BLOCK, FP8_BLOCK: 1 + 4 / FP8_BLOCK}.get(grain, 1)
+    sizes = {name: math.prod(cut.held) for name, cut in plan.cuts.items()}
+    return int(sum(n * (narrow if _NARROW.search(name) else number) for name, n in sizes.items()))
+
+
 def _slices(plan: RankPlan) -> Iterator[str]:
     kinds = {(_EXPERT.sub("*", _LAYER.sub("*", name)), cut): 0 for name, cut in plan.cuts.items()}
     for name, cut in kinds:
@@ -73,7 +89,10 @@ def _slices(plan: RankPlan) -> Iterator[str]:
 
 def _index(cut: Cut) -> str:
     spans = " + ".join(f"{span.start}:{span.stop}" for span in cut.spans) or ":"
-    return ", ".join(spans if axis == cut.axis else ":" for axis in range(len(cut.shape)))
+    axes = [spans if axis == cut.axis else ":" for axis in range(len(cut.shape))]
+    if cut.stack is not None and len(cut.stack) < cut.shape[0]:
+        axes[0] = f"{cut.stack.start}:{cut.stack.stop}"
+    return ", ".join(axes)
 
 
 def _collectives(lines: Iterable[str]) -> Iterator[str]:

@@ -74,7 +74,7 @@ def _deepseek(config: dict[str, Any], layers: range) -> dict[str, Any]:
     return {
         "count": config["n_routed_experts"],
         "inner_size": config["moe_intermediate_size"],
-        "layers": [*layers[config["first_k_dense_replace"] :]],
+        "layers": [n for n in layers if n >= config["first_k_dense_replace"]],
         "shared": config["n_shared_experts"] or 0,
         "sigmoid": third,
         "normalize": third and bool(config["norm_topk_prob"]),

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from aserve.core.quantization import FP8_BLOCK
 from aserve.kernels import experts_triton, matrix_triton
@@ -88,7 +89,7 @@ class Mega:
         )
         parts = allocate(int(size))
         own = parts[rank]
-        offsets = [torch.from_dlpack(v).data_ptr() - own.data_ptr() for v in divide(own)[:4]]
+        offsets = [from_dlpack(v).data_ptr() - own.data_ptr() for v in divide(own)[:4]]
         forms = (FP8, hidden), (torch.float32, hidden // FP8_BLOCK)
         self._inputs = [
             (offset, dtype, width)

@@ -11,6 +11,7 @@ from aserve.core.quantization import FP4_BLOCK, FP8_BLOCK
 from aserve.kernels.norm import FP8_MAX, SMALLEST_PEAK, quantize_rows
 
 FP8 = torch.float8_e4m3fn
+_SCALES_TRIED = 8
 _FP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
@@ -58,12 +59,23 @@ def to_fp8(x: Tensor) -> Tensor:
 
 def quantize(weight: Tensor, *, blockwise: bool) -> Matrix:
     if not blockwise:
-        values, scales = quantize_rows(weight)
-        return Matrix(values, scales[..., 0], None, weight.dtype, True)
+        scales = _best_scales(weight)
+        return Matrix(to_fp8(weight / scales), scales[..., 0], None, weight.dtype, True)
     tiles = weight.float().unflatten(-1, (-1, FP8_BLOCK)).unflatten(-3, (-1, FP8_BLOCK))
     scales = tiles.abs().amax((-3, -1), keepdim=True).clamp(min=SMALLEST_PEAK) / FP8_MAX
     blocks = scales.expand(*tiles.shape[:-1], 1).reshape(*weight.shape[:-1], -1).contiguous()
     return Matrix(to_fp8(tiles / scales).view(weight.shape), None, blocks, weight.dtype, True)
+
+
+def _best_scales(weight: Tensor) -> Tensor:
+    """FP8 has range to spare, so each output takes the scale at which its weights round best."""
+    wide = weight.float()
+    least = wide.abs().amax(-1, keepdim=True).clamp(min=SMALLEST_PEAK) / FP8_MAX
+    tried = [least * 2 ** (n / _SCALES_TRIED) for n in range(_SCALES_TRIED)]
+    errors = [
+        wide.addcmul((wide / s).to(FP8).float(), -s).norm(dim=-1, keepdim=True) for s in tried
+    ]
+    return torch.cat(tried, -1).gather(-1, torch.cat(errors, -1).argmin(-1, keepdim=True))
 
 
 def widen(matrix: Matrix) -> Tensor:

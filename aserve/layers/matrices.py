@@ -102,9 +102,10 @@ def join(matrices: Sequence[Matrix], how: Callable[[list[Tensor]], Tensor]) -> M
     first = matrices[0]
     if any(matrix.form != first.form for matrix in matrices):
         return Matrix(how([widen(m).to(m.dtype) for m in matrices]), None, None, first.dtype)
-    values, scales, blocks = ([m[n] for m in matrices if m[n] is not None] for n in range(3))
+    scales = [m.scales for m in matrices if m.scales is not None]
+    blocks = [m.blocks for m in matrices if m.blocks is not None]
     return first._replace(
-        values=how(values),
+        values=how([m.values for m in matrices]),
         scales=how(scales) if scales else None,
         blocks=how(blocks) if blocks else None,
     )

@@ -35,7 +35,8 @@ class ModelStage:
         """A layer at a time, so that one compilation serves them all."""
         for block in *self._attentions, *self._experts:
             block.mix = torch.compiler.disable(block.mix)  # type: ignore[method-assign]
-        self._layers = [torch.compile(layer.__call__, dynamic=True) for layer in self._layers]
+        calls = [layer.__call__ for layer in self._layers]  # type: ignore[operator]
+        self._layers = [torch.compile(call, dynamic=True) for call in calls]
 
     def attach(self, caches: list[Tensor], positions: int) -> None:
         """Take a cache for each of `cache_specs`, in place of any before."""
