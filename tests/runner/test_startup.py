@@ -1,0 +1,124 @@
+"""Checkpoints as they are really found, and limits that do not fit."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from aserve.core.errors import StartupError
+from aserve.layers import weights
+from aserve.runner import runner
+from tests.engine import Engine
+
+PROMPT = list(range(10, 90))
+TOKEN_BYTES = 4 * 2 * 2 * 16 * 4  # layers, keys and values, KV heads, head size, float32
+
+
+def logprobs(folder, **options):
+    with Engine(folder, **options) as engine:
+        return engine.generate([PROMPT], max_tokens=3)[0].logprobs
+
+
+@pytest.fixture
+def folder(checkpoint, tmp_path):
+    return shutil.copytree(checkpoint(), tmp_path / "a model")
+
+
+def rewrite_config(folder, *dropped, **changed):
+    config = json.loads((folder / "config.json").read_text())
+    kept = {key: value for key, value in config.items() if key not in dropped}
+    (folder / "config.json").write_text(json.dumps(kept | changed))
+
+
+def split_in_three(folder):
+    tensors = load_file(folder / "model.safetensors")
+    files = {name: f"part-{index % 3}.safetensors" for index, name in enumerate(tensors)}
+    for file in set(files.values()):
+        save_file({name: tensors[name] for name in tensors if files[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    (folder / "model.safetensors").unlink()
+    return tensors
+
+
+def test_shards_load_and_a_stray_file_is_ignored(checkpoint, folder):
+    tensors = split_in_three(folder)
+    save_file({name: torch.zeros_like(t) for name, t in tensors.items()}, folder / "z.safetensors")
+    assert logprobs(folder) == logprobs(checkpoint())
+
+
+def test_a_missing_shard_is_named(folder):
+    split_in_three(folder)
+    (folder / "part-1.safetensors").unlink()
+    with pytest.raises(StartupError, match=r"lacks part-1\.safetensors"):
+        Engine(folder)
+
+
+def test_a_missing_tensor_is_named(folder):
+    tensors = load_file(folder / "model.safetensors")
+    del tensors["model.layers.2.mlp.up_proj.weight"]
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(StartupError, match=r"lacks the tensor model\.layers\.2\.mlp\.up_proj"):
+        Engine(folder)
+
+
+@pytest.mark.parametrize("kept", [0, 100, -100])
+def test_a_download_that_broke_off_is_named(folder, kept):
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(StartupError, match=r"model\.safetensors cannot be read"):
+        Engine(folder)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (dict(intermediate_size=96), "config.json calls for"),
+        (dict(model_type="gpt2", architectures=["GPT2LMHeadModel"]), "GPT2LMHeadModel is not"),
+        (dict(rope_scaling={"type": "longrope"}), "longrope is not supported"),
+        (dict(num_hidden_layers=0), "num_hidden_layers"),
+    ],
+)
+def test_a_config_that_cannot_be_served_says_why(folder, change, message):
+    rewrite_config(folder, **change)
+    with pytest.raises(StartupError, match=message):
+        Engine(folder)
+
+
+def test_old_and_new_ways_to_write_rope_agree(folder):
+    plain = logprobs(folder)
+    rewrite_config(folder, rope_parameters=dict(rope_type="linear", factor=2, rope_theta=300))
+    new = logprobs(folder)
+    scaling = dict(type="linear", factor=2)
+    rewrite_config(folder, "rope_parameters", rope_theta=300, rope_scaling=scaling)
+    assert logprobs(folder) == new != plain
+
+
+def test_ids_beyond_the_tokenizer_are_never_sampled(checkpoint):
+    with Engine(checkpoint(), tokenizer_size=40) as engine:
+        (reply,) = engine.generate([[5]], max_tokens=100, temperature=5.0, top_logprobs=5)
+    assert max(reply.tokens + [id for line in reply.alternatives for id, _ in line]) < 40
+
+
+def test_the_context_is_cut_to_what_memory_holds(checkpoint, monkeypatch):
+    monkeypatch.setattr(runner, "free_host_memory", lambda: 2 * 336 * TOKEN_BYTES)
+    with Engine(checkpoint()) as engine:
+        assert engine.capacity.max_model_len == 320
+    with pytest.raises(StartupError, match="max_model_len=512 does not fit: the cache holds 320"):
+        Engine(checkpoint(), max_model_len=512)
+    with pytest.raises(StartupError, match="room to cache 320 tokens, not kv_cache_tokens=999"):
+        Engine(checkpoint(), kv_cache_tokens=999)
+
+
+@pytest.mark.parametrize("module", [weights, runner])
+def test_too_little_memory_is_one_clear_error(checkpoint, monkeypatch, module):
+    monkeypatch.setattr(module, "free_host_memory", lambda: 1000)
+    with pytest.raises(StartupError, match="Too little memory on cpu"):
+        Engine(checkpoint())
+
+
+@pytest.mark.gpu
+def test_too_small_a_share_of_the_gpu_is_one_clear_error(checkpoint):
+    with pytest.raises(StartupError, match="Raise gpu_memory_utilization"):
+        Engine(checkpoint(), device="cuda", gpu_memory_utilization=0.001)
