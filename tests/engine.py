@@ -42,7 +42,7 @@ class Engine:
         except BaseException:
             self.runner.close()
             raise
-        self.scheduler = Scheduler(self.capacity)
+        self.scheduler = Scheduler(self.capacity, speculates=options.speculative is not None)
 
     def __enter__(self):
         return self

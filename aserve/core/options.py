@@ -55,6 +55,10 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = "auto"
     enforce_eager: Annotated[bool, Meta(description="Use no CUDA graphs.")] = False
     compile: Annotated[bool, Meta(description="Run the layers through torch.compile.")] = False
+    speculative: Annotated[
+        Literal["ngram"] | None,
+        Meta(description="Guess ahead from the request's own text. Replies do not change."),
+    ] = None
     share_gpu: Annotated[
         bool, Meta(description="Let several ranks share a GPU, for development.")
     ] = False

@@ -18,6 +18,7 @@ from aserve.loop.heartbeat import Heartbeat
 from aserve.loop.steps import Follower, Leader
 from aserve.pp.relay import Relay, Share
 from aserve.pp.timeline import Timeline
+from aserve.sched.scheduler import Scheduler
 
 if TYPE_CHECKING:
     from aserve.pp.stage import Stage
@@ -100,7 +101,9 @@ class Service:
         capacity = await self._phase("warm-up", stage.start, min(room))
         heap.settle()
         if relay.rank == 0:
-            self._steps = Leader(stage, self._device, relay, capacity, self._tell_front)
+            speculates = load.options.speculative is not None
+            scheduler = Scheduler(capacity, load.options.pp, speculates=speculates)
+            self._steps = Leader(stage, self._device, relay, scheduler, self._tell_front)
         else:
             self._steps = Follower(stage, self._device, relay)
         layers = stage.placement.layers

@@ -10,7 +10,7 @@ from msgspec import Struct
 from aserve.comm.pace import EAGER, RELAXED, backing_off
 from aserve.core.errors import RequestError
 from aserve.core.messages import Abort, Output, Submit
-from aserve.core.steps import Capacity, StepPlan, StepResult
+from aserve.core.steps import StepPlan, StepResult
 from aserve.loop.device import DeviceThread
 from aserve.pp.relay import Relay, Run, Sampled
 from aserve.sched.scheduler import Scheduler
@@ -75,11 +75,11 @@ class Leader(Follower):
         stage: "Stage",
         device: DeviceThread,
         relay: Relay,
-        capacity: Capacity,
+        scheduler: Scheduler,
         emit: Callable[[Output], None],
     ) -> None:
         super().__init__(stage, device, relay)
-        self._scheduler = Scheduler(capacity, stage.placement.stages)
+        self._scheduler = scheduler
         self._emit = emit
         self._news = asyncio.Event()
         self._refused: dict[int, str] = {}

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from aserve.core.messages import Submit
 from aserve.core.steps import PromptScores
+from aserve.sched.drafts import Drafter, can_draft
 from aserve.sched.pages import Lease
 
 
@@ -11,11 +12,11 @@ class Request:
     """Tokens known and tokens planned: every step narrows the gap, and every sample reopens it."""
 
     __slots__ = (
-        "ended", "id", "last_step", "lease", "limit", "planned", "prompt_length",
+        "drafter", "ended", "id", "last_step", "lease", "limit", "planned", "prompt_length",
         "row", "running", "sampling", "scored", "stops", "tokens",
     )  # fmt: skip
 
-    def __init__(self, submit: Submit, max_model_len: int) -> None:
+    def __init__(self, submit: Submit, max_model_len: int, speculates: bool) -> None:
         self.id = submit.id
         self.tokens = submit.tokens  # without those that steps in flight are sampling
         self.prompt_length = submit.prompt_length
@@ -24,6 +25,7 @@ class Request:
         self.limit = min(submit.prompt_length + submit.sampling.max_tokens, max_model_len)
         # The first prompt position whose logprob is still owed.
         self.scored = self.prompt_length if submit.sampling.prompt_logprobs is None else 1
+        self.drafter = Drafter() if speculates and can_draft(submit.sampling) else None
         self.running = False  # admitted, and neither preempted nor ended since
         self.ended = False
         # A request that stops running keeps its row and lease until `last_step` has retired.
@@ -48,6 +50,9 @@ class Step:
     decodes: int = 0
     prefill_tokens: int = 0
     sampled: list[Request] = field(default_factory=list)  # in the order of the result's tokens
+    # By index into `sampled`: the position and token of a guess that the sample depends on.
+    guesses: dict[int, tuple[int, int]] = field(default_factory=dict)
+    drafted: dict[Request, int] = field(default_factory=dict)  # to the first guess's position
     scored: list[Request] = field(default_factory=list)
     cached_tokens: dict[int, int] = field(default_factory=dict)
     leaving: list[Request] = field(default_factory=list)  # to release when this step retires

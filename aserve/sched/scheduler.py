@@ -10,12 +10,14 @@ from itertools import chain
 from aserve.core.errors import RequestError
 from aserve.core.messages import Counters, Output, Submit
 from aserve.core.steps import Admission, Capacity, StepPlan, StepResult
+from aserve.sched import drafts
 from aserve.sched.pages import PagePool
 from aserve.sched.request import Request, Step
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity, stages: int = 1) -> None:
+    def __init__(self, capacity: Capacity, stages: int = 1, *, speculates: bool = False) -> None:
+        self._speculates = speculates
         self._capacity = capacity
         self._stages = stages
         # A lone stage finds its own samples in its token table, so a request can be planned again
@@ -49,7 +51,7 @@ class Scheduler:
         )
 
     def submit(self, submit: Submit) -> None:
-        request = Request(submit, self._capacity.max_model_len)
+        request = Request(submit, self._capacity.max_model_len, self._speculates)
         if not 0 < len(request.tokens) < request.limit:  # it would block the queue for ever
             raise RequestError(
                 f"A request of {len(request.tokens)} tokens cannot be continued: "
@@ -68,12 +70,16 @@ class Scheduler:
         step = Step(self._retired + len(self._in_flight))
         plan = StepPlan(number=step.number)
         self._plan_decodes(step, plan)
-        self._plan_prefills(step, plan)
+        if self._prefilling or self._waiting:
+            self._plan_prefills(step, plan)
+        elif self._speculates:
+            self._plan_guesses(step, plan)
         if not plan.rows:
             return None
         self._in_flight.append(step)
         if self._looks_ahead:
-            self._decodable += [each for each in step.sampled if each.planned + 1 < each.limit]
+            sure = (each for each in step.sampled if each not in step.drafted)
+            self._decodable += [each for each in sure if each.planned + 1 < each.limit]
         return plan
 
     def retire(self, result: StepResult) -> Output:
@@ -84,13 +90,12 @@ class Scheduler:
         for request, scores in zip(step.scored, result.prompt_scores, strict=True):
             if not request.ended and (fresh := request.unreported(scores)):
                 output.prompt_scores[request.id] = fresh
-        for index, reason in result.failures.items():
-            if not (request := step.sampled[index]).ended:
-                output.failed[request.id] = reason
-                self._end(request)
         self._take_tokens(step, result, output)
-        if not self._looks_ahead:
-            self._decodable += [each for each in step.sampled if each.running]
+        for request, first in step.drafted.items():
+            assert request.drafter is not None
+            request.drafter.learn(request.planned - first)
+        waited = step.drafted if self._looks_ahead else dict.fromkeys(step.sampled)
+        self._decodable += [each for each in waited if each.running]
         self._in_flight.popleft()
         self._retired += 1
         for request in step.leaving:
@@ -101,6 +106,14 @@ class Scheduler:
     def _take_tokens(self, step: Step, result: StepResult, output: Output) -> None:
         for index, (request, token) in enumerate(zip(step.sampled, result.tokens, strict=True)):
             if request.ended:
+                continue
+            if index in step.guesses:
+                if step.guesses[index] != (len(request.tokens) - 1, request.tokens[-1]):
+                    continue
+                request.planned += 1
+            if index in result.failures:
+                output.failed[request.id] = result.failures[index]
+                self._end(request)
                 continue
             if index in result.alternatives:
                 output.alternatives[len(output.ids)] = result.alternatives[index]
@@ -131,6 +144,32 @@ class Scheduler:
         step.sampled = batch
         step.decodes = len(batch)
 
+    def _plan_guesses(self, step: Step, plan: StepPlan) -> None:
+        """Fill a small step with guesses. They count as planned only once they prove right."""
+        capacity, decodes = self._capacity, step.sampled.copy()
+        spare = min(drafts.MOST_TOKENS, capacity.rows, capacity.step_tokens) - len(decodes)
+        for request in decodes if spare >= len(decodes) else ():
+            if request.drafter is None:
+                continue
+            first, lease = request.planned, request.lease
+            most = min(spare // len(decodes), request.limit - 1 - first)
+            guesses = request.drafter.guess(request.tokens, first - len(request.tokens), most)
+            for position, token in enumerate(guesses, first):
+                if position == len(lease.pages) * capacity.page_size:
+                    if self._pool.free <= len(self._running):
+                        break
+                    plan.page_writes.append(
+                        (request.row, len(lease.pages), self._pool.extend(lease))
+                    )
+                step.drafted[request] = first
+                step.guesses[len(step.sampled)] = position, token
+                step.sampled.append(request)
+                plan.token_writes.append((request.row, position, token))
+                plan.sampled.append(len(plan.rows))
+                plan.rows.append(request.row)
+                plan.starts.append(position)
+                plan.counts.append(1)
+
     def _decode_share(self) -> int:
         """How many decodes this step takes, so that they form one even batch for each stage."""
         due = len(self._decodable)
@@ -157,8 +196,6 @@ class Scheduler:
         return [each for each in batch if each.running and each not in skipped]
 
     def _plan_prefills(self, step: Step, plan: StepPlan) -> None:
-        if not (self._prefilling or self._waiting):
-            return
         budget = min(self._prefill_share(), self._capacity.step_tokens - step.decodes)
         pieces: list[tuple[Request, int]] = []
         while budget and (len(pieces) < len(self._prefilling) or self._admit(step, plan)):

@@ -46,7 +46,8 @@ class Device:
 
     def run(self, plan):
         assert sum(plan.counts) <= self.capacity.step_tokens
-        assert len(set(plan.rows)) == len(plan.rows)
+        assert len(set(zip(plan.rows, plan.starts, strict=True))) == len(plan.rows)
+        assert len(plan.rows) <= self.capacity.rows
         assert plan.counts == sorted(plan.counts, key=lambda count: count > 1)
         for admission in plan.admissions:
             assert 0 <= admission.row < self.capacity.rows
@@ -56,7 +57,7 @@ class Device:
             self.pages[row][index] = page
         for row, position, token in plan.token_writes:
             self.rows[row][1][position] = token
-        result = StepResult(number=plan.number)
+        result, samples = StepResult(number=plan.number), []
         for piece, row in enumerate(plan.rows):
             admission, tokens = self.rows[row]
             start, end = plan.starts[piece], plan.starts[piece] + plan.counts[piece]
@@ -69,11 +70,13 @@ class Device:
                 result.tokens.append(next_token(history, admission.sampling.seed))
                 result.logprobs.append(0.0)
                 if self.stages == 1:
-                    tokens[end] = result.tokens[-1]
+                    samples.append((tokens, end, result.tokens[-1]))
             if piece in plan.scored:
                 scored = range(start + 1, min(end + 1, admission.prompt_length))
                 scores = [score(history[:position]) for position in scored]
                 result.prompt_scores.append(PromptScores(start + 1, scores, [[]] * len(scores)))
+        for tokens, position, token in samples:
+            tokens[position] = token
         return result
 
 
@@ -99,7 +102,7 @@ def random_submit(rng, number, window):
     return Submit(number, prompt[: rng.choice([3, window])], 0, sampling)
 
 
-def simulate(seed, stages):
+def simulate(seed, stages, speculates):
     rng = random.Random(seed)
     page_size, pages = rng.choice([1, 2, 4]), rng.randint(3, 16)
     capacity = Capacity(
@@ -109,7 +112,8 @@ def simulate(seed, stages):
         pages=pages,
         page_size=page_size,
     )
-    scheduler, device, results = Scheduler(capacity, stages), Device(capacity, stages), deque()
+    scheduler = Scheduler(capacity, stages, speculates=speculates)
+    device, results, right_guesses = Device(capacity, stages), deque(), 0
     wanted, replies, scores, reasons, aborted = {}, {}, {}, {}, set()
     open_ids, since_oldest_ended, hits = [], 0, 0
     while len(wanted) < 30 or not scheduler.idle:
@@ -139,6 +143,7 @@ def simulate(seed, stages):
                 assert part.start == len(scores[request]) + 1
                 scores[request] += part.logprobs
             reasons |= output.finished
+            right_guesses += len(output.ids) - len(set(output.ids))
             hits += len(output.cached_tokens)
             since_oldest_ended += 1
         while open_ids and (open_ids[0] in reasons or open_ids[0] in aborted):
@@ -155,13 +160,16 @@ def simulate(seed, stages):
         assert (replies[request], reasons[request]) == (reply, reason)
         if request in scores:
             assert scores[request] == [score(prompt[:end]) for end in range(1, len(prompt))]
-    return scheduler.counters().preemptions, hits
+    return scheduler.counters().preemptions, hits, right_guesses
 
 
+@pytest.mark.parametrize("speculates", [False, True])
 @pytest.mark.parametrize("stages", [1, 2, 3, 4])
-def test_every_reply_is_right_and_every_page_returns(stages):
-    preemptions, hits = zip(*(simulate(seed, stages) for seed in range(100)), strict=True)
-    assert sum(preemptions) > 100 and sum(hits) > 100
+def test_every_reply_is_right_and_every_page_returns(stages, speculates):
+    runs = [simulate(seed, stages, speculates) for seed in range(100)]
+    preemptions, hits, right_guesses = map(sum, zip(*runs, strict=True))
+    assert preemptions > 100 and hits > 100
+    assert right_guesses > 50 if speculates else right_guesses == 0
 
 
 ROOMY = Capacity(rows=64, step_tokens=512, max_model_len=4096, pages=4096, page_size=16)

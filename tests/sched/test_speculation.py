@@ -1,0 +1,43 @@
+"""Guessing changes how many steps a reply takes, and nothing else."""
+
+import pytest
+
+from aserve import LLM
+from tests.engine import Engine
+
+# A strong bias leaves few tokens, so that a random model repeats itself.
+FEW = {40: 14.0, 41: 12.0}
+SAMPLINGS = [
+    dict(temperature=0, logit_bias=FEW),
+    dict(temperature=0.7, seed=3, logit_bias=FEW, top_k=2),
+    dict(temperature=1.0, seed=4, logit_bias=FEW, frequency_penalty=0.05),
+]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_greedy_and_sampled_replies_are_unchanged(checkpoint, device):
+    runs, steps = [], []
+    for speculative in None, "ngram":
+        options = dict(device=device, speculative=speculative, kv_cache_tokens=1024)
+        with Engine(checkpoint(), max_num_seqs=32, **options) as engine:
+            requests = [
+                ([7, 8, 9], each | dict(max_tokens=150, top_logprobs=1)) for each in SAMPLINGS
+            ]
+            runs.append(engine.run(requests[:2]))
+            steps.append(engine.scheduler.counters().steps)
+            runs[-1] += engine.run(requests[1:])
+    assert steps[1] < 0.8 * steps[0]
+    for plain, guessed in zip(*runs, strict=True):
+        assert guessed.tokens == plain.tokens
+        assert guessed.logprobs == pytest.approx(plain.logprobs, abs=1e-3)
+        assert [a[0][0] for a in guessed.alternatives] == [a[0][0] for a in plain.alternatives]
+
+
+def test_with_pipeline_and_tensor_parallelism(checkpoint):
+    replies, steps = [], []
+    for layout in {}, dict(tp=2, pp=2, speculative="ngram"):
+        with LLM(checkpoint(), device="cpu", dtype="float32", **layout) as llm:
+            replies.append(llm.generate([7, 8, 9], max_tokens=80, **SAMPLINGS[0]).result())
+            steps.append(llm.status()["steps"])
+    assert replies[1].token_ids == replies[0].token_ids and replies[1].text == replies[0].text
+    assert steps[1] < 0.8 * steps[0]
