@@ -15,16 +15,17 @@ from aserve.kernels.matrix_triton import Groups, Tiling, choose_tiling, launch, 
 
 # Each after the most rows that an average expert has.
 GATE_UP = {
-    8: Tiling(16, 64, 256, 4, 4),
-    24: Tiling(32, 64, 256, 4, 3),
-    96: Tiling(64, 64, 128, 4, 4),
+    1: Tiling(16, 64, 128, 4, 4),
+    8: Tiling(16, 64, 256, 4, 3),
+    18: Tiling(32, 64, 128, 4, 4),
+    56: Tiling(64, 128, 128, 4, 3),
     1 << 31: Tiling(128, 128, 128, 8, 4),
 }
 DOWN = {
-    8: Tiling(16, 64, 256, 4, 4),
-    24: Tiling(32, 64, 256, 4, 3),
-    96: Tiling(64, 128, 128, 4, 4),
-    1 << 31: Tiling(128, 128, 128, 4, 3),
+    8: Tiling(16, 64, 256, 4, 3),
+    18: Tiling(32, 64, 256, 4, 3),
+    56: Tiling(64, 128, 128, 4, 3, True),
+    1 << 31: Tiling(128, 256, 128, 8, 4, True),
 }
 _SUM_BLOCK = 1024
 _NEVER = tl.constexpr(float("-inf"))

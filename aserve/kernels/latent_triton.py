@@ -23,6 +23,7 @@ EXPAND = Tuning(64, 4, 3)
 WIDE = Tuning(16, 4, 1)  # float32, which would outgrow shared memory
 _FLOOR = tl.constexpr(-1e30)
 _FEW = tl.constexpr(16)  # tokens, or heads, to a program: the least that `tl.dot` takes
+_TURNS = tl.constexpr(8)  # programs that share the list of tokens, at most
 _PROGRAMS = 512  # at most, over a list that may be nearly empty
 
 
@@ -132,22 +133,32 @@ def _merge_values(
     head, count, ranks = tl.program_id(0), tl.load(lengths + 2), tl.arange(0, RANK)
     columns = tl.program_id(1) * STRIP + tl.arange(0, STRIP)[None, :]
     weights = tl.load(up + (head * (KEY + VALUE) + KEY + columns) * RANK + ranks[:, None])
-    for start in tl.range(tl.program_id(2) * _FEW, count, tl.num_programs(2) * _FEW, num_stages=1):
-        index = start + tl.arange(0, _FEW)[:, None]
+    # Few tokens have many splits each. Then all of a program's rows take splits of one token.
+    lanes, within = tl.where(count <= _TURNS, _FEW, 1), tl.arange(0, _FEW)[:, None]
+    step = _FEW // lanes
+    for start in tl.range(tl.program_id(2) * step, count, tl.num_programs(2) * step, num_stages=1):
+        index, lane = start + within // lanes, within % lanes
         entry = tokens + 3 * tl.minimum(index, count - 1)
         token, first, splits = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
         out = tl.zeros((_FEW, RANK), tl.float32)
         peak = tl.full((_FEW, 1), _FLOOR, tl.float32)
         total = tl.zeros((_FEW, 1), tl.float32)
-        for split in tl.range(0, tl.max(splits), num_stages=3):
+        for done in tl.range(0, tl.max(splits), lanes, num_stages=2):
+            split = done + lane
             at = (first + split) * HEADS + head
             mass = tl.load(masses + at, split < splits, float("-inf"))
             part = tl.load(partials + at * RANK + ranks[None, :], split < splits, 0.0)
             higher = tl.maximum(peak, mass)
             shrink, share = tl.exp2(peak - higher), tl.exp2(mass - higher)
             out, total, peak = out * shrink + part * share, total * shrink + share, higher
-        values = tl.dot((out / total).to(weights.dtype), weights, input_precision="ieee")
-        tl.store(outputs + (token * HEADS + head) * VALUE + columns, values, index < count)
+        share = 1 / total
+        if lanes > 1:
+            share = tl.exp2(peak - tl.max(peak))
+            share /= tl.sum(share * total)
+        values = tl.dot((out * share).to(weights.dtype), weights, input_precision="ieee")
+        values = tl.where(lanes > 1, tl.sum(values, 0, keep_dims=True), values)
+        at = outputs + (token * HEADS + head) * VALUE + columns
+        tl.store(at, values, (index < count) & (lane == 0))
 
 
 @triton.jit
@@ -245,30 +256,30 @@ def attend_latent(
     )  # fmt: skip
     absorbed, partials = (up.new_empty(n, heads, rank) for n in (tokens, len(work.items)))
     masses = up.new_empty(len(work.items), heads, dtype=torch.float32)
-    turns, strip = min(triton.cdiv(tokens, 16), 8), min(rank, 64)
+    turns, strip = min(triton.cdiv(tokens, _FEW.value), _TURNS.value), min(rank, 64)
     _absorb_queries[(heads, rank // strip, turns)](
         queries, up, absorbed, work.lengths, work.tokens, stride, strip, *shape
     )
     keys, warps, stages = WIDE if wide else DECODE
-    _decode_latent[(triton.cdiv(heads, 16), min(len(work.items), _PROGRAMS))](
+    _decode_latent[(triton.cdiv(heads, _FEW.value), min(len(work.items), _PROGRAMS))](
         absorbed, turned, cache, partials, masses, table, work.lengths, work.items, work.tokens,
         scale, row_pages, batch.page_size, keys, ITEM_FIELDS, *shape,
         num_warps=warps, num_stages=stages,
     )  # fmt: skip
     strip = min(value, 32)
-    _merge_values[(heads, value // strip, turns)](
+    _merge_values[(heads, value // strip, min(tokens, _TURNS.value))](
         partials, masses, up, outputs, work.lengths, work.tokens, strip, *shape
     )
     if not len(work.tiles):
         return outputs
     expanded = up.new_empty(len(work.contexts) * TILE_TOKENS, heads * both + rope)
-    depth, warps, stages = WIDE if wide else EXPAND
+    depth, warps, stages = EXPAND
     strip = math.gcd(both, 128)
     _expand[(heads * both // strip, min(len(work.contexts), 32))](
         cache, up, expanded, table, work.lengths, work.contexts, row_pages, batch.page_size,
         TILE_TOKENS, min(depth, rank), strip, *shape, num_warps=warps, num_stages=stages,
     )  # fmt: skip
-    keys, warps, stages = WIDE if wide else PREFILL
+    keys, warps, stages = PREFILL
     views = (TensorDescriptor.from_tensor(expanded, [keys, size]) for size in (key, rope, value))
     _prefill_latent[(heads, triton.cdiv(tokens, TILE_TOKENS) + 2)](
         queries, turned, *views, outputs, work.lengths, work.tiles, scale, stride, keys,

@@ -24,6 +24,7 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     copy_engine: bool = False
+    fold: int = 1  # parts of a line that count as lines, so that few outputs make enough programs
 
 
 class Groups(NamedTuple):
@@ -34,13 +35,21 @@ class Groups(NamedTuple):
     members: Tensor  # [experts, tokens]: each expert's pairs
 
 
-# Each after the most tokens that take it.
-DENSE = {
-    16: Tiling(16, 32, 512, 4, 4),
-    64: Tiling(64, 64, 256, 4, 4),
-    1 << 31: Tiling(128, 128, 128, 8, 3),
+# Each after the most tokens that take it. From the last on, torch's product is used where it can be.
+FEW_OUTPUTS = {
+    8: Tiling(16, 64, 512, 4, 4, fold=2),
+    16: Tiling(32, 64, 256, 4, 6, True, fold=2),
+    64: Tiling(32, 64, 256, 4, 6, True),
+    128: Tiling(64, 64, 256, 4, 4, True),
+    256: Tiling(64, 128, 128, 4, 6, True),
 }
-LIBRARY_TOKENS = 17  # from here on, torch's product is faster where it takes the scales
+MANY_OUTPUTS = {
+    16: Tiling(16, 64, 512, 4, 4),
+    32: Tiling(32, 64, 256, 4, 4, True),
+    64: Tiling(64, 64, 128, 4, 6, True),
+}
+_FEW = 4096
+_LARGE = Tiling(128, 128, 128, 8, 4, True)
 
 
 @triton.jit
@@ -99,7 +108,7 @@ def _multiply(
     x, x_scales, weights, copier, scales, blocks, bias, out, out_scales, counts, members, tokens,
     N: tl.constexpr, K: tl.constexpr, EXPERTS: tl.constexpr, FAN: tl.constexpr, GATED: tl.constexpr,
     X_SCALES: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    DEPTH: tl.constexpr, FOLD: tl.constexpr,
 ):  # fmt: skip
     """FAN rows of `out` come from each of `x`. A row of `x` has one scale, or one each DEPTH."""
     strips: tl.constexpr = (N + COLUMNS - 1) // COLUMNS
@@ -143,9 +152,18 @@ def _multiply(
                 up, part, scale, weights, copier, blocks, first + N, lines + N, start, K,
                 BLOCK, DEPTH,
             )  # fmt: skip
+    width: tl.constexpr = N // FOLD
+    if FOLD > 1:  # keep each part of a line with the same part of a row, and add the parts
+        total = tl.where(columns % FOLD == within[None, :] % FOLD, total, 0.0)
+        total = total.reshape(COLUMNS // FOLD, FOLD, ROWS // FOLD, FOLD).sum(3).sum(1)
+        rows = tile * (ROWS // FOLD) + tl.arange(0, ROWS // FOLD)
+        columns = strip * (COLUMNS // FOLD) + tl.arange(0, COLUMNS // FOLD)[:, None]
+        real, lines = rows < tokens // FOLD, tl.minimum(columns, width - 1)
+        sources = tl.where(real, rows, 0)[None, :]
     if X_SCALES == 1:
         total *= tl.load(x_scales + sources)
-        up *= tl.load(x_scales + sources)
+        if GATED:
+            up *= tl.load(x_scales + sources)
     if scales is not None:
         total *= tl.load(scales + lines)
         if GATED:
@@ -159,11 +177,12 @@ def _multiply(
         step = tl.maximum(peak, norm.SMALLEST_PEAK) * (1 / norm.FP8_MAX)
         tl.store(out_scales + rows * strips + strip, step, real)
         total /= step[None, :]
-    tl.store(out + rows.to(tl.int64)[None, :] * N + columns, total, real[None, :] & (columns < N))
+    inside = real[None, :] & (columns < width)
+    tl.store(out + rows.to(tl.int64)[None, :] * width + columns, total, inside)
 
 
 def choose_tiling(tilings: dict[int, Tiling], rows: float) -> Tiling:
-    return next(tiling for most, tiling in tilings.items() if rows <= most)
+    return next((tiling for most, tiling in tilings.items() if rows <= most), _LARGE)
 
 
 def launch(
@@ -177,17 +196,22 @@ def launch(
     gated: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """The product and its scales. A gated one is SwiGLU's, in the form that weights take it."""
-    weights, (rows, columns, depth, warps, stages, copies) = matrix.values, tiling
-    outputs, inputs = weights.shape[-2] // (1 + gated), x.shape[1]
+    weights, (rows, columns, depth, warps, stages, copies, fold) = matrix.values, tiling
+    if x.shape[1] % (fold * matrix.block):
+        fold = 1
+    x, weights = (each.view(-1, each.shape[-1] // fold) for each in (x, weights))
+    outputs, inputs = matrix.values.shape[-2] * fold // (1 + gated), x.shape[1]
     depth //= x.element_size()
     x_groups = 0 if x_scales is None else x_scales.shape[1]
     if x_groups > 1:
         depth = triton.next_power_of_2(triton.cdiv(inputs, x_groups))
     if x_groups > 1 or matrix.form == "block fp8":  # a second set of sums takes registers
         rows, depth = min(rows, 64), min(depth, matrix.block)
+        stages = 6 if rows <= 32 and columns <= 64 else stages
     copier = None
+    copies &= x.element_size() < 4  # only tensor cores read the copy engine's layout
     if copies and not matrix.packed and inputs * weights.element_size() % 16 == 0:
-        copier = TensorDescriptor.from_tensor(weights.flatten(0, -2), [columns, depth])
+        copier = TensorDescriptor.from_tensor(weights, [columns, depth])
     count, counts, members = groups or (len(x), None, None)
     tokens, experts, tiles = len(x), 1, triton.cdiv(count, rows)
     if counts is not None and members is not None:
@@ -196,12 +220,12 @@ def launch(
     elif members is not None:
         tiles = count
     strips, narrow = triton.cdiv(outputs, columns), gated and matrix.fp8_inputs
-    out = x.new_empty(count, outputs, dtype=FP8 if narrow else matrix.dtype)
+    out = x.new_empty(count // fold, outputs // fold, dtype=FP8 if narrow else matrix.dtype)
     out_scales = x.new_empty(count, strips, dtype=torch.float32) if narrow else None
     _multiply[(tiles * strips,)](
         x, x_scales, weights, copier, matrix.scales, matrix.blocks, bias, out, out_scales, counts,
         members, tokens, outputs, inputs, experts, count // len(x), gated, x_groups, matrix.block,
-        rows, columns, depth, num_warps=warps, num_stages=stages,
+        rows, columns, depth, fold, num_warps=warps, num_stages=stages,
     )  # fmt: skip
     return out, out_scales
 
@@ -218,10 +242,11 @@ def operands(x: Rows, matrix: Matrix) -> tuple[Tensor, Tensor | None]:
 def multiply(x: Rows, matrix: Matrix, bias: Tensor | None) -> Tensor:
     rows, scales = operands(x, matrix)
     weights = matrix.values
+    tilings = FEW_OUTPUTS if len(weights) <= _FEW else MANY_OUTPUTS
     if (
         scales is not None
         and matrix.scales is not None
-        and len(rows) >= LIBRARY_TOKENS
+        and len(rows) > max(tilings)
         and rows.is_cuda
         and matrix.dtype == torch.bfloat16
         and not any(size % 16 for size in weights.shape)
@@ -229,4 +254,4 @@ def multiply(x: Rows, matrix: Matrix, bias: Tensor | None) -> Tensor:
         return torch._scaled_mm(
             rows, weights.T, scales, matrix.scales[None], bias, None, matrix.dtype, True
         )
-    return launch(rows, scales, matrix, choose_tiling(DENSE, len(rows)), bias=bias)[0]
+    return launch(rows, scales, matrix, choose_tiling(tilings, len(rows)), bias=bias)[0]

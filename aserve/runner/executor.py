@@ -40,7 +40,7 @@ class Executor:
         ]
         model.attach(caches, capacity.max_model_len)
         self._tables = Tables(capacity, self._vocabulary, device)
-        latent = load.config.latent is not None
+        latent = dtype if load.config.latent else None
         self._inputs = StepInputs(capacity, self._tables, caches[0].shape[2], device, latent=latent)
         self._grammars = Grammars(
             Path(load.folder), self._vocabulary, self._tables.sampling.allowed

@@ -36,12 +36,12 @@ class StepInputs:
         kv_heads: int,
         device: torch.device,
         *,
-        latent: bool,
+        latent: torch.dtype | None,
     ) -> None:
         self._capacity = capacity
         self._tables = tables
         self._on_gpu = device.type == "cuda"
-        self._latent = LatentInputs(capacity, device) if latent and self._on_gpu else None
+        self._latent = LatentInputs(capacity, device, latent) if latent and self._on_gpu else None
         self._splits = 0
         if self._on_gpu:
             processors = torch.cuda.get_device_properties(device).multi_processor_count

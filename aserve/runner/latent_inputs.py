@@ -9,12 +9,14 @@ from aserve.kernels.work_lists import EXPANDED_FROM, latent_work
 
 
 class LatentInputs:
-    def __init__(self, capacity: Capacity, device: torch.device) -> None:
+    def __init__(self, capacity: Capacity, device: torch.device, dtype: torch.dtype) -> None:
         self._splits = torch.cuda.get_device_properties(device).multi_processor_count
         tokens = capacity.step_tokens
         tiles = capacity.rows + tokens // TILE_TOKENS
         # The longest request always fits, beside a step's worth of others.
         self._room = -(-(capacity.max_model_len + 2 * tokens) // TILE_TOKENS)
+        if dtype == torch.float32:  # only tensor cores read the expanded context
+            self._room = 0
         shapes = [(1, 4), (tokens + self._splits, ITEM_FIELDS), (tokens, 3)]
         shapes += [(tiles, TILE_FIELDS), (self._room, 3)]
         # Triton compiles anew for a pointer that is not aligned.
@@ -34,5 +36,5 @@ class LatentInputs:
 
     def work(self, tokens: int, prefills: bool) -> LatentWork:
         lengths, items, absorbed, tiles, contexts = self._lists
-        tiles = tiles[: None if prefills and tokens >= EXPANDED_FROM else 0]
+        tiles = tiles[: None if prefills and self._room and tokens >= EXPANDED_FROM else 0]
         return LatentWork(lengths, items[: tokens + self._splits], absorbed, tiles, contexts)

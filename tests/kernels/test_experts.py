@@ -4,6 +4,7 @@ import torch
 from aserve.core.expert_config import ExpertConfig
 from aserve.kernels.experts import Choices
 from aserve.kernels.matrix import Rows
+from aserve.kernels.norm import quantize_rows
 from aserve.kernels.suite import torch_kernels, triton_kernels
 from tests.kernels.cases import HALF, assert_near, matrix_in, normal
 
@@ -61,6 +62,8 @@ def test_mix_narrow_experts(form, tokens):
 @pytest.mark.parametrize("form", ["fp8", "block fp8"])
 def test_mix_experts_with_fp8_activations(form, tokens):
     x, choices, *stacks = case(form, tokens)
+    fp8, scales = quantize_rows(x.plain)
+    x = Rows(fp8.float() * scales, fp8, scales)  # so that only the inner rounding differs
     exact = REFERENCE.mix_experts(x, choices, *(s._replace(fp8_inputs=False) for s in stacks))
     error = (TRITON.mix_experts(x, choices, *stacks) - exact).float().norm(dim=1)
-    assert (error < 0.09 * exact.float().norm(dim=1)).all()
+    assert (error / exact.float().norm(dim=1)).max() < 0.06

@@ -13,18 +13,19 @@ GPU = pytest.mark.gpu
 @pytest.mark.parametrize(
     ("dtype", "stored", "heads", "sizes", "interleaved"),
     [
-        (torch.float32, torch.float32, 3, (32, 16, 16, 64), True),
+        (HALF, HALF, 3, (32, 16, 16, 64), True),
         (HALF, HALF, 2, (16, 32, 64, 32), False),
         pytest.param(HALF, HALF, 20, (128, 64, 128, 512), True, marks=GPU),
         pytest.param(HALF, torch.float8_e4m3fn, 16, (128, 64, 128, 512), True, marks=GPU),
     ],
 )
-def test_attend_latent(dtype, stored, heads, sizes, interleaved):
+@pytest.mark.parametrize("short", [2, 9])  # which leaves few tokens to absorb, or many
+def test_attend_latent(dtype, stored, heads, sizes, interleaved, short):
     key, rope, value, rank = sizes
-    spans = [(0, 1), (127, 1), (900, 1), (0, 131), (250, 140), (300, 3), (0, 9)]
+    spans = [(0, 1), (127, 1), (2300, 1), (0, 131), (250, 140), (300, 3), (0, short)]
     batch, slots = latent_batch(spans, splits=60, room=6)
     items, tiles, absorbed, contexts = batch.latent_work.lengths.tolist()
-    assert (tiles, contexts) == (4, 6) and items > absorbed == 15  # the last finds no room
+    assert (tiles, contexts) == (4, 6) and items > absorbed == 6 + short  # the last finds no room
     cache = torch.full((slots, 1, 1, rank + rope), torch.nan, device=batch.rows.device)
     for piece in batch.pieces:
         cache[piece.slots] = normal(len(piece.slots), 1, 1, rank + rope)
@@ -33,7 +34,7 @@ def test_attend_latent(dtype, stored, heads, sizes, interleaved):
     latent = Latent(up, key, Norm(normal(rank, dtype=dtype), 1e-6), key**-0.5 / 2, interleaved)
     widths = [heads * (key + rope), rank + rope]
     inputs = normal(len(batch.rows), sum(widths), dtype=dtype).split(widths, dim=1)
-    turns = normal(1024, rope // 2)
+    turns = normal(2400, rope // 2)
     angles = torch.cat([turns.cos(), turns.sin()], dim=1)
     got = TRITON.attend_latent(*inputs, cache, angles, latent, batch)
     wanted = REFERENCE.attend_latent(*inputs, expected, angles, latent, batch)

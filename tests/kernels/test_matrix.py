@@ -10,11 +10,11 @@ from tests.kernels.cases import DEVICE, HALF, assert_near, matrix_in, normal, sc
 REFERENCE, TRITON = torch_kernels(), triton_kernels()
 
 
-@pytest.mark.parametrize("tokens", [1, 40, 150])
+@pytest.mark.parametrize("tokens", [1, 11, 40, 300])
 @pytest.mark.parametrize("form", ["fp8", "block fp8", "fp8 weights", "nvfp4"])
 def test_multiply(form, tokens):
-    matrix = matrix_in(form, 144, 272)
-    x, bias = normal(tokens, 272, dtype=HALF), normal(144, dtype=HALF)
+    matrix = matrix_in(form, 144, inputs := 256 + 16 * (tokens > 16))
+    x, bias = normal(tokens, inputs, dtype=HALF), normal(144, dtype=HALF)
     rows = Rows(x, *norm.quantize_rows(x))
     assert_near(TRITON.multiply(rows, matrix, bias), REFERENCE.multiply(rows, matrix, bias))
 

@@ -17,10 +17,12 @@ TEXT = (
 )
 
 
-@pytest.fixture(params=["small", "smollm", "large"])
+@pytest.fixture(params=["small", "latent", "smollm", "large"])
 def folder(request, checkpoint):
     if request.param == "small":
         return checkpoint("qwen3", head_dim=128)
+    if request.param == "latent":  # all experts are taken, so that rounding changes no choice
+        return checkpoint("deepseek_v3", num_experts_per_tok=9, topk_group=3)
     if request.param == "smollm":
         return request.getfixturevalue("smollm")
     if "ASERVE_TEST_LARGE" not in os.environ:

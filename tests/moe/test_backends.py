@@ -72,7 +72,7 @@ def test_ten_loads_leave_no_memory_behind(twins, ep):
                 assert llm.generate([5, 6], max_tokens=1).result().token_ids
                 assert llm.status()["ranks"][0]["path"]["moe_backend"] == "mega"
             free.append(torch.cuda.mem_get_info()[0])
-    print("lost", [free[0] - each for each in free])
+            print(f"{free[0] - free[-1]} bytes fewer are free than after the first load")
     assert free[0] - free[-1] < 64e6
 
 
