@@ -35,7 +35,7 @@ class Groups(NamedTuple):
     members: Tensor  # [experts, tokens]: each expert's pairs
 
 
-# Each after the most tokens that take it. From the last on, torch's product is used where it can be.
+# Each after the most tokens that take it. Past the last, torch multiplies what it can.
 FEW_OUTPUTS = {
     8: Tiling(16, 64, 512, 4, 4, fold=2),
     16: Tiling(32, 64, 256, 4, 6, True, fold=2),
