@@ -1,4 +1,7 @@
-"""Where a GPU step's time goes: python -m benchmarks.step_profile FOLDER [STREAMS PROMPT OUTPUT]..."""
+"""Where a GPU step's time goes.
+
+python -m benchmarks.step_profile FOLDER [STREAMS PROMPT OUTPUT]...
+"""
 
 import random
 import sys

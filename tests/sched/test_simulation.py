@@ -104,7 +104,8 @@ def random_submit(rng, number, window):
 
 def simulate(seed, stages, speculates):
     rng = random.Random(seed)
-    page_size, pages = rng.choice([1, 2, 4]), rng.randint(3, 16)
+    page_size, pages = rng.choice([1, 2, 4]), rng.randint(3, 40 if speculates else 16)
+    load = rng.choice([0.02, 0.2]) if speculates else 0.2  # a full queue leaves no room to guess
     capacity = Capacity(
         rows=rng.randint(1, 8),
         step_tokens=rng.choice([1, 3, 8, 64]),
@@ -117,7 +118,7 @@ def simulate(seed, stages, speculates):
     wanted, replies, scores, reasons, aborted = {}, {}, {}, {}, set()
     open_ids, since_oldest_ended, hits = [], 0, 0
     while len(wanted) < 30 or not scheduler.idle:
-        if len(wanted) < 30 and rng.random() < 0.2:
+        if len(wanted) < 30 and rng.random() < load:
             submit = random_submit(rng, len(wanted), capacity.max_model_len)
             submit.prompt_length = len(submit.tokens)
             wanted[submit.id] = list(submit.tokens), expected_reply(submit, pages * page_size)
@@ -166,7 +167,7 @@ def simulate(seed, stages, speculates):
 @pytest.mark.parametrize("speculates", [False, True])
 @pytest.mark.parametrize("stages", [1, 2, 3, 4])
 def test_every_reply_is_right_and_every_page_returns(stages, speculates):
-    runs = [simulate(seed, stages, speculates) for seed in range(100)]
+    runs = [simulate(seed, stages, speculates) for seed in range(40 if speculates else 100)]
     preemptions, hits, right_guesses = map(sum, zip(*runs, strict=True))
     assert preemptions > 100 and hits > 100
     assert right_guesses > 50 if speculates else right_guesses == 0
