@@ -22,7 +22,8 @@ def convert(value: object, kind: type[T], name: str = "", *, strict: bool = True
         param = (name + place.rpartition("`$")[2].rstrip("`")).lstrip(".")
         if not param and (missing := re.search("missing required field `(.+)`", fault)):
             raise RequestError(f"{missing[1]} is required.", missing[1]) from None
-        raise RequestError(f"Invalid {param or 'request'}: {fault[:200]}.", param or None) from None
+        subject = f"Invalid {param}: " if param else ""  # a rule over several fields names them
+        raise RequestError(f"{subject}{fault[:200]}.", param or None) from None
 
 
 def from_keywords(keywords: Mapping[str, Any], kind: type[S], noun: str) -> S:
