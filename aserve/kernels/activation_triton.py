@@ -6,12 +6,14 @@ import triton.language as tl
 from torch import Tensor
 
 from aserve.kernels import norm
+from aserve.kernels.early_launch_triton import await_previous, launch_early
 
 _BLOCK = 1024
 
 
 @triton.jit
-def _silu_mul(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _silu_mul(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr):
+    await_previous(EARLY)
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     token = (tl.program_id(0) // blocks).to(tl.int64)
     columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
@@ -22,7 +24,16 @@ def _silu_mul(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _quantize(x, out, scales, GATED: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _quantize(
+    x,
+    out,
+    scales,
+    GATED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
+):
+    await_previous(EARLY)
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside = columns < WIDTH
     x += token * (2 * WIDTH if GATED else WIDTH)
@@ -40,7 +51,7 @@ def quantize_rows(x: Tensor, *, gated: bool = False) -> tuple[Tensor, Tensor]:
     scales = x.new_empty(tokens, 1, dtype=torch.float32)
     block = triton.next_power_of_2(width)
     warps = min(max(block // 512, 1), 16)
-    _quantize[(tokens,)](x, out, scales, gated, width, block, num_warps=warps)
+    _quantize[(tokens,)](x, out, scales, gated, width, block, num_warps=warps, **launch_early(x))
     return out, scales
 
 
@@ -51,5 +62,7 @@ def silu_mul_fp8(gate_up: Tensor) -> tuple[Tensor, Tensor]:
 def silu_mul(gate_up: Tensor) -> Tensor:
     tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty(tokens, width)
-    _silu_mul[(tokens * triton.cdiv(width, _BLOCK),)](gate_up, out, width, _BLOCK)
+    _silu_mul[(tokens * triton.cdiv(width, _BLOCK),)](
+        gate_up, out, width, _BLOCK, **launch_early(out)
+    )
     return out

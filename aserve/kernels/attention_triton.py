@@ -14,6 +14,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from aserve.kernels.batch import ITEM_FIELDS, TILE_FIELDS, TILE_TOKENS, Batch
+from aserve.kernels.early_launch_triton import await_previous, launch_early
 
 _FLOOR = tl.constexpr(-1e30)  # a running maximum that starts finite never subtracts -inf from -inf
 
@@ -123,8 +124,10 @@ def _decode(
     queries, cache, outputs, page_table, lengths, items, positions, partials, arrivals, scale,
     row_pages, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
     WINDOW: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr, FIELDS: tl.constexpr,
+    EARLY: tl.constexpr,
 ):  # fmt: skip
     """A program takes one item for all the heads of one KV head."""
+    await_previous(EARLY)
     kv_head, index = tl.program_id(0), tl.program_id(1)
     if index >= tl.load(lengths):
         return
@@ -221,6 +224,6 @@ def attend(
     partials = queries.new_empty(len(work.items), heads, width + 16, dtype=torch.float32)
     _decode[(kv_heads, len(work.items))](
         *tensors, work.items, batch.positions, partials, work.arrivals, *scalars, *shape, keys,
-        width, ITEM_FIELDS, num_warps=warps, num_stages=stages,
+        width, ITEM_FIELDS, num_warps=warps, num_stages=stages, **launch_early(queries),
     )  # fmt: skip
     return outputs

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from aserve.kernels import norm as reference
+from aserve.kernels.early_launch_triton import await_previous, launch_early
 from aserve.kernels.norm import Norm, Normed
 
 
@@ -27,8 +28,10 @@ def store_normed(value, weight, eps, token, plain, fp8, scales, WIDTH: tl.conste
 
 @triton.jit
 def _add_norm(
-    x, residual, weight, eps, total, plain, fp8, scales, WIDTH: tl.constexpr, BLOCK: tl.constexpr
-):
+    x, residual, weight, eps, total, plain, fp8, scales, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
+):  # fmt: skip
+    await_previous(EARLY)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -55,5 +58,7 @@ def add_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> Normed:
     out = empty_normed(x if residual is None else torch.empty_like(x), norm)
     block = triton.next_power_of_2(width)
     warps = min(max(block // 512, 1), 16)
-    _add_norm[(tokens,)](x, residual, norm.weight, norm.eps, *out, width, block, num_warps=warps)
+    _add_norm[(tokens,)](
+        x, residual, norm.weight, norm.eps, *out, width, block, num_warps=warps, **launch_early(x)
+    )
     return out

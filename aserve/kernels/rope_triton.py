@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from aserve.kernels.batch import Batch
+from aserve.kernels.early_launch_triton import await_previous, launch_early
 from aserve.kernels.rope import HeadNorms
 
 
@@ -31,8 +32,9 @@ def _turn(source, target, angles, norm, eps, HEADS: tl.constexpr, HALF: tl.const
 @triton.jit
 def _rope_write(
     qkv, queries, cache, angles, positions, slots, query_norm, key_norm, eps,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
+    await_previous(EARLY)
     token = (tl.program_id(0) // 3).to(tl.int64)
     part = tl.program_id(0) % 3
     qkv += token * (HEADS + 2 * KV_HEADS) * SIZE
@@ -55,6 +57,6 @@ def rope_write(
     queries = qkv.new_empty(tokens, heads, size)
     _rope_write[(3 * tokens,)](
         qkv, queries, cache, angles, batch.positions, batch.slots, *(norms or (None, None, 0.0)),
-        heads, kv_heads, size,
+        heads, kv_heads, size, **launch_early(qkv),
     )  # fmt: skip
     return queries

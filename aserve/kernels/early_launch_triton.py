@@ -1,0 +1,23 @@
+"""Programmatic dependent launch: a kernel is set up while the one before it still runs."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+SINCE = (9, 0)  # compute capability
+
+
+def launch_early(operand: Tensor) -> dict[str, bool]:
+    """Launch options for a kernel that starts with `await_previous`."""
+    early = operand.is_cuda and torch.cuda.get_device_capability(operand.device) >= SINCE
+    return {"EARLY": early, "launch_pdl": early}
+
+
+@triton.jit
+def await_previous(EARLY: tl.constexpr):
+    """It must come before any load, store or return, or the kernel races the one before it."""
+    if EARLY:
+        gdc_wait()
+        gdc_launch_dependents()
