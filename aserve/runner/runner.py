@@ -145,14 +145,16 @@ class Runner:
     def _working_memory(self) -> int:
         """What serving takes beside weights and cache, found by running the largest step."""
         load = self._load
+        torch.cuda.empty_cache()  # what stacking and quantizing left would hide the step's needs
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_reserved()
+        before, used = torch.cuda.memory_reserved(), torch.cuda.memory_allocated()
         capacity = memory.fit_capacity(load, self._device, memory.wanted_window(load))
         trial = Executor(load, self._parts, self._model, replace(capacity, pages=0))
         tables = torch.cuda.memory_reserved() - before
         with torch.no_grad():
             trial.rehearse(largest=True)
-        step = torch.cuda.max_memory_reserved() - before - tables
+        peaks = torch.cuda.max_memory_reserved() - before, torch.cuda.max_memory_allocated() - used
+        step = max(peaks) - tables
         del trial
         torch.cuda.empty_cache()
         logprobs = 12 * max(SCORED_AT_ONCE, capacity.rows) * load.config.vocab_size

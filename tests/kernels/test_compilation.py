@@ -16,5 +16,7 @@ def test_every_kernel_compiles_for_hopper_and_fits():
     )
     assert run.returncode == 0, run.stderr
     kernels = [line.split() for line in run.stdout.splitlines()]
-    assert {"_prefill", "_decode", "_rope_write", "_draw"} <= {name for name, _ in kernels}
+    assert {"_prefill", "_decode", "_rope_write", "_draw", "_multiply", "_decode_latent"} <= {
+        name for name, _ in kernels
+    }
     assert all(int(shared) <= HOPPER_SHARED_MEMORY for _, shared in kernels), kernels

@@ -1,8 +1,11 @@
 """Experts over real ranks, through the public API."""
 
+import os
+
 import pytest
 
 from aserve import LLM, StartupError, Workers
+from aserve.core.checkpoint import fetch_checkpoint
 from tests.engine import Oracle, Reply
 from tests.models.quantized import EXPERTS, write_quantized
 from tests.pp.test_pipeline import TIGHT, errors, prompts
@@ -77,3 +80,15 @@ def test_nvfp4_compiled_on_four_stages(pool, checkpoint, tmp_path):
     with LLM(narrow, pp=4, compile=True, workers=pool, **options) as llm:
         for _ in range(16):
             assert errors(llm, oracle).median() < 0.05
+
+
+@pytest.mark.skipif("ASERVE_TEST_SLOW" not in os.environ, reason="ASERVE_TEST_SLOW is not set")
+def test_the_real_granite(pool):
+    folder = fetch_checkpoint("ibm-granite/granite-3.1-1b-a400m-instruct")
+    prompt, replies = list(range(500, 510)), []
+    for layout in {}, dict(ep=2), dict(tp=2, ep=2, pp=2):
+        with LLM(folder, workers=pool, kv_cache_tokens=64, **layout, **EXACT) as llm:
+            replies.append(llm.generate(prompt, max_tokens=4, temperature=0, logprobs=0).result())
+    oracle = Oracle(folder)
+    for reply in replies:
+        oracle.check_greedy(prompt, Reply(reply.token_ids, reply.logprobs))
