@@ -62,7 +62,7 @@ def read_experts(config: dict[str, Any]) -> dict[str, Any] | None:
 
 def _deepseek(config: dict[str, Any], layers: range) -> dict[str, Any]:
     third = config["model_type"] == "deepseek_v3"
-    known = {
+    known: dict[str, list[object]] = {
         "topk_method": ["noaux_tc"] if third else ["greedy", "group_limited_greedy"],
         "scoring_func": ["sigmoid" if third else "softmax"],
         "moe_layer_freq": [1],

@@ -1,9 +1,12 @@
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from aserve.kernels.latent import Latent
 from aserve.kernels.norm import Norm
 from aserve.kernels.suite import torch_kernels, triton_kernels
+from aserve.kernels.work_lists import latent_work
 from tests.kernels.cases import HALF, assert_near, latent_batch, normal
 
 REFERENCE, TRITON = torch_kernels(), triton_kernels()
@@ -43,3 +46,24 @@ def test_attend_latent(dtype, stored, heads, sizes, interleaved, short):
         assert_near(got, wanted)
     else:  # a few numbers round the other way
         assert ((got - wanted).float().norm(dim=1) < 0.04 * wanted.float().norm(dim=1)).all()
+
+
+@settings(derandomize=True, deadline=None, max_examples=50)
+@given(
+    st.lists(st.tuples(st.integers(0, 900), st.integers(1, 300)), min_size=1, max_size=6),
+    st.integers(0, 12),
+)
+def test_each_token_takes_one_route_over_its_whole_context(spans, room):
+    starts, counts = map(list, zip(*spans, strict=True))
+    _, items, tokens, tiles, contexts = latent_work([*range(len(spans))], starts, counts, 20, room)
+    wanted = [(row, p) for row, (start, n) in enumerate(spans) for p in range(start, start + n)]
+    assert len(contexts) <= room and len(items) <= len(wanted) + 20
+    got = []
+    for token, first, splits in tokens:
+        _, row, _, end, _, _ = items[first + splits - 1]
+        got.append((token, (row, end - 1)))
+    for token, line, first, count in tiles:
+        row, position, end = contexts[(line + first + count - 1) // 128]
+        assert position <= first + count - 1 < end and contexts[line // 128][1] == 0
+        got += [(token + n, (row, first + n)) for n in range(count)]
+    assert sorted(got) == list(enumerate(wanted))
