@@ -56,7 +56,9 @@ class SymmetricMemory:
         # The public `empty` draws on a pool that outlives the group and keeps its memory.
         strides = torch.empty(shape, device="meta").stride()
         own = _SymmetricMemory.empty_strided_p2p(shape, strides, dtype, self._device)
-        handle = rendezvous(own, self._group)
+        # It never frees its few bytes of pointers, which pin a block of the stream's own pool.
+        with torch.cuda.stream(torch.cuda.default_stream()):
+            handle = rendezvous(own, self._group)
         views = [handle.get_buffer(rank, shape, dtype) for rank in range(self._group.size())]
         buffer = SymmetricBuffer(views, own, multicast=bool(handle.multicast_ptr))
         self._held.append((buffer, handle))

@@ -15,7 +15,9 @@ from aserve.kernels.deep_layout_triton import lay_out, quantize_blocks
 from aserve.kernels.experts import Choices
 from aserve.kernels.matrix import FP8, Matrix, Rows
 
-FROM_TOKENS = 256  # below, its tiles of 128 rows are mostly padding, and Triton's kernels win
+# Below these its tiles are mostly padding, and Triton's kernels win.
+_FROM_TOKENS = 256
+_FROM_ROWS = 64  # of an average expert
 
 
 def import_deep_gemm() -> Any:
@@ -35,7 +37,7 @@ class DeepProducts:
 
     def multiply(self, x: Rows, matrix: Matrix, bias: Tensor | None) -> Tensor:
         rows, by_token = matrix_triton.operands(x, matrix)
-        if matrix.tiles is None or by_token is None or len(rows) < FROM_TOKENS:
+        if matrix.tiles is None or by_token is None or len(rows) < _FROM_TOKENS:
             return matrix_triton.multiply(x._replace(fp8=rows, scales=by_token), matrix, bias)
         out = rows.new_empty(len(rows), len(matrix.values), dtype=matrix.dtype)
         scales = _empty_scales(rows).copy_(by_token)
@@ -43,7 +45,7 @@ class DeepProducts:
         return out if bias is None else out.add_(bias)
 
     def mix_experts(self, x: Rows, choices: Choices, gate_up: Matrix, down: Matrix) -> Tensor:
-        if len(choices.experts) < FROM_TOKENS:
+        if choices.experts.numel() < _FROM_ROWS * len(down.values):
             return experts_triton.mix_experts(x, choices, gate_up, down)
         _, counts, members = experts_triton.group_pairs(choices.experts, len(down.values))
         assert x.plain is not None and counts is not None

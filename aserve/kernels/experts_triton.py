@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from aserve.core.expert_config import ExpertConfig
+from aserve.kernels.early_launch_triton import await_previous, launch_early
 from aserve.kernels.experts import Choices
 from aserve.kernels.matrix import Matrix, Rows
 from aserve.kernels.matrix_triton import Groups, Tiling, choose_tiling, launch, operands
@@ -35,8 +36,9 @@ _NEVER = tl.constexpr(float("-inf"))
 def _route(
     logits, bias, experts, shares, scale,
     COUNT: tl.constexpr, CHOICES: tl.constexpr, ALWAYS: tl.constexpr, SIGMOID: tl.constexpr,
-    NORMALIZE: tl.constexpr, GROUPS: tl.constexpr, OPEN: tl.constexpr,
+    NORMALIZE: tl.constexpr, GROUPS: tl.constexpr, OPEN: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
+    await_previous(EARLY)
     token = tl.program_id(0)
     each = tl.arange(0, triton.next_power_of_2(COUNT))
     scores = tl.load(logits + token * COUNT + each, each < COUNT, _NEVER).to(tl.float32)
@@ -79,7 +81,10 @@ def _route(
 
 
 @triton.jit(do_not_specialize=["pairs", "tokens"])
-def _group(experts, counts, members, pairs, tokens, BLOCK: tl.constexpr):
+def _group(
+    experts, counts, members, pairs, tokens, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    await_previous(EARLY)
     expert, count = tl.program_id(0), 0
     for start in range(0, pairs, BLOCK):
         pair = start + tl.arange(0, BLOCK)
@@ -92,8 +97,9 @@ def _group(experts, counts, members, pairs, tokens, BLOCK: tl.constexpr):
 @triton.jit
 def _sum(
     results, experts, shares, rows, out,
-    CHOICES: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    CHOICES: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
+    await_previous(EARLY)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
@@ -110,7 +116,7 @@ def route(logits: Tensor, bias: Tensor | None, rule: ExpertConfig, always: int) 
     choices = Choices(*(logits.new_empty(shape, dtype=t) for t in (torch.int32, torch.float32)))
     _route[(len(logits),)](
         logits, bias, *choices, rule.scale, rule.count, rule.per_token, always, rule.sigmoid,
-        rule.normalize, rule.groups, rule.groups_per_token, num_warps=1,
+        rule.normalize, rule.groups, rule.groups_per_token, num_warps=1, **launch_early(logits),
     )  # fmt: skip
     return choices
 
@@ -119,7 +125,9 @@ def group_pairs(experts: Tensor, count: int) -> Groups:
     tokens, pairs = len(experts), experts.numel()
     counts, members = experts.new_empty(count), experts.new_empty(count, tokens)
     block, warps = (1024, 4) if pairs <= 2048 else (8192, 16)
-    _group[(count,)](experts, counts, members, pairs, tokens, block, num_warps=warps)
+    _group[(count,)](
+        experts, counts, members, pairs, tokens, block, num_warps=warps, **launch_early(experts),
+    )  # fmt: skip
     return Groups(pairs, counts, members)
 
 
@@ -128,8 +136,8 @@ def weighted_sum(results: Tensor, choices: Choices, rows: Tensor | None = None) 
     (tokens, per_token), width = choices.experts.shape, results.shape[1]
     out = results.new_empty(tokens, width)
     _sum[(tokens, triton.cdiv(width, _SUM_BLOCK))](
-        results, *choices, rows, out, per_token, width, _SUM_BLOCK
-    )
+        results, *choices, rows, out, per_token, width, _SUM_BLOCK, **launch_early(out),
+    )  # fmt: skip
     return out
 
 

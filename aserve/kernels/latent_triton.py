@@ -15,6 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from aserve.kernels.attention_triton import Tuning
 from aserve.kernels.batch import ITEM_FIELDS, TILE_FIELDS, TILE_TOKENS, Batch
+from aserve.kernels.early_launch_triton import await_previous, launch_early
 from aserve.kernels.latent import Latent
 
 DECODE = Tuning(64, 4, 2)
@@ -46,8 +47,9 @@ def _write_latent(
     queries, compressed, turned, cache, angles, positions, slots, gain, eps, stride, kv_stride,
     INTERLEAVED: tl.constexpr,
     HEADS: tl.constexpr, KEY: tl.constexpr, ROPE: tl.constexpr, VALUE: tl.constexpr,
-    RANK: tl.constexpr,
+    RANK: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
+    await_previous(EARLY)
     token = tl.program_id(0).to(tl.int64)
     angles += tl.load(positions + token).to(tl.int64) * ROPE
     if tl.program_id(1) == 0:
@@ -69,11 +71,13 @@ def _write_latent(
 def _absorb_queries(
     queries, up, absorbed, lengths, tokens, stride, STRIP: tl.constexpr,
     HEADS: tl.constexpr, KEY: tl.constexpr, ROPE: tl.constexpr, VALUE: tl.constexpr,
-    RANK: tl.constexpr,
+    RANK: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    head, count, keys = tl.program_id(0), tl.load(lengths + 2), tl.arange(0, KEY)
+    head, keys = tl.program_id(0), tl.arange(0, KEY)
     columns = tl.program_id(1) * STRIP + tl.arange(0, STRIP)[None, :]
     weights = tl.load(up + (head * (KEY + VALUE) + keys[:, None]) * RANK + columns)
+    await_previous(EARLY)  # the weights never change
+    count = tl.load(lengths + 2)
     for start in tl.range(tl.program_id(2) * _FEW, count, tl.num_programs(2) * _FEW, num_stages=1):
         index = start + tl.arange(0, _FEW)[:, None]
         token = tl.load(tokens + 3 * index, index < count, 0).to(tl.int64)
@@ -87,9 +91,10 @@ def _decode_latent(
     absorbed, turned, cache, partials, masses, page_table, lengths, items, tokens, scale, row_pages,
     PAGE: tl.constexpr, KEYS: tl.constexpr, FIELDS: tl.constexpr,
     HEADS: tl.constexpr, KEY: tl.constexpr, ROPE: tl.constexpr, VALUE: tl.constexpr,
-    RANK: tl.constexpr,
+    RANK: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """All is transposed, so that keys and not the few heads fill the tensor cores' long side."""
+    await_previous(EARLY)
     heads = tl.program_id(0) * _FEW + tl.arange(0, _FEW)
     own = tl.minimum(heads, HEADS - 1)[None, :]
     ranks, ropes, within = tl.arange(0, RANK), tl.arange(0, ROPE), tl.arange(0, KEYS)[:, None]
@@ -128,11 +133,13 @@ def _decode_latent(
 def _merge_values(
     partials, masses, up, outputs, lengths, tokens, STRIP: tl.constexpr,
     HEADS: tl.constexpr, KEY: tl.constexpr, ROPE: tl.constexpr, VALUE: tl.constexpr,
-    RANK: tl.constexpr,
+    RANK: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    head, count, ranks = tl.program_id(0), tl.load(lengths + 2), tl.arange(0, RANK)
+    head, ranks = tl.program_id(0), tl.arange(0, RANK)
     columns = tl.program_id(1) * STRIP + tl.arange(0, STRIP)[None, :]
     weights = tl.load(up + (head * (KEY + VALUE) + KEY + columns) * RANK + ranks[:, None])
+    await_previous(EARLY)  # the weights never change
+    count = tl.load(lengths + 2)
     # Few tokens have many splits each. Then all of a program's rows take splits of one token.
     lanes, within = tl.where(count <= _TURNS, _FEW, 1), tl.arange(0, _FEW)[:, None]
     step = _FEW // lanes
@@ -252,24 +259,26 @@ def attend_latent(
     turned, outputs = up.new_empty(tokens, heads, rope), up.new_empty(tokens, heads * value)
     _write_latent[(tokens, 2)](
         queries, compressed, turned, cache, angles, batch.positions, batch.slots, *latent.norm[:2],
-        stride, compressed.stride(0), latent.interleaved, *shape, num_warps=2,
+        stride, compressed.stride(0), latent.interleaved, *shape, num_warps=2, **launch_early(up),
     )  # fmt: skip
     absorbed, partials = (up.new_empty(n, heads, rank) for n in (tokens, len(work.items)))
     masses = up.new_empty(len(work.items), heads, dtype=torch.float32)
     turns, strip = min(triton.cdiv(tokens, _FEW.value), _TURNS.value), min(rank, 64)
     _absorb_queries[(heads, rank // strip, turns)](
-        queries, up, absorbed, work.lengths, work.tokens, stride, strip, *shape
-    )
+        queries, up, absorbed, work.lengths, work.tokens, stride, strip, *shape,
+        **launch_early(up),
+    )  # fmt: skip
     keys, warps, stages = WIDE if wide else DECODE
     _decode_latent[(triton.cdiv(heads, _FEW.value), min(len(work.items), _PROGRAMS))](
         absorbed, turned, cache, partials, masses, table, work.lengths, work.items, work.tokens,
         scale, row_pages, batch.page_size, keys, ITEM_FIELDS, *shape,
-        num_warps=warps, num_stages=stages,
+        num_warps=warps, num_stages=stages, **launch_early(up),
     )  # fmt: skip
     strip = min(value, 32)
     _merge_values[(heads, value // strip, min(tokens, _TURNS.value))](
-        partials, masses, up, outputs, work.lengths, work.tokens, strip, *shape
-    )
+        partials, masses, up, outputs, work.lengths, work.tokens, strip, *shape,
+        **launch_early(up),
+    )  # fmt: skip
     if not len(work.tiles):
         return outputs
     expanded = up.new_empty(len(work.contexts) * TILE_TOKENS, heads * both + rope)

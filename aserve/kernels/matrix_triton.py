@@ -14,6 +14,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from aserve.kernels import norm
 from aserve.kernels.activation_triton import quantize_rows
+from aserve.kernels.early_launch_triton import await_previous, launch_early
 from aserve.kernels.matrix import FP8, Matrix, Rows
 
 
@@ -108,9 +109,10 @@ def _multiply(
     x, x_scales, weights, copier, scales, blocks, bias, out, out_scales, counts, members, tokens,
     N: tl.constexpr, K: tl.constexpr, EXPERTS: tl.constexpr, FAN: tl.constexpr, GATED: tl.constexpr,
     X_SCALES: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr, FOLD: tl.constexpr,
+    DEPTH: tl.constexpr, FOLD: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """FAN rows of `out` come from each of `x`. A row of `x` has one scale, or one each DEPTH."""
+    await_previous(EARLY)
     strips: tl.constexpr = (N + COLUMNS - 1) // COLUMNS
     tile, strip = tl.program_id(0) // strips, tl.program_id(0) % strips
     within = tl.arange(0, ROWS)
@@ -225,7 +227,7 @@ def launch(
     _multiply[(tiles * strips,)](
         x, x_scales, weights, copier, matrix.scales, matrix.blocks, bias, out, out_scales, counts,
         members, tokens, outputs, inputs, experts, count // len(x), gated, x_groups, matrix.block,
-        rows, columns, depth, fold, num_warps=warps, num_stages=stages,
+        rows, columns, depth, fold, num_warps=warps, num_stages=stages, **launch_early(x),
     )  # fmt: skip
     return out, out_scales
 

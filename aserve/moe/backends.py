@@ -37,7 +37,7 @@ def choose_backend(
         torch.compiler.disable(products.multiply) if load.options.compile else products.multiply
     )
     kernels = replace(kernels, multiply=multiply, mix_experts=products.mix_experts, tiled=True)
-    description = f"deep_gemm from {deep.FROM_TOKENS} tokens, triton below"
+    description = "deep_gemm, with triton for small steps"
     if asked == "deep_gemm":
         return kernels, description
     obstacle = _mega_obstacle(load, library) or group.memory_obstacle()

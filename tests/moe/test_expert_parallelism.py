@@ -78,7 +78,8 @@ def test_nvfp4_compiled_on_four_stages(pool, checkpoint, tmp_path):
     options = dict(device="cuda", dtype="bfloat16", share_gpu=True, max_num_seqs=4, **TIGHT)
     oracle = Oracle(wide)
     with LLM(narrow, pp=4, compile=True, workers=pool, **options) as llm:
-        for _ in range(16):
+        for run in range(16):
+            print("run", run)
             assert errors(llm, oracle).median() < 0.05
 
 
