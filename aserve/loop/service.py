@@ -62,11 +62,18 @@ class Service:
         """Take no more work. Steps that are queued on the device thread still run."""
         self._closing = True
         self._task.cancel()
+        self._relay.shares = asyncio.Queue()  # without what start-up has left unread
+        if self._steps is not None:
+            self._steps.stopped = True
 
     async def close(self) -> None:
         await asyncio.wait([self._task])
         try:
             if self._stage is not None:
+                if self._steps is not None and self._steps.began:
+                    # Closing a connection drops what its peer has yet to read.
+                    await self._device.call(self._stage.finish)
+                    await self._relay.gather(None)
                 await self._device.call(self._stage.close)
         except Exception as error:
             self._tell_front(describe_failure(self._relay.rank, error))
@@ -81,7 +88,7 @@ class Service:
                 if isinstance(steps, Leader):
                     jobs.create_task(steps.admit())
                 await steps.run()
-        except ExceptionGroup as errors:
+        except BaseExceptionGroup as errors:  # a panic in a Rust library is no `Exception`
             self._tell_front(describe_failure(self._relay.rank, errors.exceptions[0]))
 
     async def _start(self) -> Follower:

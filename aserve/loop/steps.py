@@ -23,6 +23,8 @@ class Follower:
     """A rank's steps, from the plan's arrival to the result's departure."""
 
     def __init__(self, stage: "Stage", device: DeviceThread, relay: Relay) -> None:
+        self.began = False  # every rank gets every plan, so they agree on this once they stop
+        self.stopped = False
         self._stage = stage
         self._device = device
         self._relay = relay
@@ -48,7 +50,8 @@ class Follower:
                 self._relay.wake()
         finally:
             while not self._launched.empty():
-                self._launched.get_nowait().cancel()
+                if not (launch := self._launched.get_nowait()).cancel():
+                    launch.exception()  # or asyncio logs it, beside the failure that caused it
 
     def awaited(self) -> str:
         """What the loop waits for while the device thread has nothing to do."""
@@ -62,6 +65,7 @@ class Follower:
         return backing_off(self._finished_at)
 
     def _launch(self, plan: StepPlan) -> None:
+        self.began = True
         self._unfinished += 1
         self._launched.put_nowait(self._device.call(self._stage.launch, plan))
 
@@ -122,7 +126,8 @@ class Leader(Follower):
         self._emit(output)
 
     def _plan(self) -> None:
-        while plan := self._scheduler.plan():
+        # `admit` may already be due when it is cancelled, and no other rank would run its plan.
+        while not self.stopped and (plan := self._scheduler.plan()):
             self._launch(plan)
             if self._relay.followers:
                 self._relay.send(self._relay.followers, Run(plan))

@@ -9,6 +9,7 @@ import torch
 
 from aserve.comm.groups import Groups
 from aserve.comm.hosts import Seat, thread_share
+from aserve.core.errors import EngineError
 from aserve.core.messages import Load
 from aserve.core.placement import place
 from aserve.core.steps import Capacity, StepPlan, StepResult
@@ -40,6 +41,7 @@ class Stage:
         own = (seats[rank].host, seats[rank].gpus)
         self._near = [each for each, seat in enumerate(seats) if (seat.host, seat.gpus) == own]
         self._sharers = 1
+        self._launched = 0
         self._link: Activations | None = None
         self._undo = ExitStack()
 
@@ -82,16 +84,28 @@ class Stage:
         return capacity
 
     def launch(self, plan: StepPlan) -> StepResult | Queued:
+        # Peers would take this step's tensors for those of the failed one, and sample from them.
+        if plan.number != self._launched:
+            raise EngineError(f"Step {plan.number} cannot run, for step {self._launched} failed.")
+        outcome: StepResult | Queued
         if self._runner.asynchronous:
             kind: Kind = "cpu" if self._load.options.compile else "gpu"  # a new shape may compile
             with self._timeline.doing("launch", kind, plan.number):
-                return Queued(plan.number, self._runner.launch(plan).wait)
-        with self._timeline.doing("compute", "cpu", plan.number):
-            return self._runner.launch(plan).wait()
+                outcome = Queued(plan.number, self._runner.launch(plan).wait)
+        else:
+            with self._timeline.doing("compute", "cpu", plan.number):
+                outcome = self._runner.launch(plan).wait()
+        self._launched += 1
+        return outcome
 
     def wait(self, queued: Queued) -> StepResult:
         with self._timeline.doing("wait for the GPU", "gpu", queued.number):
             return queued.wait()
+
+    def finish(self) -> None:
+        """Return when every step launched so far has run."""
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
 
     def close(self) -> None:
         """In reverse order, and each part even if the one before it raised."""

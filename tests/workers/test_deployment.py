@@ -84,6 +84,28 @@ async def test_closing_in_mid_flight_leaves_the_ranks_fit_for_the_next_model(poo
     assert len(pids) == 4
 
 
+async def test_a_request_read_together_with_the_order_to_close_starts_no_step(pool, caplog):
+    async with serving(toy_load(pp=2), pool) as before:
+        leader = psutil.Process(before.pids[0])
+        leader.suspend()
+        before.submit([1], 5)
+        asyncio.get_running_loop().call_later(0.1, leader.resume)
+    assert not caplog.records
+    async with serving(toy_load(pp=2), pool) as after:
+        assert after.pids == before.pids
+
+
+async def test_no_rank_closes_while_another_has_a_step_to_run(pool, tmp_path):
+    diary = tmp_path / "diary"
+    script = {"rank": 2, "step": 0, "fault": "spin", "seconds": 0.5, "diary": str(diary)}
+    async with serving(toy_load(script, pp=3), pool) as client:
+        client.submit([1], 5)
+        while not diary.exists():  # noqa: ASYNC110
+            await asyncio.sleep(0.001)
+    events = [line.split()[0] for line in diary.read_text().splitlines()]
+    assert events[-3:] == ["close"] * 3 and events.count("step") % 3 == 0
+
+
 @pytest.mark.parametrize(("rank", "moment"), [(0, "load"), (2, "load"), (1, "start")])
 async def test_a_refusal_names_its_rank_and_keeps_the_pool(pool, rank, moment):
     async with serving(toy_load(pp=3), pool) as before:

@@ -1,5 +1,6 @@
 """Ranks that die, stop or hang are named, ended and replaced."""
 
+import asyncio
 import json
 import os
 import signal
@@ -87,6 +88,21 @@ async def test_an_error_in_a_step_arrives_with_its_traceback(pools, caplog):
     error = await fail(pools[2], {"rank": 1, "step": 5, "fault": "raise"})
     assert error == "Rank 1 failed: ZeroDivisionError: a bug"
     assert "in suffer" in caplog.text
+
+
+async def test_a_panic_in_a_native_library_is_an_error_and_no_stall(pools):
+    error = await fail(pools[1], {"rank": 0, "step": 5, "fault": "panic"})
+    assert error == "Rank 0 failed: BaseException: a native library's panic"
+
+
+async def test_no_step_follows_one_that_failed(pools, tmp_path):
+    diary = tmp_path / "diary"
+    script = {"rank": 0, "step": 0, "fault": "raise", "diary": str(diary)}
+    async with serving(toy_load(script, pp=2, max_num_batched_tokens=4), pools[2]) as client:
+        with pytest.raises(EngineError, match="a bug"):
+            await client.generate([1] * 16, 2)
+        await asyncio.sleep(0.2)
+    assert not diary.exists()
 
 
 async def test_a_long_computation_is_no_stall(pools):

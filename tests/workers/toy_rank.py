@@ -78,7 +78,13 @@ class ToyRunner:
         )
 
     def close(self):
+        self.note("close")
         self.suffer("close")
+
+    def note(self, event):
+        if diary := self.script.get("diary"):
+            with open(diary, "a") as file:
+                print(event, file=file)
 
     def launch(self, plan):
         import torch
@@ -113,6 +119,7 @@ class ToyRunner:
         else:
             states = [[self.cache[self.slot(*place)]] for place in places]
             self.link.send(torch.tensor(states, dtype=torch.float32))
+        self.note(f"step {plan.number}")
         if self.asynchronous:
             return Done(result, lambda: self.suffer(plan.number))
         return Done(result)
@@ -131,6 +138,8 @@ class ToyRunner:
                 raise StartupError("There is too little memory.")
             case "raise":
                 raise ZeroDivisionError("a bug")
+            case "panic":
+                raise BaseException("a native library's panic")
             case "exit":
                 os._exit(7)
             case "block":
