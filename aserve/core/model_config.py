@@ -79,6 +79,15 @@ class LatentConfig(Struct, frozen=True, kw_only=True):
     rope_interleave: bool = True
 
 
+class _Sizes(Struct):
+    """Checked first, because the rest of the config is worked out from them."""
+
+    hidden_size: Size
+    num_hidden_layers: Size
+    num_attention_heads: Size
+    num_key_value_heads: Size | None = None
+
+
 class ModelConfig(Struct, frozen=True, kw_only=True):
     """Fields that `config.json` also has keep their names from there."""
 
@@ -137,6 +146,7 @@ def _normalize(written: dict[str, Any]) -> dict[str, Any]:
     _refuse_unsupported(written)
     family = written["model_type"]
     config = FAMILY_DEFAULTS[family] | written
+    config |= msgspec.structs.asdict(msgspec.convert(config, _Sizes, strict=False))
     heads = config["num_attention_heads"]
     kv_heads = config.get("num_key_value_heads") or heads
     if heads % kv_heads:

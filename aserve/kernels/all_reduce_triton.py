@@ -118,15 +118,16 @@ def _all_reduce(
             tl.inline_asm_elementwise("fence.acq_rel.sys; // $0", "=r", [], tl.int32, False, 1)
             tl.debug_barrier()
         rows = (2 * lane + turn) * (ranks + 1) * BLOCK + columns
-        patience = tl.where(fault == 0, polls, 1)  # a lane that has given up never waits again
+        # A lane that has given up neither waits nor sends again, so its peers give up too.
+        patience = tl.where(fault == 0, polls, 1)
         owner = token % ranks if TWO_SHOT else rank  # who adds this token up
-        others = ~(1 << rank)
+        others = tl.where(fault == 0, ~(1 << rank), 0)
         _send(inboxes, rows + rank * BLOCK, value, (1 << owner) & others if TWO_SHOT else others)
         if owner == rank:
             value, absent = _collect(inbox + rows, value, rank, patience, ranks)
             if TWO_SHOT:
                 value = _sendable(value)
-                _send(inboxes, rows + ranks * BLOCK, value, others)
+                _send(inboxes, rows + ranks * BLOCK, value, tl.where(absent == 0, others, 0))
         else:
             value, absent = _collect(inbox + rows + ranks * BLOCK, value, -1, patience, 1)
             absent *= owner + 1

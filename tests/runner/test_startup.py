@@ -86,6 +86,11 @@ def test_a_config_that_cannot_be_served_says_why(folder, change, message):
         Engine(folder)
 
 
+def test_sizes_may_be_written_as_floats_or_text(checkpoint, folder):
+    rewrite_config(folder, num_hidden_layers=4.0, num_attention_heads="4")
+    assert logprobs(folder) == logprobs(checkpoint())
+
+
 def test_old_and_new_ways_to_write_rope_agree(folder):
     plain = logprobs(folder)
     rewrite_config(folder, rope_parameters=dict(rope_type="linear", factor=2, rope_theta=300))

@@ -65,7 +65,10 @@ def test_memcheck(ranks):
 
 @pytest.mark.parametrize("two_shot", [False, True])
 def test_a_rank_gives_up_on_a_peer_that_never_comes(two_shot):
-    space = make_workspaces(2, 256, torch.bfloat16, patience=0.01)[0]
+    space, late = make_workspaces(2, 256, torch.bfloat16, patience=0.01)
     x = torch.ones(4, 256, dtype=torch.bfloat16, device="cuda")
     all_reduce(x, None, None, space, two_shot=two_shot)
     assert space.lanes[:4, 1].tolist() == [2] * 4
+    for each in space, late, late:  # the late one must not take later sums for good ones
+        all_reduce(x, None, None, each, two_shot=two_shot)
+    assert late.lanes[:4, 1].tolist() == [1] * 4
