@@ -60,7 +60,8 @@ class _Gate:
         self._metrics = metrics
         self.unguarded: set[web.AbstractResource | None] = set()
         self._key = _bytes(options.api_key or "")
-        origins = (options.allowed_origins or "").replace(",", " ").split()
+        # Quotes separate too, since launch scripts for vLLM write a JSON list.
+        origins = re.findall(r'[^\s,"]+', options.allowed_origins or "")
         self._origins = {origin.rstrip("/") for origin in origins}
 
     @web.middleware

@@ -13,15 +13,16 @@ from aserve.llm.params import Params
 from aserve.llm.prepare import Job
 from aserve.llm.reply import Delta, Reply
 from aserve.server.translation import Translation, refuse_unsupported
-from aserve.server.wire import data_event, describe_error, encode
+from aserve.server.wire import data_event, describe_error, encode, parse_object
 from aserve.text.chat import Chat
 
 MAX_N = 128
 MAX_CHOICES = 1024
 _DONE = b"data: [DONE]\n\n"
 _UNSUPPORTED = (
-    "allowed_token_ids", "audio", "bad_words", "functions", "guided_grammar", "prompt_embeds",
-    "suffix", "truncate_prompt_tokens", "use_beam_search", "web_search_options",
+    "allowed_token_ids", "audio", "bad_words", "functions", "guided_grammar",
+    "include_stop_str_in_output", "prompt_embeds", "suffix", "truncate_prompt_tokens",
+    "use_beam_search", "web_search_options",
 )  # fmt: skip
 
 
@@ -46,6 +47,8 @@ class _Choices(Translation):
 
     def jobs(self, fields: dict[str, Any]) -> list[Job]:
         refuse_unsupported(fields, _UNSUPPORTED)
+        if fields.get("skip_special_tokens") is False:
+            raise RequestError("skip_special_tokens cannot be false.", "skip_special_tokens")
         self._delivery = delivery = convert(fields, Delivery)
         if delivery.best_of not in (None, delivery.n):
             raise RequestError("A best_of other than n is not supported.", "best_of")
@@ -300,6 +303,8 @@ def _vllm_format(fields: dict[str, Any]) -> dict[str, Any]:
     json, regex, choice = (
         asked.get(kind, fields.get(f"guided_{kind}")) for kind in ("json", "regex", "choice")
     )
+    if isinstance(json, str):
+        json = parse_object(json.encode(), "The schema")
     if json is not None:
         return {"response_format": {"type": "json_schema", "json_schema": {"schema": json}}}
     if regex is not None:

@@ -24,11 +24,11 @@ _DELTAS = {
 
 class Block(Struct):
     type: str
-    text: str = ""
-    thinking: str = ""
+    text: str | None = None
+    thinking: str | None = None
     id: str | None = None
-    name: str = ""
-    input: dict[str, Any] = {}
+    name: str | None = None
+    input: dict[str, Any] | None = None
     tool_use_id: str | None = None
     content: str | list[ContentPart] | None = None
 
@@ -47,7 +47,7 @@ class Tool(Struct):
 
 class ToolChoice(Struct, frozen=True):
     type: Literal["auto", "any", "none", "tool"] = "auto"
-    name: str = ""
+    name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
 
@@ -177,11 +177,11 @@ def _messages(turn: Turn) -> list[Message]:
         if block.type == "text":
             texts.append(ContentPart("text", block.text))
         elif block.type == "tool_use":
-            calls.append(PastCall(FunctionCall(block.name, block.input), block.id))
+            calls.append(PastCall(FunctionCall(block.name or "", block.input), block.id))
         elif block.type == "tool_result":
             results.append(Message("tool", block.content, tool_call_id=block.tool_use_id))
         elif block.type in ("thinking", "redacted_thinking"):
-            thoughts.append(block.thinking)
+            thoughts.append(block.thinking or "")
         else:
             raise RequestError(
                 f"Content of type {block.type[:80]!r} is not supported, only text.", "messages"

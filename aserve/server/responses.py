@@ -19,12 +19,12 @@ _REPEATED = ("instructions", "max_output_tokens", "metadata", "temperature", "te
 
 
 class Item(Struct):
-    type: str = "message"
-    role: Literal["system", "developer", "user", "assistant"] = "user"
+    type: str | None = None
+    role: Literal["system", "developer", "user", "assistant"] | None = None
     content: str | list[ContentPart] | None = None
     call_id: str | None = None
-    name: str = ""
-    arguments: str = ""
+    name: str | None = None
+    arguments: str | None = None
     output: str | list[ContentPart] | None = None
 
 
@@ -41,6 +41,7 @@ class Request(Struct):
     parallel_tool_calls: bool = True
     text: TextSettings = TextSettings()
     reasoning: dict[str, Any] = {}
+    include: list[str] = []
     truncation: Literal["disabled"] = "disabled"
     stream: bool = False
 
@@ -83,6 +84,8 @@ class Responses(Translation):
     def jobs(self, fields: dict[str, Any]) -> list[Job]:
         refuse_unsupported(fields, _UNSUPPORTED)
         request = convert(fields, Request)
+        if "message.output_text.logprobs" in request.include:
+            raise RequestError("Logprobs are not supported here. Use chat completions.", "include")
         self.stream = request.stream
         self._outputs: list[_Output] = []
         self._sequence = self._calls = self._reasoning_tokens = 0
@@ -234,15 +237,16 @@ def _messages(request: Request) -> list[Message]:
         if item.type == "function_call":
             turn = assistant_turn()
             turn.tool_calls = turn.tool_calls or []
-            turn.tool_calls.append(PastCall(FunctionCall(item.name, item.arguments), item.call_id))
+            function = FunctionCall(item.name or "", item.arguments)
+            turn.tool_calls.append(PastCall(function, item.call_id))
         elif item.type == "function_call_output":
             messages.append(Message("tool", item.output, tool_call_id=item.call_id))
         elif item.type == "reasoning":
             assistant_turn().reasoning = text_of(item.content)
-        elif item.type != "message":
+        elif item.type and item.type != "message":
             raise RequestError(f"Input of type {item.type[:80]!r} is not supported.", "input")
         elif item.role == "assistant" and not assistant_turn().content:
             messages[-1].content = item.content
         else:
-            messages.append(Message(item.role, item.content))
+            messages.append(Message(item.role or "user", item.content))
     return messages

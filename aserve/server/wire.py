@@ -1,6 +1,7 @@
 """JSON in, and JSON, events and errors out."""
 
 import asyncio
+from codecs import BOM_UTF8
 from typing import Any
 
 import msgspec
@@ -41,34 +42,44 @@ async def read_body(request: web.Request) -> bytes:
 
 def parse_body(body: bytes) -> dict[str, Any]:
     """The request's fields, less those that are null, which clients send to mean the default."""
+    fields = parse_object(body.removeprefix(BOM_UTF8), "The body")
+    # JSON has one kind of number, and some encoders write every one with a point.
+    return {
+        name: int(value) if isinstance(value, float) and value.is_integer() else value
+        for name, value in fields.items()
+        if value is not None
+    }
+
+
+def parse_object(body: bytes, subject: str) -> dict[str, Any]:
     # Decoding holds the GIL, for a time that goes with the number of objects that it makes.
     containers = body.count(b"{") + body.count(b"[")
     if containers > MAX_CONTAINERS:
-        raise RequestError(f"The body opens more brackets than the limit of {MAX_CONTAINERS}.")
+        raise RequestError(f"{subject} opens more brackets than the limit of {MAX_CONTAINERS}.")
     try:
         fields = msgspec.json.decode(body)
     except RecursionError:
-        raise _too_deep() from None
+        raise _too_deep(subject) from None
     except ValueError as error:
-        raise RequestError(f"The body is not valid JSON: {error}.") from None
+        raise RequestError(f"{subject} is not valid JSON: {error}.") from None
     if not isinstance(fields, dict):
-        raise RequestError("The body must be a JSON object.")
+        raise RequestError(f"{subject} must be a JSON object.")
     if containers > MAX_NESTING:
-        _check_nesting(fields)
-    return {name: value for name, value in fields.items() if value is not None}
+        _check_nesting(fields, subject)
+    return fields
 
 
-def _check_nesting(fields: dict[str, Any]) -> None:
+def _check_nesting(fields: dict[str, Any], subject: str) -> None:
     level: list[Any] = [fields]
     for _ in range(MAX_NESTING):
         members = (each.values() if isinstance(each, dict) else each for each in level)
         level = [value for values in members for value in values if isinstance(value, dict | list)]
     if level:
-        raise _too_deep()
+        raise _too_deep(subject)
 
 
-def _too_deep() -> RequestError:
-    return RequestError(f"The body is nested deeper than the limit of {MAX_NESTING} levels.")
+def _too_deep(subject: str) -> RequestError:
+    return RequestError(f"{subject} is nested deeper than the limit of {MAX_NESTING} levels.")
 
 
 def json_response(content: object, status: int = 200) -> web.Response:

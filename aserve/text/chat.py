@@ -22,8 +22,8 @@ _OWN_VARIABLES = ("chat_template", "messages", "tools", "add_generation_prompt")
 
 class ContentPart(Struct):
     type: str
-    text: str = ""
-    refusal: str = ""
+    text: str | None = None
+    refusal: str | None = None
 
 
 class FunctionCall(Struct):
@@ -215,7 +215,7 @@ def text_of(content: str | list[ContentPart] | None) -> str:
             raise RequestError(
                 f"Content of type {part.type[:80]!r} is not supported, only text.", "messages"
             )
-    return "\n".join(part.text or part.refusal for part in content)
+    return "\n".join(part.text or part.refusal or "" for part in content)
 
 
 def _describe(function: Function) -> dict[str, Any]:

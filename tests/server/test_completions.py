@@ -186,6 +186,9 @@ async def test_vllms_spellings_of_a_format(server):
     for extra in ({"guided_choice": ["a", "b"]}, {"structured_outputs": {"regex": "a|b"}}):
         await server.openai.chat.completions.create(**HELLO, extra_body=extra)
         assert server.ranks.submits[-1].sampling.grammar
+    for schema in ({"const": None}, '{"const": null}'):
+        await server.openai.chat.completions.create(**HELLO, extra_body={"guided_json": schema})
+    assert server.ranks.submits[-1].sampling.grammar == server.ranks.submits[-2].sampling.grammar
 
 
 @pytest.mark.parametrize(
@@ -203,6 +206,9 @@ async def test_vllms_spellings_of_a_format(server):
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages"),
         ({"chat_template": "{{ 1 }}"}, "chat_template"),
         ({"tools": [{"type": "web_search"}]}, "tools"),
+        ({"skip_special_tokens": False}, "skip_special_tokens"),
+        ({"include_stop_str_in_output": True}, "include_stop_str_in_output"),
+        ({"max_tokens": 2.5}, "max_tokens"),
         (
             {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "no"}}}},
             "response_format",

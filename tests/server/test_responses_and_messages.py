@@ -113,6 +113,7 @@ async def test_forced_tools_and_formats_become_grammars(server):
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
         ({"tools": [{"type": "web_search"}]}, "web_search"),
+        ({"include": ["message.output_text.logprobs"]}, "Logprobs"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
     ],

@@ -149,6 +149,32 @@ async def test_cors_only_on_request(start):
     assert allow not in (await get(server, "/health", headers={"Origin": "http://x.test"})).headers
 
 
+async def test_origins_as_a_json_list(start):
+    server = await start(allowed_origins='["http://[::1]","http://app.test"]')
+    for origin in ("http://[::1]", "http://app.test"):
+        response = await get(server, "/health", headers={"Origin": origin})
+        assert response.headers["Access-Control-Allow-Origin"] == origin
+
+
+async def test_a_byte_order_mark_and_whole_numbers_with_a_point(server):
+    body = '{"prompt": "a", "max_tokens": 3.0, "n": 2.0, "top_k": 4e1, "seed": 1e300}'
+    reply = await (await post(server, body.encode("utf-8-sig"))).json()
+    assert reply["usage"]["completion_tokens"] == 6
+    assert server.ranks.submits[-1].sampling.top_k == 40
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/responses", "/v1/messages"])
+async def test_nulls_within_messages_as_typed_clients_write_them(server, path):
+    server.ranks.say("Hi")
+    unset = dict.fromkeys(["refusal", "thinking", "name", "input", "arguments", "type", "id"])
+    prompts = []
+    for nulls in ({}, unset):
+        turns = [nulls | {"role": "user", "content": [nulls | {"type": "text", "text": "Hello"}]}]
+        assert (await post(server, {"messages": turns, "input": turns}, path)).status == 200
+        prompts.append(server.ranks.last_prompt())
+    assert prompts[0] == prompts[1] and "Hello" in prompts[0]
+
+
 async def test_request_ids_in_replies_and_logs(server, caplog):
     caplog.set_level("INFO", "aserve")
     response = await post(server, {"prompt": "a"}, headers={"X-Request-Id": "mine-1"})
