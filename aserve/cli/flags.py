@@ -10,7 +10,7 @@ from aserve.core.convert import convert
 from aserve.core.errors import RequestError, StartupError
 
 S = TypeVar("S", bound=msgspec.Struct)
-_ALIASES = {"tp": ["--tensor-parallel-size"], "pp": ["--pipeline-parallel-size"]}
+_ALIASES = {"tp": ["--tensor-parallel-size", "-tp"], "pp": ["--pipeline-parallel-size", "-pp"]}
 _READERS = {inspect.IntType: (int, "N"), inspect.FloatType: (float, "X")}
 
 

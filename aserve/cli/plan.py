@@ -65,6 +65,12 @@ def describe(config: ModelConfig, options: Options, memory: float) -> Iterator[s
             yield f"  In no pair, so replicated: {', '.join(plan.replicated)}"
         yield "  Collectives of a step, in order:" + ("" if plan.collectives else " none")
         yield from _collectives(map(str, plan.collectives))
+    if not min(rooms):
+        yield (
+            f"On devices of {memory:g} GiB the model does not fit: the weights of rank "
+            f"{rooms.index(0)} leave no room for a cache. Raise --tp or --pp, or quantize."
+        )
+        return
     yield (
         f"On devices of {memory:g} GiB the cache holds at most {min(rooms):,} tokens. "
         "A step's working memory, which is measured at start-up, comes off that."

@@ -27,6 +27,7 @@ from aserve.core.messages import (
 from aserve.core.model_config import read_model_config
 from aserve.core.options import Options
 from aserve.core.placement import place
+from aserve.core.rank_plan import plan_rank
 from aserve.core.sampling import Sampling
 from aserve.llm.generation import Generation
 from aserve.llm.prepare import Preparer
@@ -75,7 +76,10 @@ class Engine:
         """Returns when a request would be served at once. Call `close` whatever happens."""
         folder = await asyncio.to_thread(fetch_checkpoint, self.model)
         config = read_model_config(folder)
-        place(config, self._options, 0)  # refuses an impossible layout before it is launched
+        # These refuse an impossible layout before its ranks are launched.
+        placement = place(config, self._options, 0)
+        if self._options.tp > 1:
+            await asyncio.to_thread(plan_rank, config, self._options, placement)
         if self._workers is None:  # they import torch while the tokenizer loads
             self._workers = self._own_workers = Workers(self._options.ranks)
         self.preparer = await asyncio.to_thread(Preparer, folder, config.vocab_size)

@@ -19,6 +19,8 @@ from aserve.text.chat import Chat
 from aserve.workers.launcher import join_launcher
 from aserve.workers.pool import Workers
 
+_ALIASES = {"tensor_parallel_size": "tp", "pipeline_parallel_size": "pp"}
+
 
 class LLM:
     """A model, named as on the Hugging Face hub or by its folder, and the ranks that run it.
@@ -32,6 +34,9 @@ class LLM:
     ) -> None:
         if workers is not None and not isinstance(workers, Workers):
             raise RequestError("workers takes a Workers pool. To choose a size, set tp or pp.")
+        for alias, name in _ALIASES.items():
+            if alias in options and options.setdefault(name, options[alias]) != options.pop(alias):
+                raise RequestError(f"{alias} is another name for {name}, and they differ.", alias)
         checked = from_keywords(options, Options, "option")
         if checked.ranks > 1:
             join_launcher()

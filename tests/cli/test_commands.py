@@ -70,10 +70,18 @@ def test_start_up_errors_are_one_clear_line(tmp_path):
     assert "mamba is not supported" in refusal(folder, "--port", 0)
 
 
+def test_a_plan_says_when_the_weights_do_not_fit(tmp_path):
+    folder = write_folder(tmp_path)
+    assert "does not fit" in run("plan", folder, "--memory", 1e-5).stdout
+    assert "does not fit" not in run("plan", folder).stdout
+
+
 def test_flags_as_launch_scripts_write_them():
-    words = "serve m --pipeline-parallel-size 2 --max_model_len=64 --enforce-eager --trace a_b"
+    words = (
+        "serve m --pipeline-parallel-size 2 -tp 3 --max_model_len=64 --enforce-eager --trace a_b"
+    )
     arguments = build_parser().parse_args(map(underscores_to_dashes, words.split()))
-    expected = Options(pp=2, max_model_len=64, enforce_eager=True, trace="a_b")
+    expected = Options(pp=2, tp=3, max_model_len=64, enforce_eager=True, trace="a_b")
     assert read_flags(arguments, Options) == expected
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy
 import pydantic
@@ -103,6 +104,25 @@ def test_a_bad_value_is_raised_by_the_call(llm, sampling, words):
 def test_a_bad_option_is_raised_at_once(folder):
     with pytest.raises(ValueError, match=r"max_model_length\. Did you mean max_model_len"):
         LLM(folder, max_model_length=5)
+
+
+def test_vllms_names_for_the_layout(ranks, folder, monkeypatch):
+    launched = []
+    pool = SimpleNamespace(close=lambda: None)
+    monkeypatch.setattr("aserve.llm.engine.Workers", lambda size: launched.append(size) or pool)
+    with LLM(folder, tensor_parallel_size=2, pipeline_parallel_size=3):
+        assert launched == [6]
+    with pytest.raises(ValueError, match="another name for tp"):
+        LLM(folder, tensor_parallel_size=2, tp=4)
+
+
+@pytest.mark.parametrize("layout", [{"tp": 64}, {"ep": 2}, {"pp": 64}], ids=str)
+def test_an_impossible_layout_launches_no_rank(ranks, folder, monkeypatch, layout):
+    launched = []
+    monkeypatch.setattr("aserve.llm.engine.Workers", launched.append)
+    with pytest.raises(StartupError, match="this model has"), LLM(folder, **layout):
+        pass
+    assert not launched
 
 
 async def test_a_failed_start_reaches_whoever_waits(ranks, folder):
