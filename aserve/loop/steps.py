@@ -30,7 +30,7 @@ class Follower:
         self._relay = relay
         self._launched: asyncio.Queue[asyncio.Future[Any]] = asyncio.Queue()
         self._unfinished = 0
-        self._finished_at = time.monotonic()
+        self._planned_at = self._finished_at = time.monotonic()
 
     def receive(self, message: Struct) -> None:
         assert isinstance(message, Run)
@@ -61,12 +61,14 @@ class Follower:
         """How soon to look for messages. Only a device with nothing to do is kept waiting."""
         if self._unfinished:
             return RELAXED
-        # A plan comes a stage or more before its activations, so a slow pipeline has time to spare.
-        return backing_off(self._finished_at)
+        # After the first stage a plan comes well before its activations, and eager polling would
+        # only take a core from the rank that is waking to receive this one's.
+        return backing_off(self._finished_at if self._stage.placement.embeds else self._planned_at)
 
     def _launch(self, plan: StepPlan) -> None:
         self.began = True
         self._unfinished += 1
+        self._planned_at = time.monotonic()
         self._launched.put_nowait(self._device.call(self._stage.launch, plan))
 
     def _report(self, result: StepResult) -> None:

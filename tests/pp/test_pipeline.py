@@ -80,6 +80,19 @@ def test_stages_give_the_replies_of_one_rank(pool, checkpoint, alone, stages):
         )
 
 
+@pytest.mark.parametrize(("tp", "pp"), [(2, 1), (2, 2)])
+def test_closing_with_requests_open_keeps_the_ranks(pool, checkpoint, caplog, tp, pp):
+    pids = set()
+    for _ in range(2):
+        with LLM(checkpoint(), tp=tp, pp=pp, device="cpu", workers=pool) as llm:
+            pids.update(rank["pid"] for rank in llm.status()["ranks"])
+            streams = [llm.generate(p, max_tokens=150, ignore_eos=True) for p in prompts(4)]
+            llm.generate([5], max_tokens=2).result()
+            streams.append(llm.generate([6]))
+    assert len(pids) == tp * pp
+    assert not [record for record in caplog.records if record.name.startswith("aserve.workers")]
+
+
 def errors(llm, oracle):
     """How far the logprob of each token of some replies is from transformers' in float32."""
     asked = prompts(8)
