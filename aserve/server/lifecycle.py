@@ -18,6 +18,7 @@ from aserve.server.service import Service
 
 logger = logging.getLogger(__name__)
 _BACKLOG = 4096
+_ACCEPTS_A_TURN = 32
 _UNREAD_MILLISECONDS = 300_000  # then the kernel drops a client that has stopped reading
 _FAREWELL_SECONDS = 2.0  # for the last events to reach clients
 
@@ -57,7 +58,10 @@ async def serve(
     )
     try:
         await runner.setup()
-        await web.SockSite(runner, listener, backlog=_BACKLOG).start()
+        # libuv accepts one connection for each socket and turn of the loop. With one socket, a
+        # health check behind a crowd would wait until all of the crowd had been served.
+        for each in [listener, *(listener.dup() for _ in range(_ACCEPTS_A_TURN - 1))]:
+            await web.SockSite(runner, each, backlog=_BACKLOG).start()
         await asyncio.wait([serving, stopping], return_when=asyncio.FIRST_COMPLETED)
         service.draining = True
         if service.started.is_set() and not serving.done():

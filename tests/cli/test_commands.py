@@ -1,3 +1,4 @@
+import contextlib
 import re
 import signal
 import socket
@@ -44,6 +45,23 @@ def test_a_second_signal_exits_at_once(tmp_path):
             assert any("Signal again" in line for line in server.stderr)
             server.terminate()
             assert server.wait(10) == 128 + signal.SIGTERM
+
+
+def test_a_probe_behind_a_crowd_does_not_wait_for_all_of_it(tmp_path):
+    asked = b'POST /v1/completions HTTP/1.0\r\nContent-Length: 14\r\n\r\n{"prompt":"a"}'
+    with (
+        serving(write_folder(tmp_path), module="tests.llm.scripted", STEP_SECONDS="100") as server,
+        contextlib.ExitStack() as connections,
+    ):
+        address = ("127.0.0.1", int(server.url.rpartition(":")[2]))
+        server.send_signal(signal.SIGSTOP)  # so that all wait in the kernel's queue
+        for data in [asked] * 320 + [b"GET /status HTTP/1.0\r\n\r\n"]:
+            last = connections.enter_context(socket.create_connection(address))
+            last.sendall(data)
+        server.send_signal(signal.SIGCONT)
+        with last.makefile() as reply:
+            status = msgspec.json.decode(reply.readlines()[-1])
+        assert 0 < status["running"] + status["waiting"] < 160
 
 
 def test_chat_in_the_terminal(smollm):
