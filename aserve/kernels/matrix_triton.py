@@ -50,6 +50,7 @@ MANY_OUTPUTS = {
     64: Tiling(64, 64, 128, 4, 6, True),
 }
 _FEW = 4096
+_FLOAT32 = Tiling(16, 64, 128, 4, 4)  # without tensor cores, large tiles are very slow to compile
 _LARGE = Tiling(128, 128, 128, 8, 4, True)
 
 
@@ -198,6 +199,8 @@ def launch(
     gated: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """The product and its scales. A gated one is SwiGLU's, in the form that weights take it."""
+    if x.dtype == torch.float32:
+        tiling = _FLOAT32
     weights, (rows, columns, depth, warps, stages, copies, fold) = matrix.values, tiling
     if x.shape[1] % (fold * matrix.block):
         fold = 1
@@ -211,7 +214,6 @@ def launch(
         rows, depth = min(rows, 64), min(depth, matrix.block)
         stages = 6 if rows <= 32 and columns <= 64 else stages
     copier = None
-    copies &= x.element_size() < 4  # only tensor cores read the copy engine's layout
     if copies and not matrix.packed and inputs * weights.element_size() % 16 == 0:
         copier = TensorDescriptor.from_tensor(weights, [columns, depth])
     count, counts, members = groups or (len(x), None, None)

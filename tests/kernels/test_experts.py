@@ -67,3 +67,10 @@ def test_mix_experts_with_fp8_activations(form, tokens):
     exact = REFERENCE.mix_experts(x, choices, *(s._replace(fp8_inputs=False) for s in stacks))
     error = (TRITON.mix_experts(x, choices, *stacks) - exact).float().norm(dim=1)
     assert (error / exact.float().norm(dim=1)).max() < 0.06
+
+
+def test_mix_experts_in_float32():
+    x, choices, *stacks = case("plain", 100)
+    wide = [stack._replace(values=stack.values.float(), dtype=torch.float32) for stack in stacks]
+    arguments = Rows(x.plain.float()), choices, *wide
+    assert_near(TRITON.mix_experts(*arguments), REFERENCE.mix_experts(*arguments))
