@@ -5,10 +5,11 @@ python -m benchmarks.cpu MODEL
 
 import asyncio
 import random
+import statistics
 import sys
 import time
 
-import openai
+import aiohttp
 import psutil
 import torch
 from transformers import AutoModelForCausalLM
@@ -17,6 +18,7 @@ from tests.cli.processes import serving
 
 # streams, requests, prompt tokens, output tokens
 WORKLOADS = {"cpu-single": (1, 3, 64, 64), "cpu-batch": (16, 32, 128, 64)}
+ROUNDS = 5
 
 
 def prompts(count, length):
@@ -28,13 +30,12 @@ async def served_rate(url, streams, requests, length, output):
 
     async def user(client):
         while waiting:
-            chunks = await client.completions.create(
-                model=sys.argv[1], prompt=waiting.pop(), max_tokens=output, temperature=1,
-                stream=True, extra_body={"ignore_eos": True},
-            )  # fmt: skip
-            assert [chunk async for chunk in chunks][-1].choices[0].finish_reason == "length"
+            body = dict(prompt=waiting.pop(), max_tokens=output, temperature=1, ignore_eos=True)
+            async with client.post("/v1/completions", json=body | {"stream": True}) as reply:
+                assert b'"finish_reason":"length"' in await reply.read()
 
-    async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none") as client:
+    # The client shares the cores, so it decodes nothing.
+    async with aiohttp.ClientSession(url) as client:
         start = time.perf_counter()
         await asyncio.gather(*(user(client) for _ in range(streams)))
         return requests * output / (time.perf_counter() - start)
@@ -49,17 +50,22 @@ def generated_rate(model, streams, requests, length, output):
 
 
 def main():
+    model = AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.bfloat16)
+    generated_rate(model, 2, 2, 16, 4)
     with serving(sys.argv[1], "--device", "cpu", "--dtype", "bfloat16") as server:
         asyncio.run(served_rate(server.url, 2, 2, 16, 4))
-        ours = {name: asyncio.run(served_rate(server.url, *w)) for name, w in WORKLOADS.items()}
+        for name, workload in WORKLOADS.items():
+            # Taking turns, so that a machine whose speed drifts treats both alike.
+            rounds = [
+                (asyncio.run(served_rate(server.url, *workload)), generated_rate(model, *workload))
+                for _ in range(ROUNDS)
+            ]
+            ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+            ratios = ", ".join(f"{a / b:.2f}" for a, b in rounds)
+            print(f"{name}: {ours:.1f} against {theirs:.1f} tokens/s; each round's ratio: {ratios}")
         front = psutil.Process(server.pid)
         sizes = [each.memory_info().rss >> 20 for each in [front, *front.children(recursive=True)]]
         print(f"resident afterwards: the front {sizes[0]} MB, all processes {sum(sizes)} MB")
-    model = AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.bfloat16)
-    generated_rate(model, 2, 2, 16, 4)
-    for name, workload in WORKLOADS.items():
-        theirs = generated_rate(model, *workload)
-        print(f"{name}: {ours[name]:.1f} against {theirs:.1f} tokens/s, {ours[name] / theirs:.2f}x")
 
 
 if __name__ == "__main__":

@@ -1,10 +1,15 @@
-"""Causal attention over the paged cache, one piece at a time."""
+"""Causal attention over the paged cache."""
+
+from collections import defaultdict
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from aserve.kernels.batch import Batch
+from aserve.kernels.batch import Batch, Piece
+
+_GROUP_SLOTS = 4096  # gathered at once; few enough to stay in the processor's cache
 
 
 def attend(
@@ -12,17 +17,23 @@ def attend(
 ) -> Tensor:
     """[tokens, heads, head size] in, the same out. A window counts the token itself."""
     wide = queries.float()
-    outputs = []
+    outputs = torch.empty_like(wide)
+    if batch.decodes is None:
+        batch.decodes = _group_decodes(batch.pieces)
+    for tokens, slots, mask in batch.decodes:
+        if window is not None:
+            slots, mask = slots[:, :window], mask[..., :window]
+        held = cache.index_select(0, slots.flatten()).float().unflatten(0, slots.shape)
+        keys, values = held.permute(2, 0, 3, 1, 4)
+        # The heads that share a KV head stand in for tokens, so that it is read once.
+        grouped = wide.index_select(0, tokens).unflatten(1, (keys.shape[1], -1))
+        output = F.scaled_dot_product_attention(grouped, keys, values, mask, scale=scale)
+        outputs.index_copy_(0, tokens, output.flatten(1, 2))
     for piece in batch.pieces:
-        count = piece.tokens.stop - piece.tokens.start
+        if (count := piece.tokens.stop - piece.tokens.start) == 1:
+            continue
         slots = piece.slots if window is None else piece.slots[-(window + count - 1) :]
         keys, values = cache.index_select(0, slots).float().permute(1, 2, 0, 3).split(1)
-        if count == 1:
-            # The heads that share a KV head stand in for tokens, so that it is read once.
-            grouped = wide[piece.tokens].view(1, keys.shape[1], -1, keys.shape[3])
-            output = F.scaled_dot_product_attention(grouped, keys, values, scale=scale)
-            outputs.append(output.reshape(1, *wide.shape[1:]))
-            continue
         before = len(slots) - count
         visible = torch.ones(count, len(slots), dtype=torch.bool, device=slots.device).tril(before)
         if window is not None:
@@ -31,5 +42,23 @@ def attend(
         output = F.scaled_dot_product_attention(
             by_head, keys, values, visible, scale=scale, enable_gqa=True
         )
-        outputs.append(output[0].transpose(0, 1))
-    return torch.cat(outputs).to(queries.dtype)
+        outputs[piece.tokens] = output[0].transpose(0, 1)
+    return outputs.to(queries.dtype)
+
+
+def _group_decodes(pieces: list[Piece]) -> list[tuple[Tensor, Tensor, Tensor]]:
+    """Single tokens with contexts of like length: their indices, slots (newest first) and mask."""
+    alike = defaultdict(list)
+    for piece in pieces:
+        if piece.tokens.stop - piece.tokens.start == 1:
+            alike[len(piece.slots).bit_length()].append(piece)
+    groups = []
+    for bits, members in alike.items():
+        size = max(_GROUP_SLOTS >> bits, 1)
+        for group in (members[start : start + size] for start in range(0, len(members), size)):
+            slots = pad_sequence([piece.slots.flip(0) for piece in group], True, -1)
+            tokens = slots.new_tensor([piece.tokens.start for piece in group]).long()
+            mask = torch.where(slots < 0, -torch.inf, 0.0)[:, None, None]
+            # Padding repeats a real slot, because a stale one may not be finite.
+            groups.append((tokens, torch.where(slots < 0, slots[:, :1], slots), mask))
+    return groups

@@ -52,4 +52,5 @@ class Batch:
     page_size: int
     pieces: list[Piece] = field(default_factory=list)
     work: WorkLists | None = None
+    decodes: list[tuple[Tensor, Tensor, Tensor]] | None = None  # the reference groups them once
     latent_work: LatentWork | None = None

@@ -1,11 +1,23 @@
-"""Matrix products on CPUs that have no half-precision arithmetic."""
+"""Half-precision matrix products on CPUs, with the instructions for them and without."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 _TILE = 1 << 19  # weights; small enough to be read back from the processor's cache
+_USUAL_TOKENS = 16  # a hint; any number works
 _FEW_TOKENS = 3  # up to here a product waits for memory, and narrow weights are the faster
+
+
+def pack(weight: Tensor) -> Tensor:
+    """Into oneDNN's own layout, which `F.linear` would make anew for every product."""
+    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_TOKENS)
+    return packed
+
+
+def packed_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    out: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+    return out
 
 
 class WideningLinear:

@@ -11,7 +11,7 @@ from torch import Tensor
 from aserve.core.expert_config import ExpertConfig
 from aserve.kernels import activation, attention, experts, latent, matrix, norm, rope, sampling
 from aserve.kernels.batch import Batch
-from aserve.kernels.linear import WideningLinear
+from aserve.kernels.linear import WideningLinear, pack, packed_linear
 from aserve.kernels.matrix import Matrix, Rows
 
 
@@ -29,6 +29,7 @@ class Kernels:
     attend_latent: Callable[[Tensor, Tensor, Tensor, Tensor, latent.Latent, Batch], Tensor]
     route: Callable[[Tensor, Tensor | None, ExpertConfig, int], experts.Choices]
     mix_experts: Callable[[Rows, experts.Choices, Matrix, Matrix], Tensor]
+    pack: Callable[[Tensor], Tensor] = lambda weight: weight  # for `linear`, once
     tiled: bool = False  # whether the products want `Matrix.tiles`
     # Where `mix_experts` reaches other ranks' experts by itself: what it needs done to the weights.
     arrange_mega: Callable[[Matrix, Matrix], tuple[Matrix, Matrix]] | None = None
@@ -45,11 +46,13 @@ def choose_kernels(device: torch.device, dtype: torch.dtype, *, compiled: bool) 
             silu_mul_fp8=activation.silu_mul_fp8,
             multiply=torch.compiler.disable(kernels.multiply),
         )
-    if device.type == "cpu" and not _cpu_multiplies(dtype):
-        linear = WideningLinear()
-        mix_experts = partial(experts.mix_experts, linear=linear)
-        return replace(kernels, name="torch+widening", linear=linear, mix_experts=mix_experts)
-    return kernels
+    if device.type == "cuda" or dtype == torch.float32:
+        return kernels
+    if dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported():
+        return replace(kernels, name="torch+onednn", linear=packed_linear, pack=pack)
+    linear = WideningLinear()
+    mix_experts = partial(experts.mix_experts, linear=linear)
+    return replace(kernels, name="torch+widening", linear=linear, mix_experts=mix_experts)
 
 
 def torch_kernels() -> Kernels:
@@ -74,9 +77,3 @@ def triton_kernels() -> Kernels:
         "triton", F.linear, add_norm, silu_mul, rope_write, attend, sample, multiply, silu_mul_fp8,
         attend_latent, route, mix_experts,
     )  # fmt: skip
-
-
-def _cpu_multiplies(dtype: torch.dtype) -> bool:
-    if dtype == torch.bfloat16:
-        return bool(torch.cpu._is_avx512_bf16_supported())
-    return dtype == torch.float32

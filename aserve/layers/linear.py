@@ -16,7 +16,8 @@ class Linear:
         biases = [f"{name}.bias" for name in names]
         self._bias = parts.weights.read(*biases) if biases[0] in parts.weights.cuts else None
         self._linear, self._multiply = parts.kernels.linear, parts.kernels.multiply
-        self._matrix, self._plain = matrix, matrix.form == "plain"
+        self._plain = matrix.form == "plain"
+        self._matrix = matrix.apply(parts.kernels.pack) if self._plain else matrix
         self.takes = {"fp8" if matrix.fp8_inputs else "plain"}
 
     def __call__(self, x: Rows) -> Tensor:

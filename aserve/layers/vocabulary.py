@@ -29,17 +29,17 @@ class Embedding:
 
 class Head:
     def __init__(self, parts: Parts, embedding: Embedding | None) -> None:
-        """`embedding` is this rank's, if it has one: a tied head then shares its memory."""
+        """`embedding` is this rank's, if it has one: a tied head shares it, unless it is packed."""
         config = parts.config
         self._norm = AddNorm(parts, "model.norm", {"plain"})
         self._linear = parts.kernels.linear
         self._gather = parts.group.gatherer(HEAD, config.vocab_size)
         self._divisor = config.logits_scaling
         if config.tie_word_embeddings and embedding is not None:
-            self._weight = embedding.weight
+            weight = embedding.weight
         else:
-            name = EMBEDDING if config.tie_word_embeddings else HEAD
-            self._weight = parts.matrices.wide(name)
+            weight = parts.matrices.wide(EMBEDDING if config.tie_word_embeddings else HEAD)
+        self._weight = parts.kernels.pack(weight)
 
     def __call__(self, hidden: Tensor) -> Tensor:
         """Every rank gets all the logits, so each samples the same token with no message."""
