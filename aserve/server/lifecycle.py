@@ -15,6 +15,7 @@ from aserve.llm.engine import Engine
 from aserve.server.app import build_app
 from aserve.server.options import ServerOptions
 from aserve.server.service import Service
+from aserve.server.turnstile import Turnstile
 
 logger = logging.getLogger(__name__)
 _BACKLOG = 4096
@@ -56,12 +57,18 @@ async def serve(
         handler_cancellation=True,  # a client that leaves takes its request with it
         shutdown_timeout=_FAREWELL_SECONDS,
     )
+    loop = asyncio.get_running_loop()
+    doors: list[asyncio.Server] = []
     try:
         await runner.setup()
+        assert runner.server is not None
+        turnstile = Turnstile(runner.server)
         # libuv accepts one connection for each socket and turn of the loop. With one socket, a
         # health check behind a crowd would wait until all of the crowd had been served.
         for each in [listener, *(listener.dup() for _ in range(_ACCEPTS_A_TURN - 1))]:
-            await web.SockSite(runner, each, backlog=_BACKLOG).start()
+            doors.append(
+                await loop.create_server(turnstile.connection, sock=each, backlog=_BACKLOG)
+            )
         await asyncio.wait([serving, stopping], return_when=asyncio.FIRST_COMPLETED)
         service.draining = True
         if service.started.is_set() and not serving.done():
@@ -70,6 +77,8 @@ async def serve(
         serving.cancel()
         await asyncio.wait([serving])
         await engine.close()
+        for door in doors:
+            door.close()
         await runner.cleanup()
         service.close()
     if not serving.cancelled():

@@ -26,7 +26,6 @@ REQUEST_ID = ContextVar("request_id", default="")  # each request is handled by 
 _LIGHT_TEXT_BYTES = 4 << 10
 _LIGHT_ID_BYTES = 256 << 10
 _LIGHT_TOKENS = 2048
-_ADMISSIONS_A_TURN = 8
 _NO_GRAMMAR = frozenset(
     ("model", "prompt", "messages", "input", "system", "stream", "stream_options", "n", "seed")
 )
@@ -49,7 +48,6 @@ class Service:
         self._capacity = capacity
         self._handling = 0
         self._preparing = 0
-        self._turnstile = asyncio.Semaphore(_ADMISSIONS_A_TURN)
         self._threads = ThreadPoolExecutor(4, "aserve-prepare")
 
     def close(self) -> None:
@@ -76,8 +74,6 @@ class Service:
     async def _interpret(self, request: web.Request, read: Callable[[dict[str, Any]], T]) -> T:
         """Admit a request and pass its fields to `read`, off the loop unless that is quick."""
         body = await read_body(request)
-        async with self._turnstile:  # a few each turn of the loop, so a crowd delays no stream
-            await asyncio.sleep(0)
         if self.draining:
             raise Refusal(503, "The server is shutting down.")
         if len(self.engine.open) + self._preparing >= self._capacity:
