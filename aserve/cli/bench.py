@@ -29,6 +29,13 @@ if TYPE_CHECKING:
     from aserve.bench.target import Target
     from aserve.bench.workloads import Workload
 
+USAGE = "TARGET"
+EXAMPLES = """
+aserve bench HuggingFaceTB/SmolLM2-135M-Instruct --workload cpu-single,cpu-batch
+aserve bench http://127.0.0.1:8000 --input-len 1024 --concurrency 1,4,16 --plot sweep.png
+# A line is like {"prompt": "Hello", "output_tokens": 32}, or has input_ids or messages.
+aserve bench http://127.0.0.1:8000 --dataset requests.jsonl --rate 2,4,8
+"""
 N = TypeVar("N", int, float)
 _SERVER_FLAGS = ("model", "api_key", "wait", "timeout", "no_keep_alive")
 _LENGTH_FLAGS = ("input_len", "input_std", "output_len", "output_std")
@@ -53,7 +60,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=["ids", "text", "chat"],
         help="Send token ids, text, or chat messages. Default: ids.",
     )
-    add("--temperature", type=bounded(float, 0, 2), default=1.0, metavar="X", help="Default: 1.")
+    heat = bounded(float, 0, 2)
+    add("--temperature", type=heat, default=1.0, metavar="X", help="0 is greedy. Default: 1.")
     add("--no-ignore-eos", action="store_true", help="Let a reply end before its length.")
 
     group = parser.add_argument_group("load")
@@ -86,7 +94,7 @@ def add_target_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("server, for a URL").add_argument
     seconds = bounded(float, 0.001, 1e6)
     add("--model", metavar="NAME", help="The model to ask for. Default: the server's only one.")
-    add("--api-key", metavar="TEXT", help=f"Default: {KEY_VARIABLE}.")
+    add("--api-key", metavar="TEXT", help=f"The key to send. Default: ${KEY_VARIABLE}.")
     add("--wait", type=seconds, metavar="SECONDS", help="Give the server this long to start.")
     add("--timeout", type=seconds, metavar="SECONDS", help="Longest silence. Default: 600.")
     add("--no-keep-alive", action="store_true", help="Open a connection for each request.")

@@ -17,13 +17,22 @@ from aserve.workers.launcher import join_launcher
 if TYPE_CHECKING:
     from aserve.llm.llm import LLM
 
+USAGE = "MODEL"
+EXAMPLES = """
+# Ctrl-C ends a reply, /clear starts a new chat, and Ctrl-D leaves.
+aserve chat HuggingFaceTB/SmolLM2-135M-Instruct
+# Each line of piped input is one message.
+echo "What is the capital of France?" | aserve chat /models/llama --temperature 0
+"""
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model must not drive the terminal
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("--system-prompt", metavar="TEXT", help="The system message.")
-    parser.add_argument("--temperature", type=float, metavar="X", help="Default: the model's.")
+    parser.add_argument(
+        "--temperature", type=float, metavar="X", help="0 is greedy. Default: the model's."
+    )
     parser.add_argument("--max-tokens", type=int, metavar="N", help="Most tokens in a reply.")
     add_flags(parser, "engine", Options)
 

@@ -16,6 +16,11 @@ from aserve.cli.bench import (
     write_results,
 )
 
+USAGE = "gsm8k TARGET"
+EXAMPLES = """
+aserve eval gsm8k HuggingFaceTB/SmolLM2-135M-Instruct --limit 20
+aserve eval gsm8k http://127.0.0.1:8000 --reference 74.2 --json answers.json
+"""
 BELOW_REFERENCE = 3  # the exit status; 1 and 2 mean that there is no score
 
 
@@ -35,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="Examples. Default: shots.jsonl or train.jsonl beside the questions, or a download.",
     )
     add("--limit", type=count, metavar="N", help="Ask only the first N questions.")
-    add("--concurrency", type=count, default=64, metavar="N", help="Default: 64.")
+    add("--concurrency", type=count, default=64, metavar="N", help="Open at once. Default: 64.")
     add(
         "--reference",
         type=_percentage,

@@ -1,9 +1,10 @@
-"""The commands. Each module has `add_arguments(parser)` and `run(arguments)`."""
+"""The commands. Each module has `USAGE`, `EXAMPLES`, `add_arguments` and `run`."""
 
 import argparse
 import logging
 import signal
 import sys
+import textwrap
 
 from aserve.cli import bench, chat, eval, plan, serve
 from aserve.cli.flags import underscores_to_dashes
@@ -13,18 +14,39 @@ COMMANDS = {"serve": serve, "chat": chat, "plan": plan, "bench": bench, "eval": 
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="aserve", description="An asyncio LLM serving runtime.")
-    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    parser = argparse.ArgumentParser(
+        prog="aserve",
+        description="Serve large language models on a CPU or on NVIDIA GPUs.",
+        epilog="`aserve COMMAND --help` has that command's flags, and examples.",
+    )
+    commands = parser.add_subparsers(metavar="COMMAND")
     for name, module in COMMANDS.items():
-        summary = module.__doc__
-        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command = commands.add_parser(
+            name,
+            help=module.__doc__,
+            description=module.__doc__,
+            usage=f"%(prog)s {module.USAGE} [flags]",
+            epilog="examples:" + textwrap.indent(module.EXAMPLES, "  "),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
         module.add_arguments(command)
-        command.set_defaults(run=module.run)
+        command.set_defaults(run=module.run, command=command)
     return parser
 
 
+def parse(words: list[str]) -> argparse.Namespace:
+    parser = build_parser()
+    arguments, unknown = parser.parse_known_args(list(map(underscores_to_dashes, words)))
+    if "command" not in arguments:
+        parser.exit(2, parser.format_help())
+    if unknown:  # `parse_args` would answer with the usage of `aserve`, not of the command
+        arguments.command.error(f"unknown: {' '.join(unknown)}. --help lists the flags.")
+    return arguments
+
+
 def main() -> None:
-    arguments = build_parser().parse_args([underscores_to_dashes(word) for word in sys.argv[1:]])
+    arguments = parse(sys.argv[1:])
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     try:
         arguments.run(arguments)

@@ -1,4 +1,4 @@
-"""Show what each rank would hold and say, without loading any weights."""
+"""Show each rank's weights, cache and collectives, without loading the model."""
 
 import argparse
 import math
@@ -19,6 +19,12 @@ from aserve.core.quantization import FP4_BLOCK, FP8_BLOCK
 from aserve.core.rank_plan import RankPlan, plan_rank
 from aserve.core.sharding import Cut
 
+USAGE = "MODEL"
+EXAMPLES = """
+aserve plan HuggingFaceTB/SmolLM2-135M-Instruct --pp 2
+# Would it fit on four GPUs of 24 GiB? Only config.json is read.
+aserve plan /models/llama --tp 4 --quantization fp8 --memory 24
+"""
 GIB = 1 << 30
 _LAYER = re.compile(r"(?<=layers\.)\d+")
 _EXPERT = re.compile(r"(?<=experts\.)\d+")

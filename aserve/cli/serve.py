@@ -17,6 +17,15 @@ from aserve.server.options import ServerOptions
 from aserve.workers.launcher import join_launcher
 
 KEY_VARIABLE = "ASERVE_API_KEY"
+USAGE = "MODEL"
+EXAMPLES = f"""
+aserve serve HuggingFaceTB/SmolLM2-135M-Instruct
+aserve serve /models/llama --tp 4 --pp 2 --quantization fp8
+# For a network. The variable keeps the key out of the list of processes.
+{KEY_VARIABLE}=secret aserve serve /models/llama --host 0.0.0.0
+# On two hosts, with a process for each rank. The first serves HTTP.
+mpiexec -n 4 --host a:2,b:2 --bind-to none aserve serve /models/llama --pp 4
+"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +33,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, "server", ServerOptions)
     add_flags(parser, "engine", Options)
     parser.set_defaults(api_key=os.environ.get(KEY_VARIABLE) or None)
-    parser.epilog = f"{KEY_VARIABLE} sets the API key without showing it in the list of processes."
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -13,6 +13,16 @@ def run(*arguments, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
 
 
+def wait_until_ready(server):
+    """Its URL, and its log so far."""
+    log = ""
+    while not (found := re.search(r"Serving at (\S+)\. ", log)):
+        line = server.stderr.readline()
+        assert line, log
+        log += line
+    return found[1], log
+
+
 @contextlib.contextmanager
 def serving(model, *flags, module="aserve", **variables):
     """A server in a process of its own, once it is ready. The process has `url` and `log`."""
@@ -22,12 +32,7 @@ def serving(model, *flags, module="aserve", **variables):
         command, stderr=subprocess.PIPE, text=True, cwd=ROOT, env=environment
     ) as server:
         try:
-            server.log = ""
-            while not (found := re.search(r"Serving at (\S+)\. ", server.log)):
-                line = server.stderr.readline()
-                assert line, server.log
-                server.log += line
-            server.url = found[1]
+            server.url, server.log = wait_until_ready(server)
             yield server
         finally:
             server.kill()

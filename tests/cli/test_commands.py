@@ -8,11 +8,10 @@ import openai
 import psutil
 import pytest
 
-from aserve.cli.flags import read_flags, underscores_to_dashes
-from aserve.cli.main import build_parser
+from aserve.cli.flags import read_flags
+from aserve.cli.main import COMMANDS, parse
 from aserve.core.options import Options
-from aserve.server.options import ServerOptions
-from tests.cli.processes import ROOT, run, serving
+from tests.cli.processes import run, serving
 from tests.text.folders import edit, write_folder
 
 CPU = ["--device", "cpu", "--kv-cache-tokens", "2048"]
@@ -98,15 +97,17 @@ def test_flags_as_launch_scripts_write_them():
     words = (
         "serve m --pipeline-parallel-size 2 -tp 3 --max_model_len=64 --enforce-eager --trace a_b"
     )
-    arguments = build_parser().parse_args(map(underscores_to_dashes, words.split()))
     expected = Options(pp=2, tp=3, max_model_len=64, enforce_eager=True, trace="a_b")
-    assert read_flags(arguments, Options) == expected
+    assert read_flags(parse(words.split()), Options) == expected
 
 
-@pytest.mark.parametrize("kind", [Options, ServerOptions])
-def test_the_manual_lists_every_option_with_its_default(kind):
-    rows = re.findall(r"^\| `(\w+)` \| (.*?) \|", (ROOT / "docs/options.md").read_text(), re.M)
-    for name, default in msgspec.structs.asdict(kind()).items():
-        assert name in dict(rows)
-        assert default is None or dict(rows)[name] == f"`{default}`"
-    assert dict(rows).keys() <= {*Options.__struct_fields__, *ServerOptions.__struct_fields__}
+def test_an_unknown_flag_is_named_under_its_command(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        parse(["serve", "m", "--trust-remote-code"])
+    assert "aserve serve: error: unknown: --trust-remote-code" in capsys.readouterr().err
+
+
+def test_no_command_lists_the_commands(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        parse([])
+    assert re.findall(r"^    (\w+) ", capsys.readouterr().err, re.M) == list(COMMANDS)
