@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-import torch.distributed as dist
+from torch.distributed import Store  # type: ignore[attr-defined]
 
 from aserve.core.errors import StartupError
 from aserve.core.placement import Placement
@@ -15,7 +15,7 @@ class RollCall:
     """Goes through the group's store, which has deadlines where collectives have none."""
 
     def __init__(
-        self, store: dist.Store, placement: Placement, planned: list[Collective], patience: float
+        self, store: Store, placement: Placement, planned: list[Collective], patience: float
     ) -> None:
         self.rank = placement.rank
         first = placement.rank - placement.member

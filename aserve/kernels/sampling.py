@@ -95,7 +95,8 @@ def _mix(word: np.ndarray, key: np.ndarray | int) -> np.ndarray:
     word = word * np.uint32(MIX_C)
     word = (word ^ (word >> 16) ^ key) * np.uint32(MIX_A)
     word = (word ^ (word >> 13)) * np.uint32(MIX_B)
-    return word ^ (word >> 16)
+    mixed: np.ndarray = word ^ (word >> 16)
+    return mixed
 
 
 def _gumbel(seed_low: int, seed_high: int, position: int, count: int) -> Tensor:

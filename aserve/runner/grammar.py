@@ -86,5 +86,6 @@ class Grammars:
         tokenizer = Tokenizer.from_str((self._folder / "tokenizer.json").read_text("utf-8-sig"))
         tokenizer.add_special_tokens([_UNSAMPLED])
         unsampled = tokenizer.token_to_id(_UNSAMPLED)
+        assert unsampled is not None
         size = max(self._vocabulary, unsampled + 1)
         return LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=unsampled)

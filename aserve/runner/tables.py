@@ -98,7 +98,7 @@ def _history(admission: Admission, vocabulary: int) -> np.ndarray:
     def counts(ids: list[int] | tuple[int, ...]) -> np.ndarray:
         return np.bincount(np.array(ids, np.int64), minlength=vocabulary)[:vocabulary]
 
-    history = counts(admission.tokens[admission.prompt_length :]) * columns.REPLIED
+    history: np.ndarray = counts(admission.tokens[admission.prompt_length :]) * columns.REPLIED
     history += (counts(admission.tokens[: admission.prompt_length]) > 0) * columns.PROMPTED
     history += (counts(admission.sampling.stop_token_ids) > 0) * columns.STOPS
     return history.astype(np.int32)

@@ -1,4 +1,4 @@
-"""On a GPU in BF16, logprobs are within twice the error that transformers itself makes in BF16."""
+"""In BF16, logprobs are within twice the error that transformers itself makes in BF16."""
 
 import os
 import random
@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from tests.engine import Engine, Oracle
 
-pytestmark = pytest.mark.gpu
+EVERY_EXPERT = dict(num_experts_per_tok=9, topk_group=3)  # so rounding changes no choice
 TEXT = (
     "The river rises in the hills north of the town and reaches the sea after ninety miles. "
     "Barges once carried coal, salt and timber along it, until the railway took their trade. "
@@ -21,8 +21,8 @@ TEXT = (
 def folder(request, checkpoint):
     if request.param == "small":
         return checkpoint("qwen3", head_dim=128)
-    if request.param == "latent":  # all experts are taken, so that rounding changes no choice
-        return checkpoint("deepseek_v3", num_experts_per_tok=9, topk_group=3)
+    if request.param == "latent":
+        return checkpoint("deepseek_v3", **EVERY_EXPERT)
     if request.param == "smollm":
         return request.getfixturevalue("smollm")
     if "ASERVE_TEST_LARGE" not in os.environ:
@@ -30,7 +30,34 @@ def folder(request, checkpoint):
     return Path(os.environ["ASERVE_TEST_LARGE"])
 
 
-def test_error_is_within_twice_that_of_transformers(folder):
+@pytest.mark.parametrize("path", ["torch+onednn", "torch+widening"])
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [("qwen2", {}), ("qwen3", {}), ("deepseek_v3", EVERY_EXPERT)],
+    ids=["biases", "tied head", "latent"],
+)
+def test_on_a_cpu(checkpoint, monkeypatch, family, config, path):
+    if path == "torch+widening":
+        monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    elif not torch.cpu._is_avx512_bf16_supported():
+        pytest.skip("needs a CPU with BF16 instructions")
+    folder, rng = checkpoint(family, **config), random.Random(0)
+    prompts = [rng.choices(range(3, 259), k=k) for k in (130, 40, 2)]
+    with Engine(folder, dtype="bfloat16", kv_cache_tokens=1024) as engine:
+        assert engine.runner.path["kernels"] == path
+        replies = engine.generate(prompts, max_tokens=24, temperature=1.0, prompt_logprobs=0)
+    sequences = [p + reply.tokens for p, reply in zip(prompts, replies, strict=True)]
+    exact, narrow = (
+        torch.cat(list(map(Oracle(folder, dtype).scores, sequences)))
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    logprobs = torch.tensor([x for r in replies for x in r.prompt_logprobs + r.logprobs])
+    ours, theirs = (logprobs - exact).abs(), (narrow - exact).abs()
+    assert ours.mean() <= 2 * theirs.mean() and ours.max() <= 2 * theirs.max()
+
+
+@pytest.mark.gpu
+def test_on_a_gpu(folder):
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     rng = random.Random(0)
     prompts = [rng.choices(range(3, tokenizer.get_vocab_size()), k=k) for k in (700, 130, 9)]
