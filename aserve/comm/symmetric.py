@@ -1,6 +1,7 @@
 """Memory that every rank of a group can address. It lies outside torch's caching allocator."""
 
 import socket
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,7 +67,8 @@ class SymmetricMemory:
 
     def close(self) -> None:
         """Any view that survived would pin its allocation, so each is emptied where it stands."""
-        while self._held:
-            buffer, _ = self._held.pop()
-            for view in *buffer.views, buffer.own:
-                view.set_()  # type: ignore[call-overload]
+        held, self._held = self._held, []
+        with ExitStack() as undo:  # the newest first, and each even if another raises
+            for buffer, _ in held:
+                for view in buffer.own, *buffer.views:
+                    undo.callback(view.set_)

@@ -30,6 +30,8 @@ class ExpertConfig(Struct, frozen=True, kw_only=True):
                 f"{self.count} experts do not make {self.groups} equal groups, of which a token "
                 f"takes {self.groups_per_token}"
             )
+        if self.sigmoid and size < 2:
+            raise ValueError("a group is scored by its two best experts, and these have one each")
         if self.per_token > (reach := size * self.groups_per_token):
             raise ValueError(f"a token cannot take {self.per_token} of {reach} experts")
 
@@ -66,6 +68,7 @@ def _deepseek(config: dict[str, Any], layers: range) -> dict[str, Any]:
         "topk_method": ["noaux_tc"] if third else ["greedy", "group_limited_greedy"],
         "scoring_func": ["sigmoid" if third else "softmax"],
         "moe_layer_freq": [1],
+        "norm_topk_prob": [True, False] if third else [False],
     }
     for key, values in known.items():
         if config.get(key) not in (None, *values):
@@ -77,7 +80,7 @@ def _deepseek(config: dict[str, Any], layers: range) -> dict[str, Any]:
         "layers": [n for n in layers if n >= config["first_k_dense_replace"]],
         "shared": config["n_shared_experts"] or 0,
         "sigmoid": third,
-        "normalize": third and bool(config["norm_topk_prob"]),
+        "normalize": bool(config.get("norm_topk_prob")),
         "scale": config["routed_scaling_factor"],
         "groups": config["n_group"] if grouped else 1,
         "groups_per_token": config["topk_group"] if grouped else 1,

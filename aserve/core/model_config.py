@@ -171,11 +171,11 @@ def _normalize(written: dict[str, Any]) -> dict[str, Any]:
 
 
 def _quantization(config: dict[str, Any], folder: Path) -> Quantization | None:
-    if written := config.get("quantization_config"):
-        return read_quantization(dict(written))
-    if (older := folder / "hf_quant_config.json").exists():
-        return read_quantization(dict(json.loads(older.read_bytes()), quant_method="modelopt"))
-    return None
+    # ModelOpt's own file comes first: config.json may still describe the checkpoint it began from.
+    if (own := folder / "hf_quant_config.json").exists():
+        return read_quantization(dict(json.loads(own.read_bytes()), quant_method="modelopt"))
+    written = config.get("quantization_config") or config.get("compression_config")
+    return read_quantization(dict(written)) if written else None
 
 
 def _refuse_unsupported(config: dict[str, Any]) -> None:

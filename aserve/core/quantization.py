@@ -25,8 +25,9 @@ _MODELOPT = {
 }
 
 
-def read_quantization(written: dict[str, Any]) -> Quantization:
-    method = written.get("quant_method")
+def read_quantization(written: dict[str, Any]) -> Quantization | None:
+    """None if the weights are plain, as where only the cache was quantized."""
+    method = written.get("quant_method", "modelopt" if "quant_algo" in written else None)
     if method == "fp8":
         block = written.get("weight_block_size")
         if block not in (None, [FP8_BLOCK] * 2) or written.get("fmt", "e4m3") != "e4m3":
@@ -34,16 +35,26 @@ def read_quantization(written: dict[str, Any]) -> Quantization:
         name, grain = ("block FP8", FP8_BLOCK) if block else ("FP8", 1)
         return Quantization(name=name, grain=grain, fp8_inputs=True)
     if method == "modelopt":
-        algorithm = str(dict(written.get("quantization") or written).get("quant_algo")).upper()
-        if algorithm not in _MODELOPT:
-            raise _unsupported(f"ModelOpt's {algorithm}")
-        return _MODELOPT[algorithm]
+        return _modelopt(dict(written.get("quantization") or written))
     if method == "compressed-tensors":
         return _compressed_tensors(written)
     raise _unsupported(str(method))
 
 
-def _compressed_tensors(written: dict[str, Any]) -> Quantization:
+def _modelopt(written: dict[str, Any]) -> Quantization | None:
+    if written.get("quant_algo") is None:
+        return None
+    if (algorithm := str(written["quant_algo"]).upper()) not in _MODELOPT:
+        raise _unsupported(f"ModelOpt's {algorithm}")
+    known = _MODELOPT[algorithm]
+    if known.grain == FP4_BLOCK and written.get("group_size") not in (None, FP4_BLOCK):
+        raise _unsupported(f"ModelOpt's {algorithm} in groups of {written['group_size']}")
+    return known
+
+
+def _compressed_tensors(written: dict[str, Any]) -> Quantization | None:
+    if (layout := dict(written.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+        raise _unsupported(f"compressed-tensors' {layout}")
     if written.get("transform_config"):
         raise _unsupported("compressed-tensors' transforms")
     kinds, fp8_inputs = {}, True
@@ -62,8 +73,8 @@ def _compressed_tensors(written: dict[str, Any]) -> Quantization:
         else:
             raise _unsupported(f"compressed-tensors' {kind}")
         fp8_inputs &= bool(group.get("input_activations"))
-    name = "compressed-tensors " + (" and ".join(kinds.values()) or "with plain weights")
-    return Quantization(name=name, grain=max(kinds, default=1), fp8_inputs=fp8_inputs)
+    name = "compressed-tensors " + " and ".join(kinds.values())
+    return Quantization(name=name, grain=max(kinds), fp8_inputs=fp8_inputs) if kinds else None
 
 
 def _unsupported(scheme: str) -> StartupError:

@@ -223,9 +223,13 @@ class _Planner:
         """Of a feed-forward block, where `together` neighbouring ranks take the same part."""
         grain = self._config.quantization.grain if self._config.quantization else 1
         what = "rows" if grain == 1 else "quantized blocks"
-        self._refuse_more_ranks_than(-(-size // grain) * together, f"{what} in one of its tensors")
-        parts = split_aligned(size, self._placement.width // together, grain)
-        return parts[self._placement.member // together]
+        count, ways = -(-size // grain), self._placement.width // together
+        if ways > count:
+            raise StartupError(
+                f"tp={self._placement.width} is too many: it would cut a feed-forward block of "
+                f"{count} {what} {ways} ways. Use a lower tp with more pp or, for experts, more ep."
+            )
+        return split_aligned(size, ways, grain)[self._placement.member // together]
 
     def _refuse_more_ranks_than(self, count: int, what: str) -> None:
         if self._placement.width > count:

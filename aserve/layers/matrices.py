@@ -1,6 +1,5 @@
 """A linear's weights, in the form that the checkpoint has them or that the options ask for."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 
@@ -68,6 +67,22 @@ class Matrices:
                     return self._fp8(name, scale, cut, stored)
         return self.plain(weights.read_part(f"{name}.weight", cut, weights.dtype))
 
+    def read_stack(self, name: str) -> Matrix:
+        """Experts that are stored as one tensor."""
+        weights, stored, scale = self._weights, self._stored, f"{name}.weight_scale"
+        if stored is None or scale not in weights:
+            return self.plain(weights.read(f"{name}.weight"))
+        cut = weights.cuts[f"{name}.weight"]
+        if weights.peek(scale).shape != (shape := (*cut.shape[:2], 1)):
+            raise StartupError(
+                f"The stacked experts of {name} are in {stored.name}. Only FP8 with a scale for "
+                "each output is supported there."
+            )
+        outputs = Cut(shape, 1, cut.spans if cut.axis == 1 else (), cut.stack)
+        scales = weights.read_part(scale, outputs, torch.float32).squeeze(2)
+        values = weights.read_part(f"{name}.weight", cut, FP8)
+        return Matrix(values, scales, None, weights.dtype, stored.fp8_inputs)
+
     def _fp4(self, name: str, codes: str, cut: Cut, scales: Tensor) -> Matrix:
         read = self._weights.read_part
         blocks = read(f"{name}.weight_scale", _coarser(name, cut, FP4_BLOCK), FP8)
@@ -78,7 +93,8 @@ class Matrices:
         weights = self._weights
         values = weights.read_part(f"{name}.weight", cut, FP8)
         shape = [-(-size // FP8_BLOCK) for size in cut.shape]
-        if stored.grain != FP8_BLOCK or (steps := weights.peek(scale)).numel() != math.prod(shape):
+        steps = weights.peek(scale)
+        if stored.grain != FP8_BLOCK or steps.ndim < 2 or [len(steps), steps[0].numel()] != shape:
             return Matrix(values, self._scales(scale, cut), None, weights.dtype, stored.fp8_inputs)
         # With a line of scales for each output, outputs can be cut and fused anywhere.
         lines = steps.view(shape).repeat_interleave(FP8_BLOCK, dim=0)[: cut.shape[0]]

@@ -1,7 +1,7 @@
 """A checkpoint's tensors, read one at a time straight into their place on the device."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,10 @@ from aserve.core.errors import StartupError
 from aserve.core.host_memory import free_host_memory
 from aserve.core.sharding import Cut
 
+# Files are unmapped after this much, so that their pages never add up to a second copy. Doing so
+# for each tensor would parse a header of thousands of experts again each time.
+_MAPPED_BYTES = 128 << 20
+
 
 class Weights:
     """`cuts` says which tensors this rank holds, and which part of each."""
@@ -27,6 +31,9 @@ class Weights:
         self.dtype = dtype
         self._folder = folder
         self._files = _locate_tensors(folder)
+        self._open: dict[Path, Any] = {}
+        self._unmap = ExitStack()
+        self._mapped = 0
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
@@ -49,9 +56,11 @@ class Weights:
 
     def peek(self, name: str) -> Tensor:
         """All of a small tensor, on the host in float32."""
-        with _opened(self._file(name)) as file:
-            stored: Tensor = file.get_tensor(name)
-            return stored.to(torch.float32, copy=True)
+        return self._stored(name).to(torch.float32, copy=True)
+
+    def close_files(self) -> None:
+        self._open, self._mapped = {}, 0
+        self._unmap.close()
 
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         tensor = torch.empty(shape, device=self.device, dtype=dtype)
@@ -59,33 +68,38 @@ class Weights:
             raise MemoryError  # the kernel would grant it, and then kill the process
         return tensor
 
-    def _file(self, name: str) -> Path:
+    def _stored(self, name: str) -> Tensor:
+        """A view of the file, of which only the pages that are used get read."""
         if name not in self._files:
             raise StartupError(
                 f"The checkpoint in {self._folder} lacks the tensor {name}. Download it again, "
                 "or check that config.json belongs to these weights."
             )
-        return self._files[name]
+        if self._mapped > _MAPPED_BYTES:
+            self.close_files()
+        with _reading(path := self._files[name]):
+            if path not in self._open:
+                self._open[path] = self._unmap.enter_context(safe_open(path, "pt"))
+            stored: Tensor = self._open[path].get_tensor(name)
+        self._mapped += stored.nbytes
+        return stored
 
     def _copy(self, name: str, cut: Cut, place: Tensor) -> None:
-        # A file is mapped for one tensor only, so its pages never add up to a second copy.
-        with _opened(self._file(name)) as file:
-            stored = file.get_tensor(name)
-            wide = stored.element_size() > 1 and stored.is_floating_point()
-            narrow = place.element_size() == 1
-            if stored.shape != cut.shape or not (stored.dtype == place.dtype if narrow else wide):
-                wanted = place.dtype if narrow else "floats"
-                raise StartupError(
-                    f"The tensor {name} in {self._files[name]} is {stored.dtype} of shape "
-                    f"{list(stored.shape)}, but config.json calls for {wanted} of shape "
-                    f"{list(cut.shape)}. Check that the two belong together."
-                )
-            if cut.stack is not None:
-                stored = stored[cut.stack.start : cut.stack.stop]
-            # `stored` is a view of the mapping, so only the pages of these spans are read.
-            spans = cut.spans or (range(cut.shape[cut.axis]),)
-            for span, part in zip(spans, place.split([*map(len, spans)], cut.axis), strict=True):
-                part.copy_(stored.narrow(cut.axis, span.start, len(span)))
+        stored = self._stored(name)
+        wide = stored.element_size() > 1 and stored.is_floating_point()
+        narrow = place.element_size() == 1
+        if stored.shape != cut.shape or not (stored.dtype == place.dtype if narrow else wide):
+            wanted = place.dtype if narrow else "floats"
+            raise StartupError(
+                f"The tensor {name} in {self._files[name]} is {stored.dtype} of shape "
+                f"{list(stored.shape)}, but config.json calls for {wanted} of shape "
+                f"{list(cut.shape)}. Check that the two belong together."
+            )
+        if cut.stack is not None:
+            stored = stored[cut.stack.start : cut.stack.stop]
+        spans = cut.spans or (range(cut.shape[cut.axis]),)
+        for span, part in zip(spans, place.split([*map(len, spans)], cut.axis), strict=True):
+            part.copy_(stored.narrow(cut.axis, span.start, len(span)))
 
 
 def _locate_tensors(folder: Path) -> dict[str, Path]:
@@ -96,7 +110,7 @@ def _locate_tensors(folder: Path) -> dict[str, Path]:
                 f"{folder} has neither {single.name} nor {index.name}. Only safetensors weights "
                 "can be loaded; transformers' save_pretrained writes them."
             )
-        with _opened(single) as file:
+        with _reading(single), safe_open(single, "pt") as file:
             return dict.fromkeys(file.keys(), single)
     names = read_settings(index).get("weight_map")
     if not isinstance(names, dict):
@@ -110,9 +124,8 @@ def _locate_tensors(folder: Path) -> dict[str, Path]:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _reading(path: Path) -> Iterator[None]:
     try:
-        with safe_open(path, "pt") as file:
-            yield file
+        yield
     except (SafetensorError, OSError) as error:
         raise StartupError(f"{path} cannot be read ({error}). Download it again.") from None

@@ -26,7 +26,7 @@ def read_stacks(
 
     def stack(projections: tuple[str, ...], stacked: str) -> Matrix:
         if not projections:
-            return matrices.keep(matrices.plain(parts.weights.read(f"{name}.{stacked}.weight")))
+            return matrices.keep(matrices.read_stack(f"{name}.{stacked}"))
         indices = [*share.own, *range(rule.count, rule.count + share.folded)]
         lines = join([expert(n, each) for n in indices for each in projections], torch.cat)
         return matrices.keep(lines.apply(lambda part: part.unflatten(0, (len(indices), -1))))

@@ -29,6 +29,20 @@ def choose_device(options: Options, local_rank: int = 0, local_ranks: int = 1) -
     return device
 
 
+def check_capability(options: Options, config: ModelConfig, capability: tuple[int, int]) -> None:
+    """Refuse before the weights are read what Triton would fail to compile after it."""
+    narrow = config.quantization or options.quantization or options.kv_cache_dtype == "fp8"
+    for used, feature, least in (
+        (config.latent, "Latent attention", (9, 0)),
+        (narrow, "FP8 or NVFP4", (8, 9)),
+    ):
+        if used and capability < least:
+            raise StartupError(
+                f"{feature} needs a GPU of compute capability {least[0]}.{least[1]}, and this one "
+                f"has {capability[0]}.{capability[1]}. Use a newer one, or device=cpu."
+            )
+
+
 def choose_dtype(options: Options, config: ModelConfig, device: torch.device) -> torch.dtype:
     dtypes = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
     if options.dtype != "auto":

@@ -26,7 +26,7 @@ from aserve.layers.weights import Weights
 from aserve.models.stage import ModelStage
 from aserve.moe.backends import choose_backend
 from aserve.runner import memory
-from aserve.runner.device import choose_cache_dtype, choose_dtype
+from aserve.runner.device import check_capability, choose_cache_dtype, choose_dtype
 from aserve.runner.executor import Executor
 from aserve.runner.link import StageLink
 from aserve.runner.logprobs import SCORED_AT_ONCE
@@ -102,6 +102,7 @@ class Runner:
         memory.wanted_window(load)  # refuse before the weights are read
         dtype = choose_dtype(load.options, load.config, device)
         if self.asynchronous:
+            check_capability(load.options, load.config, torch.cuda.get_device_capability(device))
             # Graphs cannot be captured on the default stream, and one stream keeps all in order.
             self._undo.callback(torch.cuda.set_stream, torch.cuda.current_stream())
             torch.cuda.set_stream(torch.cuda.Stream())
@@ -133,9 +134,12 @@ class Runner:
             load.config, weights, kernels, peers, matrices, cache_dtype, plan.experts
         )
         layers = len(placement.layers)
-        self._model = ModelStage(
-            self._parts, placement, lambda done: self._progress("weights", done, layers)
-        )
+        try:
+            self._model = ModelStage(
+                self._parts, placement, lambda done: self._progress("weights", done, layers)
+            )
+        finally:
+            weights.close_files()
         self.path["weights"] = ", ".join(sorted(matrices.forms))
         self.path["cache"] = str(cache_dtype).removeprefix("torch.")
         if load.options.compile:

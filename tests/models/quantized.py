@@ -1,6 +1,7 @@
 """Quantized copies of small checkpoints, each beside a twin with the same weights in float32."""
 
 import json
+import re
 import shutil
 
 import torch
@@ -88,8 +89,11 @@ def write_quantized(source, folder, scheme, spared="lm_head"):
     config, write, _ = SCHEMES[scheme]
     narrow, wide = {}, load_file(source / "model.safetensors")
     for name, weight in wide.items():
-        if "_proj" in name and name.endswith("weight") and spared not in name:
-            tensors, wide[name] = write(weight)
+        if re.search(r"(_proj\w*|\.w\d|put_linear)\.weight$", name) and spared not in name:
+            tensors, twin = write(weight.flatten(0, -2))
+            if weight.ndim == 3:
+                tensors = {k: part.unflatten(0, weight.shape[:2]) for k, part in tensors.items()}
+            wide[name] = twin.view_as(weight)
             narrow |= {name.removesuffix("weight") + key: part for key, part in tensors.items()}
         else:
             narrow[name] = weight

@@ -1,13 +1,17 @@
 import json
 import shutil
 from pydoc_data.topics import topics
+from unittest.mock import Mock
 
 import pytest
 import torch
+from safetensors import safe_open
 from tokenizers import Tokenizer
 
 from aserve import StartupError
 from aserve.core.model_config import read_model_config
+from aserve.core.options import Options
+from aserve.runner.device import check_capability
 from tests.engine import Engine, Oracle
 from tests.models.quantized import EXPERTS, SCHEMES, SIZES, compressed_tensors, write_quantized
 from tests.models.test_transformers import DEVICES, random_prompts
@@ -68,7 +72,7 @@ def test_perplexity_rises_under_three_percent(smollm, device):
     assert rise != 0 and rise < 0.03
 
 
-@pytest.mark.parametrize(("scheme", "share"), [("deepseek", 0.525), ("modelopt nvfp4", 0.3)])
+@pytest.mark.parametrize(("scheme", "share"), [("deepseek", 0.52), ("modelopt nvfp4", 0.3)])
 def test_weights_stay_narrow(checkpoint, tmp_path, scheme, share):
     sizes = []
     for folder in write_quantized(checkpoint("llama", head_dim=64, **SIZES), tmp_path, scheme):
@@ -82,6 +86,12 @@ def test_weights_stay_narrow(checkpoint, tmp_path, scheme, share):
     [
         (dict(quant_method="gptq", bits=4), "gptq"),
         (dict(quant_method="modelopt", quant_algo="MXFP8"), "ModelOpt's MXFP8"),
+        (dict(quant_algo="NVFP4", group_size=32), "NVFP4 in groups of 32"),
+        (
+            compressed_tensors(8, "channel", True)
+            | dict(sparsity_config=dict(format="sparse-24-bitmask")),
+            "sparse-24-bitmask",
+        ),
         (dict(quant_method="fp8", weight_block_size=[1, 32]), r"blocks of \[1, 32\]"),
         (compressed_tensors(4, "group", False, group_size=32), "float4 by group of 32"),
     ],
@@ -91,6 +101,64 @@ def test_an_unknown_scheme_is_refused_by_name(checkpoint, tmp_path, config, name
     (tmp_path / "config.json").write_text(json.dumps(written | {"quantization_config": config}))
     with pytest.raises(StartupError, match=named):
         read_model_config(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("config", "own_file", "name"),
+    [
+        (dict(quantization_config=dict(quant_algo="NVFP4")), None, "ModelOpt NVFP4"),
+        (dict(quantization_config=SCHEMES["deepseek"][0]), "NVFP4", "ModelOpt NVFP4"),
+        (dict(compression_config=SCHEMES["compressed fp8"][0]), None, "compressed-tensors FP8"),
+        (dict(quantization_config=dict(quant_algo=None, kv_cache_quant_algo="FP8")), None, None),
+    ],
+    ids=["no method", "a stale config", "the older key", "only the cache"],
+)
+def test_configs_as_they_are_published(checkpoint, tmp_path, config, own_file, name):
+    written = json.loads((checkpoint() / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(written | config))
+    if own_file:
+        own = dict(quantization=dict(quant_algo=own_file, group_size=16))
+        (tmp_path / "hf_quant_config.json").write_text(json.dumps(own))
+    assert getattr(read_model_config(tmp_path).quantization, "name", None) == name
+
+
+def test_scales_by_output_are_not_taken_for_as_many_blocks(checkpoint, tmp_path):
+    source = checkpoint(hidden_size=128, intermediate_size=128 * 128, num_hidden_layers=1)
+    narrow, wide = write_quantized(source, tmp_path, "compressed fp8 weights")
+    config = json.loads((narrow / "config.json").read_text())
+    blocks = compressed_tensors(8, "block", False, block_structure=[128, 128])["config_groups"]
+    config["quantization_config"]["config_groups"]["group_1"] = blocks["group_0"]
+    (narrow / "config.json").write_text(json.dumps(config))
+    (prompt,) = random_prompts(20)
+    assert (scores(narrow, prompt)[0] - Oracle(wide).scores(prompt)).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "mixtral", "qwen3_moe"])
+def test_each_familys_experts_load_quantized_from_a_file_opened_once(
+    checkpoint, tmp_path, monkeypatch, family
+):
+    narrow, wide = write_quantized(checkpoint(family), tmp_path, "compressed fp8 weights")
+    opened = Mock(wraps=safe_open)
+    monkeypatch.setattr("aserve.layers.weights.safe_open", opened)
+    (prompt,) = random_prompts(20)
+    got, path = scores(narrow, prompt)
+    assert path["weights"] == "fp8" and opened.call_count == 2  # the other lists its tensors
+    assert (got - Oracle(wide).scores(prompt)).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "capability", "why"),
+    [
+        ("llama", dict(quantization="fp8"), (8, 0), "8.9, and this one has 8.0"),
+        ("llama", dict(kv_cache_dtype="fp8"), (8, 6), "8.9"),
+        ("deepseek_v3", {}, (8, 9), "Latent attention"),
+    ],
+)
+def test_a_gpu_that_is_too_old_is_named(checkpoint, family, options, capability, why):
+    config = read_model_config(checkpoint(family))
+    check_capability(Options(**options), config, (9, 0))
+    with pytest.raises(StartupError, match=why):
+        check_capability(Options(**options), config, capability)
 
 
 def test_narrow_weights_that_the_config_does_not_declare_are_refused(checkpoint, tmp_path):

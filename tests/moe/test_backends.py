@@ -1,11 +1,13 @@
 """Every back end against the reference, and what a `mega` model leaves behind."""
 
 from importlib.util import find_spec
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from aserve import LLM, StartupError, Workers
+from aserve.comm.symmetric import SymmetricBuffer, SymmetricMemory
 from tests.engine import Engine, Oracle
 from tests.models.quantized import EXPERTS, write_quantized
 from tests.models.test_transformers import random_prompts
@@ -98,3 +100,14 @@ def test_teardown_keeps_its_order_past_a_failure(checkpoint, monkeypatch, failin
     runner.close()
     assert ran == ["compiler", "group", "memory"]
     assert not {"_executor", "_model", "_parts"} & vars(runner).keys()
+
+
+def test_a_view_that_cannot_be_emptied_spares_no_other():
+    memory, broken = SymmetricMemory(None, None), Mock(**{"set_.side_effect": OSError})
+    tensors = [torch.ones(3) for _ in range(3)]
+    for views, own in ([tensors[0]], tensors[1]), ([broken], tensors[2]):
+        memory._held.append((SymmetricBuffer(views, own, multicast=False), None))
+    with pytest.raises(OSError):
+        memory.close()
+    memory.close()
+    assert not any(tensor.numel() for tensor in tensors)

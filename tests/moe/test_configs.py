@@ -24,6 +24,8 @@ def test_sharding_the_latent_projections_adds_their_gathers(checkpoint):
         (dict(n_group=2), "9 experts do not make 2 equal groups"),
         (dict(num_experts_per_tok=7), "cannot take 7 of 6 experts"),
         (dict(scoring_func="softmax"), "scoring_func=softmax is not supported"),
+        (dict(n_group=9, topk_group=3), "two best experts"),
+        (dict(model_type="deepseek_v2", norm_topk_prob=True), "norm_topk_prob=True"),
         (dict(attention_bias=True), "attention_bias"),
         (dict(kv_lora_rank=0), "kv_lora_rank"),
     ],

@@ -42,9 +42,17 @@ def test_every_layout_gives_the_tokens_of_transformers(pool, checkpoint, family)
         assert len(check(folder, oracle, workers=pool, **layout, **EXACT)) == 4
 
 
-@pytest.mark.parametrize("scheme", ["modelopt block", "compressed nvfp4", "compressed fp8 weights"])
-def test_scales_are_cut_with_their_weights(pool, checkpoint, tmp_path, scheme):
-    narrow, wide = write_quantized(checkpoint("deepseek_v3", **EXPERTS), tmp_path, scheme)
+@pytest.mark.parametrize(
+    ("family", "scheme"),
+    [
+        ("deepseek_v3", "modelopt block"),
+        ("deepseek_v3", "compressed nvfp4"),
+        ("granitemoe", "compressed fp8 weights"),
+    ],
+)
+def test_scales_are_cut_with_their_weights(pool, checkpoint, tmp_path, family, scheme):
+    source = checkpoint(family, **EXPERTS if family == "deepseek_v3" else dict(vocab_size=259))
+    narrow, wide = write_quantized(source, tmp_path, scheme)
     for layout in dict(tp=2, shard_all_unprocessed=True), dict(ep=2, pp=2):
         check(narrow, Oracle(wide), workers=pool, **layout, **EXACT)
 
