@@ -71,4 +71,4 @@ class SymmetricMemory:
         with ExitStack() as undo:  # the newest first, and each even if another raises
             for buffer, _ in held:
                 for view in buffer.own, *buffer.views:
-                    undo.callback(view.set_)
+                    undo.callback(view.set_)  # type: ignore[arg-type]

@@ -271,7 +271,7 @@ class Engine:
                     self._withdraw(generation)
                 self._end(generation, finish)
             else:
-                self._waker.due.add(generation.wake)
+                self._waker.due[generation.wake] = None
         for id, reason in output.failed.items():
             if generation := submitted.get(id):
                 self._end(generation, error=EngineError(reason))
