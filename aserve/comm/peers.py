@@ -19,6 +19,9 @@ from aserve.core.sharding import split_aligned
 from aserve.kernels.norm import Norm, Normed
 from aserve.kernels.suite import Kernels
 
+# torch 2.13 renamed it, and warns about the old name.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
 
 class Peers(TensorGroup):
     def __init__(
@@ -58,7 +61,7 @@ class Peers(TensorGroup):
             self.announce(Collective("all-gather", site, width))
             padded = F.pad(x, (0, max(widths) - x.shape[1]))  # the libraries want equal parts
             parts = x.new_empty(len(widths), *padded.shape)
-            dist.all_gather_into_tensor(parts.flatten(0, 1), padded, self._group)
+            _all_gather(parts.flatten(0, 1), padded, self._group)
             return torch.cat([part[:, :n] for part, n in zip(parts, widths, strict=True)], dim=1)
 
         return torch.compiler.disable(gather)  # type: ignore[no-any-return]
