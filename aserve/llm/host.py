@@ -6,19 +6,12 @@ import contextlib
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
 
 import uvloop
 
 from aserve.core.errors import EngineError
 from aserve.llm.engine import Engine
-
-
-def pending() -> Future[Any]:
-    """A future that stays pending when a task that awaits it is cancelled."""
-    future: Future[Any] = Future()
-    future.set_running_or_notify_cancel()
-    return future
+from aserve.llm.futures import pending
 
 
 class EngineHost:

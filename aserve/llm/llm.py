@@ -11,6 +11,7 @@ from aserve.core.convert import convert, from_keywords, plain
 from aserve.core.errors import RequestError
 from aserve.core.options import Options
 from aserve.llm.engine import Engine
+from aserve.llm.futures import await_future
 from aserve.llm.host import EngineHost
 from aserve.llm.params import params_from_keywords
 from aserve.llm.prepare import Job, Preparer
@@ -90,7 +91,7 @@ class LLM:
 
     async def __aenter__(self) -> Self:
         try:
-            await asyncio.wrap_future(self._host.started)
+            await await_future(self._host.started)
         except BaseException:
             await asyncio.to_thread(self.close)
             raise

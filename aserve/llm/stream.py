@@ -1,14 +1,14 @@
 """A reply as Python programs read it: by `for`, `async for`, `await` or `result()`."""
 
-import asyncio
 import threading
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from concurrent.futures import Future
 from typing import Any
 
 from aserve.core.errors import EngineError
+from aserve.llm.futures import await_future, pending
 from aserve.llm.generation import Generation
-from aserve.llm.host import EngineHost, pending
+from aserve.llm.host import EngineHost
 from aserve.llm.prepare import Job, Preparer
 from aserve.llm.reply import Reply
 from aserve.llm.results import Completion, Token
@@ -100,8 +100,8 @@ class Stream:
 
     async def _finish(self) -> Completion:
         try:
-            reply = await asyncio.wrap_future(self._ticket.reply)
-            await asyncio.wrap_future(self._ticket.when(lambda: reply.generation.ended))
+            reply = await await_future(self._ticket.reply)
+            await await_future(self._ticket.when(lambda: reply.generation.ended))
         except BaseException:
             self.abort()
             raise
@@ -147,9 +147,9 @@ class _AsyncTokens:
     async def __anext__(self) -> Token:
         stream = self._stream
         try:
-            self._reply = self._reply or await asyncio.wrap_future(stream._ticket.reply)
+            self._reply = self._reply or await await_future(stream._ticket.reply)
             if change := stream._awaited(self._reply, self._index):
-                await asyncio.wrap_future(change)
+                await await_future(change)
         except BaseException:
             stream.abort()
             raise
