@@ -69,7 +69,7 @@ class Crew:
 
     @property
     def alive(self) -> bool:
-        if self.ended or self._first_to_die() is not None:
+        if self.ended or self.first_to_die() is not None:
             return False
         return self._child is None or self._child.poll() is None
 
@@ -122,7 +122,7 @@ class Crew:
         deadline = time.monotonic() + _LEAVE_SECONDS
         while self.alive and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.005)
-        if (rank := self._first_to_die()) is not None:
+        if (rank := self.first_to_die()) is not None:
             return f"rank {rank} (pid {self._ranks[rank].pid}) crashed or was killed."
         name, code = "mpiexec" if self._listener else "rank 0", self._child.returncode
         if code is None:
@@ -156,9 +156,9 @@ class Crew:
         self._child.poll()
         self._undo.close()
 
-    def _first_to_die(self) -> int | None:
+    def first_to_die(self, wait_seconds: float = 0) -> int | None:
         """One rank's death brings down the rest, and epoll lists them in order of death."""
-        gone = self._exit_order.poll(0) if self._exit_order and not self.ended else []
+        gone = self._exit_order.poll(wait_seconds) if self._exit_order and not self.ended else []
         return self._exits[gone[0][0]] if gone else None
 
     def _hang_up(self) -> None:

@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 _UNLOAD_SECONDS = 10.0
 _BREAK_OFF_SECONDS = 3.0
 _PRINT_SECONDS = 0.1
+_EXIT_SECONDS = 0.1  # a dying process closes its sockets just before it counts as dead
 
 
 class Deployment:
@@ -150,6 +151,8 @@ class Deployment:
 
     def _take_failure(self, failed: Failed) -> None:
         if failed.traceback and not self._broken:
+            if self._crew.first_to_die(_EXIT_SECONDS) not in (None, failed.rank):
+                return self._lose()  # this rank has only lost its connection to that one
             log.error("Rank %d failed.\n%s", failed.rank, failed.traceback.rstrip())
         named = self._ranks > 1 or failed.traceback
         reason = f"Rank {failed.rank} failed: {failed.reason}" if named else failed.reason

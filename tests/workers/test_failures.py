@@ -12,7 +12,7 @@ from aserve.core.errors import EngineError, StartupError
 from aserve.core.messages import Report
 from aserve.core.options import Options
 from aserve.workers.watchdog import Watchdog
-from tests.workers.harness import ToyWorkers, living, serving, toy_load
+from tests.workers.harness import ToyWorkers, living, real_load, serving, toy_load
 from tests.workers.toy_rank import expected_reply
 
 
@@ -150,3 +150,14 @@ def test_when_the_watchdog_calls_a_stall(reports, serving, seconds):
         return watchdog.tick()
 
     assert next((tick * watchdog.period for tick in range(1000) if stalled()), None) == seconds
+
+
+async def test_a_rank_that_only_lost_its_peer_is_not_blamed(checkpoint, caplog):
+    load = real_load(checkpoint(), pp=3, kv_cache_tokens=1024)
+    async with serving(load, None) as client:
+        request = client.submit([1], 200)
+        await client.until(lambda: len(client.tokens[request]) > 5)
+        os.kill(client.pids[1], signal.SIGKILL)
+        error = await client.deployment.failure()
+    assert f"rank 1 (pid {client.pids[1]}) crashed or was killed" in str(error)
+    assert "Traceback" not in caplog.text
