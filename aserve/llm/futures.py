@@ -18,14 +18,10 @@ def pending() -> Future[Any]:
 
 async def await_future(future: Future[T]) -> T:
     """Its result. The loop keeps waking, since only then does a notebook notice an interrupt."""
-    loop = asyncio.get_running_loop()
-
-    def wake_again() -> None:
-        nonlocal timer
-        timer = loop.call_later(_WAKE_SECONDS, wake_again)
-
-    timer = loop.call_later(_WAKE_SECONDS, wake_again)
+    wrapped = asyncio.wrap_future(future)
     try:
-        return await asyncio.wrap_future(future)
+        while not wrapped.done():
+            await asyncio.wait([wrapped], timeout=_WAKE_SECONDS)
+        return wrapped.result()
     finally:
-        timer.cancel()
+        wrapped.cancel()  # or a later failure would be logged as never retrieved

@@ -1,5 +1,6 @@
 """A reply as Python programs read it: by `for`, `async for`, `await` or `result()`."""
 
+import asyncio
 import threading
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from concurrent.futures import Future
@@ -149,7 +150,8 @@ class _AsyncTokens:
         try:
             self._reply = self._reply or await await_future(stream._ticket.reply)
             if change := stream._awaited(self._reply, self._index):
-                await await_future(change)
+                # Once tokens flow they wake the loop themselves, at less cost.
+                await (asyncio.wrap_future(change) if self._index else await_future(change))
         except BaseException:
             stream.abort()
             raise
