@@ -7,9 +7,9 @@ Run it before that extra is installed: `python -m tests.docs.plain_install`.
 import json
 from urllib.request import Request, urlopen
 
+from tests.checkpoints import SMOLLM
 from tests.cli.processes import serving
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ANSWER = {
     "type": "object",
     "properties": {"city": {"enum": ["Paris", "Rome"]}},
@@ -26,13 +26,13 @@ def fetch(url, body=None):
 
 def ask(server, **fields):
     messages = [{"role": "user", "content": "What is the capital of France?"}]
-    body = {"model": MODEL, "messages": messages, "temperature": 0, "max_tokens": 32, **fields}
+    body = {"model": SMOLLM, "messages": messages, "temperature": 0, "max_tokens": 32, **fields}
     reply = json.loads(fetch(f"{server.url}/v1/chat/completions", body))
     return reply["choices"][0]["message"]["content"]
 
 
 def check(*flags):
-    with serving(MODEL, "--device", "cpu", *flags, PYTHONSAFEPATH="1") as server:
+    with serving(SMOLLM, "--device", "cpu", *flags, PYTHONSAFEPATH="1") as server:
         assert "<title>aserve" in fetch(server.url)
         assert "Paris" in ask(server)
         constraint = {"type": "json_schema", "json_schema": {"name": "answer", "schema": ANSWER}}
