@@ -58,5 +58,14 @@ class Params(ModelDefaults, kw_only=True):
 def params_from_keywords(keywords: dict[str, Any]) -> Params:
     wanted: Any = keywords.get("response_format")
     if hasattr(wanted, "model_json_schema"):  # a pydantic class
-        wanted = {"type": "json_schema", "json_schema": {"schema": wanted.model_json_schema()}}
+        wanted = {"type": "json_schema", "json_schema": {"schema": _closed_schema(wanted)}}
     return from_keywords(keywords | {"response_format": wanted}, Params, "sampling parameter")
+
+
+def _closed_schema(pydantic_class: Any) -> dict[str, Any]:
+    """A class drops keys that it does not declare, and a model could invent them without end."""
+    schema: dict[str, Any] = pydantic_class.model_json_schema()
+    for definition in (schema, *schema.get("$defs", {}).values()):
+        if "properties" in definition:
+            definition.setdefault("additionalProperties", False)
+    return schema

@@ -1,9 +1,10 @@
+import pydantic
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from aserve.core.convert import convert
 from aserve.core.errors import RequestError
-from aserve.llm.params import Params
+from aserve.llm.params import Params, params_from_keywords
 from aserve.llm.prepare import Preparer
 from aserve.text.chat import Chat
 from tests.text.folders import TEMPLATES, TOOLS, WEATHER, write_folder
@@ -96,3 +97,31 @@ def test_what_a_grammar_allows(accepts, fields, good, bad):
 def test_a_bad_format_is_refused(accepts, fields, message):
     with pytest.raises(RequestError, match=message):
         accepts(fields, "")
+
+
+class Mayor(pydantic.BaseModel):
+    age: int
+
+
+class Town(pydantic.BaseModel):
+    mayor: Mayor
+    votes: dict[str, int]
+
+
+class OpenMayor(Mayor, extra="allow"):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("wanted", "text", "fits"),
+    [
+        (Mayor, '{"age": 1}', True),
+        (Mayor, '{"age": 1, "other": 2}', False),
+        (OpenMayor, '{"age": 1, "other": 2}', True),
+        (Town, '{"mayor": {"age": 1}, "votes": {"other": 2}}', True),
+        (Town, '{"mayor": {"age": 1, "other": 2}, "votes": {}}', False),
+    ],
+)
+def test_a_pydantic_class_gets_only_the_keys_that_it_keeps(accepts, wanted, text, fits):
+    converted = params_from_keywords({"response_format": wanted}).response_format
+    assert accepts(schema(converted.json_schema.schema), text) == fits
