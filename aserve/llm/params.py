@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from aserve.core.convert import from_keywords
-from aserve.text.grammar import ResponseFormat, TextFormat
+from aserve.text.grammar import ResponseFormat, TextFormat, forbid_undeclared_keys
 
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
@@ -66,6 +66,5 @@ def _closed_schema(pydantic_class: Any) -> dict[str, Any]:
     """A class drops keys that it does not declare, and a model could invent them without end."""
     schema: dict[str, Any] = pydantic_class.model_json_schema()
     for definition in (schema, *schema.get("$defs", {}).values()):
-        if "properties" in definition:
-            definition.setdefault("additionalProperties", False)
+        forbid_undeclared_keys(definition)
     return schema

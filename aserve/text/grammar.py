@@ -63,14 +63,19 @@ def format_rules(wanted: ResponseFormat) -> str | None:
     return None
 
 
+def forbid_undeclared_keys(schema: dict[str, Any]) -> None:
+    """Hold an object that lists its properties to them, unless it says what else it takes."""
+    if "properties" in schema:
+        schema.setdefault("additionalProperties", False)
+
+
 def call_rules(functions: Sequence[Function], parallel: bool) -> str:
     """Lark rules whose `answer` is a JSON list of calls."""
     rules = ['answer: "[" call (", " call)* "]"' if parallel else 'answer: "[" call "]"']
     rules.append("call: " + " | ".join(f"call{index}" for index in range(len(functions))))
     for index, function in enumerate(functions):
         schema = {"type": "object", **(function.parameters or {"properties": {}})}
-        if "properties" in schema:  # an argument that was not declared would break the caller
-            schema.setdefault("additionalProperties", False)
+        forbid_undeclared_keys(schema)  # such an argument would break the caller
         opening = json.dumps(f'{{"name": "{function.name}", "arguments": ', ensure_ascii=False)
         rules.append(f'call{index}: {opening} arguments{index} "}}"')
         rules.append(f"arguments{index}: {_json(schema)}")
