@@ -28,10 +28,15 @@ class LlamaLayer:
         self._mlp_norm = AddNorm(parts, f"{name}.post_attention_layernorm", self.mlp.takes)
         self._damping = config.residual_multiplier
 
-    def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, batch: Batch, kept: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         """The layer's output is the sum of the two: the next norm adds them, over all ranks."""
         rows, residual = self._attention_norm(x, residual)
-        rows, residual = self._mlp_norm(self._damp(self.attention(rows, batch)), residual)
+        x = self._damp(self.attention(rows, batch))
+        if kept is not None:
+            x, residual = x[kept], residual[kept]
+        rows, residual = self._mlp_norm(x, residual)
         return self._damp(self.mlp(rows)), residual
 
     def _damp(self, x: Tensor) -> Tensor:

@@ -44,9 +44,14 @@ class ModelStage:
         for attention, cache in zip(self._attentions, caches, strict=True):
             attention.cache, attention.angles = cache, angles
 
-    def run_layers(self, x: Tensor, batch: Batch, out: Tensor) -> None:
+    def run_layers(self, x: Tensor, batch: Batch, out: Tensor, kept: Tensor | None) -> None:
+        """With `kept`, only those tokens take the last MLP, and only their outputs are written."""
         residual = None
-        for layer in self._layers:
-            x, residual = layer(x, residual, batch)
-        assert residual is not None
-        torch.add(self._group.reduce(x, "stage output"), residual, out=out)
+        for layer in self._layers[:-1]:
+            x, residual = layer(x, residual, batch, None)
+        x, residual = self._layers[-1](x, residual, batch, kept)
+        x = self._group.reduce(x, "stage output")
+        if kept is None:
+            torch.add(x, residual, out=out)
+        else:
+            out[kept] = x + residual

@@ -22,6 +22,8 @@ from aserve.runner.logprobs import rank_tokens, score_prompt
 from aserve.runner.pending import PendingStep
 from aserve.runner.tables import Tables
 
+_TRIMMED_FROM = 512  # tokens; fewer take little longer than reading the weights
+
 
 class Executor:
     """A step has two parts, each a graph: the body runs the layers, and the tail samples."""
@@ -64,13 +66,13 @@ class Executor:
         if not largest:
             tokens, rows = min(tokens, 4), 1
         for shape in Shape(tokens, True), Shape(1, False):
-            self._pad(shape.tokens, rows)
+            self._pad(shape.tokens)
             with self._group.checked():
-                self._body(shape)
+                self._body(shape, whole=True)
                 if self._model.head is not None:
                     self._tail(rows)
         for shape in self._shapes() if self._eager_sizes and not largest else ():
-            self._pad(shape.tokens, 0)
+            self._pad(shape.tokens)
             self._body(shape)
 
     def capture(self, progress: Callable[[int, int], None]) -> None:
@@ -79,7 +81,7 @@ class Executor:
         # The largest first, so that the others fit in the memory that it leaves.
         for done, shape in enumerate(sorted(shapes, reverse=True)):
             if self._compiled:  # a new size may compile, which must not happen during a capture
-                self._pad(shape.tokens, 0)
+                self._pad(shape.tokens)
                 self._body(shape)
             self.graphs.capture(shape, partial(self._body, shape))
             if self._model.head is not None and not shape.prefills:
@@ -93,19 +95,18 @@ class Executor:
         shape = Shape(
             (self._token_buckets if prefills else self._row_buckets).fit(tokens), prefills
         )
-        samples = self._row_buckets.fit(len(plan.sampled))
         self._tables.apply(plan)
-        self._inputs.write(plan, shape.tokens, samples)
+        self._inputs.write(plan, shape.tokens)
         if link is not None and model.embedding is None:
             link.receive(self._hidden[:tokens])
-        if self.graphs is None:
-            self._body(shape)
+        if self.graphs is None or (plan.scored and self._trims(shape)):
+            self._body(shape, whole=bool(plan.scored))
         else:
             self.graphs.replay(shape)
         if model.head is not None:
             self._admit(plan.admissions)
             self._score_prompts(plan, step)
-            self._sample_tokens(plan, step, samples)
+            self._sample_tokens(plan, step)
         elif link is not None:
             link.send(self._hidden[:tokens])
         if self._device.type == "cuda":
@@ -125,8 +126,8 @@ class Executor:
             if admission.sampling.top_logprobs or admission.sampling.prompt_logprobs is not None:
                 self._reporting[admission.row] = admission
 
-    def _sample_tokens(self, plan: StepPlan, step: PendingStep, samples: int) -> None:
-        if not samples:
+    def _sample_tokens(self, plan: StepPlan, step: PendingStep) -> None:
+        if not (samples := self._row_buckets.fit(len(plan.sampled))):
             return
         self._grammars.constrain(plan, step)
         for index, piece in enumerate(plan.sampled if self._reporting else ()):
@@ -157,12 +158,20 @@ class Executor:
                 score_prompt(self._model.head, hidden, successors, start, wanted, self._vocabulary)
             )
 
-    def _body(self, shape: Shape) -> None:
+    def _trims(self, shape: Shape) -> bool:
+        """Whether the step is so large that the model's last MLP takes sampled tokens alone."""
+        large = shape.tokens >= max(2 * self._row_buckets.sizes[-1], _TRIMMED_FROM)
+        return large and self._model.head is not None and not self._compiled
+
+    def _body(self, shape: Shape, *, whole: bool = False) -> None:
         batch = self._inputs.batch(shape)
         x = hidden = self._hidden[: shape.tokens]
         if self._model.embedding is not None:
             x = self._model.embedding(self._tables.tokens[batch.rows, batch.positions])
-        self._model.run_layers(x, batch, out=hidden)
+        kept = None
+        if self._trims(shape) and not whole:
+            kept, _, _ = self._inputs.sampled(self._row_buckets.sizes[-1])
+        self._model.run_layers(x, batch, hidden, kept)
 
     def _tail(self, samples: int) -> Tensor:
         assert self._model.head is not None
@@ -171,8 +180,8 @@ class Executor:
         self._sample(logits, rows, positions, self._tables.sampling, self._picks)
         return logits
 
-    def _pad(self, tokens: int, samples: int) -> None:
+    def _pad(self, tokens: int) -> None:
         rows = [self._tables.spare_row]
         count = 1 if self._device.type == "cuda" else tokens  # the reference knows no padding
         plan = StepPlan(number=-1, rows=rows, starts=[0], counts=[count])
-        self._inputs.write(plan, tokens, samples)
+        self._inputs.write(plan, tokens)

@@ -63,8 +63,8 @@ class StepInputs:
         self._arrivals = self._buffer.new_zeros((rows + self._splits) * kv_heads)
         self._pieces: list[Piece] = []
 
-    def write(self, plan: StepPlan, tokens: int, samples: int) -> None:
-        """Lay out the plan, padded to this many tokens and sampled rows."""
+    def write(self, plan: StepPlan, tokens: int) -> None:
+        """Lay out the plan, padded to this many tokens."""
         staged = torch.empty(len(self._buffer), dtype=torch.int32, pin_memory=self._on_gpu)
         data = staged.numpy()
         field = {name: data[span] for name, span in self._spans.items()}
@@ -78,7 +78,7 @@ class StepInputs:
         chosen = np.array(plan.sampled, np.intp)
         sampled = field["sampled"].reshape(3, -1)
         sampled[:, : len(chosen)] = ends[chosen] - 1, rows[chosen], (starts + counts)[chosen]
-        sampled[:, len(chosen) : samples] = [[0], [spare], [0]]
+        sampled[:, len(chosen) :] = [[0], [spare], [0]]
         if self._latent is not None:
             self._latent.write(plan)
         elif self._on_gpu:

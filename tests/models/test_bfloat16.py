@@ -64,7 +64,7 @@ def test_on_a_gpu(folder):
     prompts.append(tokenizer.encode(TEXT).ids)
     runs = {}
     for eager in False, True:
-        options = dict(max_num_batched_tokens=512, max_num_seqs=8, kv_cache_tokens=4096)
+        options = dict(max_num_batched_tokens=448, max_num_seqs=8, kv_cache_tokens=4096)
         with Engine(folder, device="cuda", dtype="bfloat16", enforce_eager=eager, **options) as e:
             assert e.runner.path["kernels"] == "triton"
             assert (e.runner.path["graphs"] == "0") == eager

@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 
+from aserve.models.llama import LlamaLayer
 from tests.checkpoints import FAMILIES
 from tests.engine import Engine, Oracle
 
@@ -62,6 +63,29 @@ def test_chunked_and_preempted(folder, oracle, device):
         assert len(reply.tokens) == page + 8
         oracle.check_greedy(prompt, reply)
         assert reply.prompt_logprobs == pytest.approx(oracle.scores(prompt).tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
+def test_a_large_step_runs_its_last_mlp_for_sampled_tokens(checkpoint, monkeypatch, family, device):
+    folder, heights, run = checkpoint(family), set(), LlamaLayer.__call__
+
+    def watched(*arguments):
+        x, residual = run(*arguments)
+        heights.add((len(arguments[1]), len(x)))
+        return x, residual
+
+    monkeypatch.setattr(LlamaLayer, "__call__", watched)
+    prompts, oracle = random_prompts(300, 1, 200, 400), Oracle(folder)
+    options = dict(kv_cache_tokens=2048, max_num_seqs=4, max_num_batched_tokens=512)
+    with Engine(folder, device=device, **options) as engine:
+        trimmed = engine.generate(prompts)
+        assert (512, 4) in heights
+        scored = engine.generate(prompts, prompt_logprobs=0)
+    for prompt, reply, whole in zip(prompts, trimmed, scored, strict=True):
+        oracle.check_greedy(prompt, reply)
+        if len(prompt) > 1:
+            assert whole.prompt_logprobs == pytest.approx(oracle.scores(prompt).tolist(), abs=1e-3)
 
 
 @pytest.mark.parametrize("kind", ROPES)

@@ -72,6 +72,19 @@ def test_every_way_of_sampling_under_load_with_biases_and_an_odd_vocabulary(pool
             assert reply.prompt_logprobs == pytest.approx(expected.prompt_logprobs, abs=1e-3)
 
 
+@pytest.mark.parametrize("layout", [dict(tp=2), dict(tp=2, ep=2, pp=2)])
+def test_a_step_so_large_that_its_last_mlp_takes_only_sampled_tokens(pool, checkpoint, layout):
+    folder, prompt = checkpoint("deepseek_v3", vocab_size=259), list(range(3, 253)) * 2
+    sizes = dict(max_num_seqs=8, max_num_batched_tokens=1024, kv_cache_tokens=4096)
+    with LLM(folder, workers=pool, **EXACT, **layout, **sizes) as llm:
+        batch = [prompt[start:] for start in range(8)]
+        streams = [llm.generate(p, max_tokens=3, temperature=0, logprobs=0) for p in batch]
+        replies = [stream.result() for stream in streams]
+    oracle = Oracle(folder)
+    for each, reply in zip(batch, replies, strict=True):
+        oracle.check_greedy(each, Reply(reply.token_ids, reply.logprobs))
+
+
 def test_a_strategy_that_cannot_run_says_why(pool, checkpoint):
     with pytest.raises(StartupError, match=r"allreduce=twoshot cannot run: .* on the CPU"):
         greedy(checkpoint(), tp=2, allreduce="twoshot", workers=pool, **EXACT)
