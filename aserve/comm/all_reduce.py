@@ -12,6 +12,7 @@ from aserve.comm.roll_call import RollCall
 from aserve.comm.symmetric import SymmetricMemory
 from aserve.core.errors import EngineError, StartupError
 from aserve.core.options import Options
+from aserve.kernels.hardware import multiprocessors
 from aserve.kernels.norm import Norm, Normed
 from aserve.kernels.suite import Kernels
 
@@ -129,7 +130,7 @@ class AllReduce:
         return next(filter(None, failures), None)
 
     def _fewest_processors(self, device: torch.device) -> int:
-        processors = torch.cuda.get_device_properties(device).multi_processor_count
+        processors = multiprocessors(device)
         return min(map(int, self._roll_call.exchange(str(processors), "sizing its GPU").values()))
 
     def _reduce_with_torch(self, x: Tensor) -> Tensor:

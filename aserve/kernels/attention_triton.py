@@ -15,6 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from aserve.kernels.batch import ITEM_FIELDS, TILE_FIELDS, TILE_TOKENS, Batch
 from aserve.kernels.early_launch_triton import await_previous, launch_early
+from aserve.kernels.hardware import fits_large_tiles
 
 _FLOOR = tl.constexpr(-1e30)  # a running maximum that starts finite never subtracts -inf from -inf
 
@@ -27,6 +28,7 @@ class Tuning(NamedTuple):
 
 DECODE = Tuning(64, 2, 3)
 PREFILL = Tuning(64, 4, 4)
+LARGE = Tuning(128, 8, 5)  # a prefill that fills Hopper's shared memory with heads of 256 bytes
 WIDE = Tuning(32, 4, 2)  # heads of more than 256 bytes, which would outgrow shared memory
 
 
@@ -211,7 +213,8 @@ def attend(
     scalars = (scale * math.log2(math.e), batch.page_table.stride(0))
     shape = (heads, kv_heads, size, batch.page_size, window)
     if len(work.tiles):
-        keys, warps, stages = WIDE if wide else PREFILL
+        large = cache.element_size() == 2 and size == 128 and fits_large_tiles(cache.device)
+        keys, warps, stages = WIDE if wide else LARGE if large else PREFILL
         blocks = None  # the copy engine's view of the cache, which only tensor cores read well
         if width == size and cache.element_size() == 2 and batch.page_size % keys == 0:
             blocks = TensorDescriptor.from_tensor(cache.flatten(1), [keys, size])

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from aserve.core.steps import Capacity, StepPlan
 from aserve.kernels.batch import ITEM_FIELDS, TILE_FIELDS, TILE_TOKENS, Batch, Piece, WorkLists
+from aserve.kernels.hardware import multiprocessors
 from aserve.kernels.work_lists import decode_items, prefill_tiles
 from aserve.runner.latent_inputs import LatentInputs
 from aserve.runner.tables import Tables
@@ -44,7 +45,7 @@ class StepInputs:
         self._latent = LatentInputs(capacity, device, latent) if latent and self._on_gpu else None
         self._splits = 0
         if self._on_gpu:
-            processors = torch.cuda.get_device_properties(device).multi_processor_count
+            processors = multiprocessors(device)
             self._splits = -(-processors * _PROGRAMS_PER_PROCESSOR // kv_heads)
         tokens, rows = capacity.step_tokens, capacity.rows
         sizes = {

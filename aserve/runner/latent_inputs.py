@@ -5,12 +5,13 @@ import torch
 
 from aserve.core.steps import Capacity, StepPlan
 from aserve.kernels.batch import ITEM_FIELDS, TILE_FIELDS, TILE_TOKENS, LatentWork
+from aserve.kernels.hardware import multiprocessors
 from aserve.kernels.work_lists import EXPANDED_FROM, latent_work
 
 
 class LatentInputs:
     def __init__(self, capacity: Capacity, device: torch.device, dtype: torch.dtype) -> None:
-        self._splits = torch.cuda.get_device_properties(device).multi_processor_count
+        self._splits = multiprocessors(device)
         tokens = capacity.step_tokens
         tiles = capacity.rows + tokens // TILE_TOKENS
         # The longest request always fits, beside a step's worth of others.

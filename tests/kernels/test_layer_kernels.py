@@ -52,6 +52,7 @@ def test_rope_write(dtype, heads, kv_heads, size, normed):
     ("heads", "kv_heads", "size", "page_size", "window"),
     [
         (4, 1, 128, 128, None),
+        (2, 1, 128, 128, 300),
         (6, 2, 24, 16, None),
         (2, 2, 64, 128, 300),
         (2, 1, 16, 128, 3),
