@@ -17,7 +17,7 @@ def launch_early(operand: Tensor) -> dict[str, bool]:
 
 @triton.jit
 def await_previous(EARLY: tl.constexpr):
-    """It must come before any load, store or return, or the kernel races the one before it."""
+    """Only loads of weights may come before it. Any other load, store or return would race."""
     if EARLY:
+        gdc_launch_dependents()  # first, so that a product further on can fetch its weights
         gdc_wait()
-        gdc_launch_dependents()

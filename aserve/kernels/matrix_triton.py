@@ -16,6 +16,7 @@ from aserve.kernels import norm
 from aserve.kernels.activation_triton import quantize_rows
 from aserve.kernels.early_launch_triton import await_previous, launch_early
 from aserve.kernels.matrix import FP8, Matrix, Rows
+from aserve.kernels.skinny_triton import is_skinny, multiply_skinny
 
 
 class Tiling(NamedTuple):
@@ -245,6 +246,8 @@ def operands(x: Rows, matrix: Matrix) -> tuple[Tensor, Tensor | None]:
 
 def multiply(x: Rows, matrix: Matrix, bias: Tensor | None) -> Tensor:
     rows, scales = operands(x, matrix)
+    if is_skinny(rows, matrix):
+        return multiply_skinny(rows, scales, matrix, bias)
     weights = matrix.values
     tilings = FEW_OUTPUTS if len(weights) <= _FEW else MANY_OUTPUTS
     if (

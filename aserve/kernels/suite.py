@@ -29,6 +29,7 @@ class Kernels:
     attend_latent: Callable[[Tensor, Tensor, Tensor, Tensor, latent.Latent, Batch], Tensor]
     route: Callable[[Tensor, Tensor | None, ExpertConfig, int], experts.Choices]
     mix_experts: Callable[[Rows, experts.Choices, Matrix, Matrix], Tensor]
+    gated_linear: Callable[[Tensor, Tensor], Tensor] | None = None  # `linear`, then `silu_mul`
     pack: Callable[[Tensor], Tensor] = lambda weight: weight  # for `linear`, once
     tiled: bool = False  # whether the products want `Matrix.tiles`
     # Where `mix_experts` reaches other ranks' experts by itself: what it needs done to the weights.
@@ -41,6 +42,8 @@ def choose_kernels(device: torch.device, dtype: torch.dtype, *, compiled: bool) 
         return replace(
             kernels,
             name=f"{kernels.name}+inductor",
+            linear=F.linear,
+            gated_linear=None,
             add_norm=norm.add_norm,
             silu_mul=activation.silu_mul,
             silu_mul_fp8=activation.silu_mul_fp8,
@@ -68,12 +71,13 @@ def triton_kernels() -> Kernels:
     from aserve.kernels.attention_triton import attend
     from aserve.kernels.experts_triton import mix_experts, route
     from aserve.kernels.latent_triton import attend_latent
+    from aserve.kernels.linear_triton import gated_linear, linear
     from aserve.kernels.matrix_triton import multiply
     from aserve.kernels.norm_triton import add_norm
     from aserve.kernels.rope_triton import rope_write
     from aserve.kernels.sampling_triton import sample
 
     return Kernels(
-        "triton", F.linear, add_norm, silu_mul, rope_write, attend, sample, multiply, silu_mul_fp8,
-        attend_latent, route, mix_experts,
+        "triton", linear, add_norm, silu_mul, rope_write, attend, sample, multiply, silu_mul_fp8,
+        attend_latent, route, mix_experts, gated_linear,
     )  # fmt: skip

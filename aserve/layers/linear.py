@@ -27,6 +27,21 @@ class Linear:
         return self._multiply(x, self._matrix, self._bias)
 
 
+class GatedLinear(Linear):
+    """The gate and up projections of a SwiGLU block."""
+
+    def __init__(self, parts: Parts, gate: str, up: str) -> None:
+        super().__init__(parts, gate, up)
+        self._fused = parts.kernels.gated_linear if self._plain and self._bias is None else None
+        self._silu_mul = parts.kernels.silu_mul
+
+    def activated(self, x: Rows) -> Tensor:
+        if self._fused is None:
+            return self._silu_mul(self(x))
+        assert x.plain is not None
+        return self._fused(x.plain, self._matrix.values)
+
+
 class UnpairedLinear(Linear):
     """Gives every rank the whole result, whether its weight is replicated or sharded."""
 

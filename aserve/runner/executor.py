@@ -53,10 +53,8 @@ class Executor:
         self._picks = untouched(2, rows, dtype=torch.int32, device=device)
         graphed = device.type == "cuda" and not load.options.enforce_eager
         self.graphs = Graphs() if graphed else None
-        # Products of experts and of quantized weights are compiled for the step's size.
-        sized = load.config.experts is not None or parts.matrices.forms.keys() != {"plain"}
-        self._eager_sizes = device.type == "cuda" and sized and not graphed
-        padded = graphed or self._eager_sizes
+        padded = device.type == "cuda"  # with graphs or not, kernels are compiled for a step's size
+        self._eager_sizes = padded and not graphed
         self._row_buckets = Buckets(1, rows, 8, padded=padded)
         self._token_buckets = Buckets(16, tokens, 64, padded=padded)
 
@@ -74,6 +72,8 @@ class Executor:
         for shape in self._shapes() if self._eager_sizes and not largest else ():
             self._pad(shape.tokens)
             self._body(shape)
+            if self._model.head is not None and not shape.prefills:
+                self._tail(shape.tokens)
 
     def capture(self, progress: Callable[[int, int], None]) -> None:
         assert self.graphs is not None

@@ -34,7 +34,8 @@ def call_each_kernel(dtype, size, window):
     space = Workspace.create(0, inboxes, patience=1)
     all_reduce(x, x, Norm(x[0], 1e-5, "fp8"), space, two_shot=False)
     all_reduce(x, None, None, space, two_shot=True)
-    kernels.silu_mul(x)
+    for tokens in 1, 4, 1024:
+        kernels.gated_linear(normal(tokens, 1024, dtype=dtype), normal(512, 1024, dtype=dtype))
     queries = kernels.rope_write(x, cache, normal(8, size), HeadNorms(x[0], x[1], 1e-5), batch)
     kernels.attend(queries, cache, 0.1, window, batch)
     capacity = Capacity(rows=3, step_tokens=3, max_model_len=16, pages=1, page_size=16)
@@ -72,6 +73,7 @@ if __name__ == "__main__":
     )
     triton.runtime.driver.set_active(driver)
     call_each_kernel(torch.bfloat16, 128, None)
+    call_each_kernel(torch.bfloat16, 128, 4096)
     call_each_kernel(torch.bfloat16, 256, 4096)
     call_latent_kernels(torch.bfloat16)
     call_latent_kernels(FP8)

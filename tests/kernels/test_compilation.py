@@ -2,7 +2,7 @@ import os
 import subprocess
 import sys
 
-HOPPER_SHARED_MEMORY = 227 * 1024
+from aserve.kernels.hardware import HOPPER_SHARED_MEMORY
 
 
 def test_every_kernel_compiles_for_hopper_and_fits():
@@ -16,7 +16,7 @@ def test_every_kernel_compiles_for_hopper_and_fits():
     )
     assert run.returncode == 0, run.stderr
     kernels = [line.split() for line in run.stdout.splitlines()]
-    assert {"_prefill", "_decode", "_rope_write", "_draw", "_multiply", "_decode_latent"} <= {
-        name for name, _ in kernels
-    }
+    names = {name for name, _ in kernels}
+    assert {"_prefill", "_decode", "_rope_write", "_draw", "_decode_latent"} <= names
+    assert {"_multiply", "_skinny", "_gated"} <= names
     assert all(int(shared) <= HOPPER_SHARED_MEMORY for _, shared in kernels), kernels

@@ -15,5 +15,6 @@ def test_launching_early_changes_no_bit(checkpoint, monkeypatch):
     for since in early_launch_triton.SINCE, (99, 0):
         monkeypatch.setattr(early_launch_triton, "SINCE", since)
         with Engine(folder, device="cuda", dtype="bfloat16", kv_cache_tokens=4096) as engine:
-            runs.append(engine.generate(prompts, max_tokens=400, temperature=1.0))
+            steps = prompts, prompts[1:2]  # a lone token's products load before they wait
+            runs.append([engine.generate(each, max_tokens=400, temperature=1.0) for each in steps])
     assert runs[0] == runs[1]

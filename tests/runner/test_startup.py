@@ -127,3 +127,22 @@ def test_too_little_memory_is_one_clear_error(checkpoint, monkeypatch, module):
 def test_too_small_a_share_of_the_gpu_is_one_clear_error(checkpoint):
     with pytest.raises(StartupError, match="Raise gpu_memory_utilization"):
         Engine(checkpoint(), device="cuda", gpu_memory_utilization=0.001)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("eager", [False, True])
+def test_no_request_waits_for_the_compiler(checkpoint, monkeypatch, eager):
+    import triton
+
+    compiled = []
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_post_compile_hook", lambda *, fn, **_: compiled.append(fn.name)
+    )
+    folder = checkpoint(intermediate_size=256 + 128 * eager + 8)  # which no other test compiles for
+    options = dict(device="cuda", dtype="bfloat16", kv_cache_tokens=8192, enforce_eager=eager)
+    with Engine(folder, **options) as engine:
+        assert {"_skinny", "_multiply", "_gated"} <= {name.split(".")[-1] for name in compiled}
+        compiled.clear()
+        for streams, length in (1, 5), (2, 9), (3, 7), (13, 30), (30, 50):
+            engine.generate([[3 + n] * length for n in range(streams)], max_tokens=3)
+    assert compiled == []

@@ -1,0 +1,61 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from aserve.kernels import linear_triton, matrix_triton, skinny_triton
+from aserve.kernels.activation import silu_mul
+from aserve.kernels.matrix import Rows, multiply
+from aserve.kernels.norm import quantize_rows
+from tests.kernels.cases import HALF, assert_near, matrix_in, normal
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The names of the product kernels that have run."""
+    names = []
+    for kernel in skinny_triton._skinny, matrix_triton._multiply, linear_triton._gated:
+        hooks = [lambda *_, name=kernel.fn.__name__, **__: names.append(name)]
+        monkeypatch.setattr(kernel, "pre_run_hooks", hooks)
+    return names
+
+
+@pytest.mark.parametrize("outputs, inputs", [(67, 100), (130, 512), (5, 9000)])
+@pytest.mark.parametrize(
+    "tokens, kernels",
+    [(1, ["_skinny"]), (2, ["_skinny"]), (3, ["_multiply"]), (32, ["_multiply"]), (33, [])],
+)
+def test_linear(tokens, kernels, outputs, inputs, launched):
+    x, bias = normal(tokens, inputs, dtype=HALF), normal(outputs, dtype=HALF)
+    weight = matrix_in("plain", outputs, inputs).values
+    wanted = F.linear(x.float(), weight.float(), bias.float())
+    assert_near(linear_triton.linear(x, weight, bias), wanted)
+    assert launched == kernels
+
+
+@pytest.mark.parametrize(
+    "form, tokens, kernel",
+    [("fp8", 1, "_skinny"), ("fp8", 2, "_multiply"), ("block fp8", 1, "_multiply")],
+)
+def test_a_single_token_of_fp8_takes_the_skinny_kernel(form, tokens, kernel, launched):
+    x, matrix = normal(tokens, 384, dtype=HALF), matrix_in(form, 70, 384)
+    rows = Rows(x, *quantize_rows(x))
+    assert_near(matrix_triton.multiply(rows, matrix, None), multiply(rows, matrix, None))
+    assert launched == [kernel]
+
+
+@pytest.mark.parametrize(
+    "tokens, outputs, inputs, dtype, kernels",
+    [
+        (1024, 128, 64, HALF, ["_gated"]),
+        (2200, 136, 72, HALF, ["_gated"]),  # a last band, strip and depth that are all partial
+        (1024, 12, 64, HALF, []),
+        (1024, 16, 64, torch.float32, []),
+        (1, 136, 72, HALF, ["_skinny"]),
+    ],
+)
+def test_gated_linear(tokens, outputs, inputs, dtype, kernels, launched):
+    x = normal(tokens, inputs, dtype=dtype)
+    weight = matrix_in("plain", 2 * outputs, inputs, dtype=dtype).values
+    wanted = silu_mul(F.linear(x.float(), weight.float()))
+    assert_near(linear_triton.gated_linear(x, weight), wanted)
+    assert launched == kernels
