@@ -10,7 +10,7 @@ from aserve.core.sampling import Sampling
 MOST_TOKENS = 64  # in a step with guesses; beyond that, more tokens are no longer nearly free
 _KEY = 3  # tokens
 _SHORTEST_MATCH = 4
-_LONGEST_DRAFT = 15
+_LONGEST_DRAFT = 31
 
 
 def can_draft(sampling: Sampling) -> bool:
@@ -20,12 +20,13 @@ def can_draft(sampling: Sampling) -> bool:
 
 
 class Drafter:
-    __slots__ = ("_followers", "_indexed", "_needed")
+    __slots__ = ("_accepted", "_followers", "_indexed", "_needed")
 
     def __init__(self) -> None:
         self._followers: dict[tuple[int, ...], int] = {}  # where the token after a key last stood
         self._indexed = _KEY
         self._needed = _SHORTEST_MATCH
+        self._accepted = 0  # of the last draft
 
     def guess(self, tokens: list[int], skip: int, most: int) -> list[int]:
         """What comes after `tokens` and `skip` more. A longer match earns a longer draft."""
@@ -40,10 +41,12 @@ class Drafter:
             matched += 1
         if matched < self._needed:
             return []
-        count = min(2 * matched - _SHORTEST_MATCH, _LONGEST_DRAFT, most)
+        # A copy that an edit broke off tends to go on as long as before.
+        count = min(2 * matched - _SHORTEST_MATCH + self._accepted, _LONGEST_DRAFT, most)
         period = len(tokens) - source  # a short one is a loop, which goes on
         return [tokens[source + (skip + ahead) % period] for ahead in range(count)]
 
     def learn(self, accepted: int) -> None:
         """Each draft that misses raises the bar, so that text which only rhymes costs little."""
         self._needed = _SHORTEST_MATCH if accepted > 1 else self._needed + 2
+        self._accepted = accepted

@@ -3,6 +3,7 @@
 import pytest
 
 from aserve import LLM
+from aserve.sched.drafts import Drafter
 from tests.engine import Engine
 
 # A strong bias leaves few tokens, so that a random model repeats itself.
@@ -41,3 +42,12 @@ def test_with_pipeline_and_tensor_parallelism(checkpoint):
             steps.append(llm._host.engine._counters.steps)
     assert replies[1].token_ids == replies[0].token_ids and replies[1].text == replies[0].text
     assert steps[1] < 0.8 * steps[0]
+
+
+def test_a_draft_grows_with_the_last_one_and_a_miss_raises_the_bar():
+    tokens, drafter = [*range(100), *range(4)], Drafter()
+    assert drafter.guess(tokens, 0, 63) == [4, 5, 6, 7]
+    drafter.learn(10)
+    assert drafter.guess(tokens, 0, 63) == [*range(4, 18)]
+    drafter.learn(0)
+    assert drafter.guess(tokens, 0, 63) == []
