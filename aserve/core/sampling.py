@@ -4,7 +4,7 @@ from msgspec import Struct
 
 
 class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """The front has filled in the model's defaults and checked every value and token id."""
+    """The frontend has filled in the model's defaults and checked every value and token id."""
 
     max_tokens: int  # at least 1, and already cut to the window
     seed: int = 0  # in [0, 2**64); noise is a function of it and the token's position
@@ -21,3 +21,6 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     top_logprobs: int = 0  # alternatives to report beside each sampled token
     prompt_logprobs: int | None = None  # score the prompt, with this many alternatives a token
     grammar: str | None = None  # in llguidance's format; when it is complete, a stop token follows
+    allowed_token_ids: tuple[int, ...] = ()  # if there are any, no other token is sampled
+    bad_words: tuple[tuple[int, ...], ...] = ()  # token sequences that the reply may not contain
+    cache_salt: str | None = None  # requests share cached prefixes only if their salts are equal
