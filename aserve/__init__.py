@@ -22,7 +22,7 @@ __all__ = [
     "Workers",
 ]
 
-# Ranks import this package too, and have no use for the front, so each name loads when asked for.
+# Each name is imported on first use: ranks import this package too, and need no frontend.
 _MODULES = {
     "LLM": "llm.llm",
     "Stream": "llm.stream",

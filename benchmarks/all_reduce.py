@@ -13,12 +13,12 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from aserve.comm.all_reduce import AllReduce, Message
-from aserve.comm.roll_call import RollCall
+from aserve.comm.all_reduce import ActivationSpec, AllReduce
+from aserve.comm.collective_check import CollectiveCheck
 from aserve.core.options import Options, Strategy
 from aserve.core.placement import Placement
-from aserve.kernels.all_reduce_triton import all_reduce
-from aserve.kernels.norm import Norm
+from aserve.kernels.all_reduce.triton import all_reduce
+from aserve.kernels.norm.reference import Norm
 from aserve.kernels.suite import triton_kernels
 from tests.tp.streams import load_kernels, make_terms, make_workspaces
 
@@ -84,12 +84,12 @@ def on_gpus():
     dist.init_process_group("nccl")
     rank, ranks = dist.get_rank(), dist.get_world_size()
     placement = Placement(rank=rank, stage=0, stages=1, layers=range(1), width=ranks)
-    roll_call = RollCall(dist.group.WORLD.get_group_store(), placement, [], patience=120)
+    check = CollectiveCheck(dist.group.WORLD.get_group_store(), placement, [], patience=120)
     sizes = [1, 16, 128, 512, 4096]
-    largest = Message(max(sizes), WIDTH, DTYPE, device)
+    largest = ActivationSpec(max(sizes), WIDTH, DTYPE, device)
     for strategy in typing.get_args(Strategy):
         options = Options(allreduce=strategy)
-        reduce = AllReduce(options, dist.group.WORLD, largest, triton_kernels(), roll_call)
+        reduce = AllReduce(options, dist.group.WORLD, largest, triton_kernels(), check)
         for tokens in sizes:
             (x,), residual, weight = make_terms(1, tokens, WIDTH, DTYPE, seed=rank)
             work = partial(reduce, x, residual, Norm(weight, 1e-5))
@@ -97,7 +97,7 @@ def on_gpus():
             time_taken = microseconds([work], int(os.environ.get("CALLS", 50)))
             if rank == 0:
                 print(f"{strategy:12} {tokens:5} tokens {time_taken:9.1f} us", flush=True)
-        roll_call.exchange("", "closing")
+        check.exchange("", "closing")
         reduce.close()
     dist.destroy_process_group()
 

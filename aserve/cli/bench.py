@@ -21,7 +21,7 @@ from aserve.cli.startup import StartupDisplay
 from aserve.core.checkpoint import fetch_checkpoint
 from aserve.core.errors import StartupError
 from aserve.core.options import Options
-from aserve.workers.launcher import join_launcher
+from aserve.workers.external import join_launcher
 
 if TYPE_CHECKING:
     from aserve.bench.figures import Point

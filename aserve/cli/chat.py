@@ -12,7 +12,7 @@ from aserve.cli.startup import MODEL_HELP, StartupDisplay
 from aserve.core.checkpoint import fetch_checkpoint
 from aserve.core.errors import RequestError
 from aserve.core.options import Options
-from aserve.workers.launcher import join_launcher
+from aserve.workers.external import join_launcher
 
 if TYPE_CHECKING:
     from aserve.llm.llm import LLM

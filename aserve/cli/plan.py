@@ -17,7 +17,7 @@ from aserve.core.options import Options
 from aserve.core.placement import place
 from aserve.core.quantization import FP4_BLOCK, FP8_BLOCK
 from aserve.core.rank_plan import RankPlan, plan_rank
-from aserve.core.sharding import Cut
+from aserve.core.sharding import Shard
 
 USAGE = "MODEL"
 EXAMPLES = """
@@ -99,7 +99,7 @@ def _slices(plan: RankPlan) -> Iterator[str]:
         yield f"    {name} [{_index(cut)}] of {list(cut.shape)}"
 
 
-def _index(cut: Cut) -> str:
+def _index(cut: Shard) -> str:
     spans = " + ".join(f"{span.start}:{span.stop}" for span in cut.spans) or ":"
     axes = [spans if axis == cut.axis else ":" for axis in range(len(cut.shape))]
     if cut.stack is not None and len(cut.stack) < cut.shape[0]:

@@ -14,7 +14,7 @@ from aserve.cli.startup import MODEL_HELP, StartupDisplay
 from aserve.core.checkpoint import fetch_checkpoint
 from aserve.core.options import Options
 from aserve.server.options import ServerOptions
-from aserve.workers.launcher import join_launcher
+from aserve.workers.external import join_launcher
 
 KEY_VARIABLE = "ASERVE_API_KEY"
 USAGE = "MODEL"

@@ -8,12 +8,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from aserve.comm.roll_call import RollCall
+from aserve.comm.collective_check import CollectiveCheck
 from aserve.comm.symmetric import SymmetricMemory
 from aserve.core.errors import EngineError, StartupError
 from aserve.core.options import Options
 from aserve.kernels.hardware import multiprocessors
-from aserve.kernels.norm import Norm, Normed
+from aserve.kernels.norm.reference import Norm, Normed
 from aserve.kernels.suite import Kernels
 
 KIB = 1024
@@ -24,7 +24,7 @@ _SYMM_MEM_ONE_SHOT = 256 * KIB
 _SYMM_MEM_GRAIN = 64  # numbers; torch's kernels move whole vectors
 
 
-class Message(NamedTuple):
+class ActivationSpec(NamedTuple):
     tokens: int
     width: int
     dtype: torch.dtype
@@ -48,18 +48,18 @@ class AllReduce:
         self,
         options: Options,
         group: dist.ProcessGroup,
-        largest: Message,
+        largest: ActivationSpec,
         kernels: Kernels,
-        roll_call: RollCall,
+        check: CollectiveCheck,
     ) -> None:
         self.calls: Counter[str] = Counter()  # by the kernel that was launched or captured
         self._group = group
         self._add_norm = kernels.add_norm
-        self._roll_call = roll_call
+        self._check = check
         self._memory = SymmetricMemory(group, largest.device)
         self._library = "nccl" if largest.device.type == "cuda" else "gloo"
         strategy = options.allreduce
-        obstacle = None if strategy == "nccl" else self._memory.obstacle(roll_call)
+        obstacle = None if strategy == "nccl" else self._memory.obstacle(check)
         if strategy == "symm_mem" and largest.dtype == torch.float16:
             obstacle = obstacle or "torch's symmetric memory does not add float16"
         if obstacle is None and strategy != "nccl":
@@ -83,7 +83,7 @@ class AllReduce:
         elif way == "symm_mem":
             x = self._reduce_with_torch(x)
         else:
-            from aserve.kernels.all_reduce_triton import all_reduce
+            from aserve.kernels.all_reduce.triton import all_reduce
 
             self.calls[way] += 1
             return all_reduce(x, residual, norm, self._workspace, two_shot=way == "twoshot")
@@ -93,23 +93,23 @@ class AllReduce:
         if self._routes[0][1] not in ("oneshot", "twoshot"):
             return None
         lanes = self._workspace.lanes.to("cpu", non_blocking=True)
-        roll_call = self._roll_call
+        ranks = self._check
 
-        def check() -> None:
+        def raise_if_timed_out() -> None:
             if absent := int(lanes.numpy()[:, 1].max()):
                 raise EngineError(
-                    f"Rank {roll_call.rank} gave up waiting for rank "
-                    f"{roll_call.ranks[absent - 1]} in an all-reduce."
+                    f"Rank {ranks.rank} gave up waiting for rank "
+                    f"{ranks.ranks[absent - 1]} in an all-reduce."
                 )
 
-        return check
+        return raise_if_timed_out
 
     def close(self) -> None:
         self._memory.close()
 
-    def _map_memory(self, strategy: str, largest: Message, patience: float) -> str | None:
+    def _map_memory(self, strategy: str, largest: ActivationSpec, patience: float) -> str | None:
         """Make the workspace, and return why that failed if it did on any rank."""
-        from aserve.kernels.all_reduce_triton import Workspace
+        from aserve.kernels.all_reduce.triton import Workspace
 
         failure = ""
         try:
@@ -126,12 +126,12 @@ class AllReduce:
             raise
         except RuntimeError as error:
             failure = "peer memory could not be mapped: " + str(error).partition("\n")[0]
-        failures = self._roll_call.exchange(failure, "mapping peer memory").values()
+        failures = self._check.exchange(failure, "mapping peer memory").values()
         return next(filter(None, failures), None)
 
     def _fewest_processors(self, device: torch.device) -> int:
         processors = multiprocessors(device)
-        return min(map(int, self._roll_call.exchange(str(processors), "sizing its GPU").values()))
+        return min(map(int, self._check.exchange(str(processors), "sizing its GPU").values()))
 
     def _reduce_with_torch(self, x: Tensor) -> Tensor:
         staged = self._staging.own[: -(-x.numel() // _SYMM_MEM_GRAIN) * _SYMM_MEM_GRAIN]

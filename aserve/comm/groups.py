@@ -9,23 +9,23 @@ import torch
 import torch.distributed as dist
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-from aserve.comm.hosts import Seat, choose_interface
+from aserve.comm.hosts import HostInfo, choose_interface
 from aserve.core.placement import Placement
 
 _RENDEZVOUS = timedelta(seconds=60)
-# A stage may wait as long as the one before it computes. The front knows when that is a stall.
+# A stage may wait as long as the one before it computes. The frontend knows when that is a stall.
 _TRANSFER = timedelta(days=1)
 
 
 class Groups:
-    def __init__(self, seats: list[Seat], rank: int) -> None:
+    def __init__(self, hosts: list[HostInfo], rank: int) -> None:
         self.backend = ""
         self.stage: dist.ProcessGroup | None = None  # this stage's ranks, if there are several
         self.address = ""  # of the rendezvous, on rank 0
-        self._rank, self._size = rank, len(seats)
+        self._rank, self._size = rank, len(hosts)
         self._undo = ExitStack()
         self._store: TCPStore | None = None
-        interface, own_address = choose_interface(seats)
+        interface, own_address = choose_interface(hosts)
         self._default("GLOO_SOCKET_IFNAME", interface)
         if interface == "lo":
             self._default("NCCL_SOCKET_IFNAME", interface)

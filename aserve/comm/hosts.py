@@ -10,25 +10,25 @@ from msgspec import Struct
 from aserve.core.errors import StartupError
 
 
-class Seat(Struct, frozen=True):
+class HostInfo(Struct, frozen=True):
     host: str
     cores: frozenset[int]
     gpus: str | None  # a batch system may show each rank its own
 
 
-def take_seat() -> Seat:
+def local_host_info() -> HostInfo:
     cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
-    return Seat(socket.gethostname(), frozenset(cores), os.environ.get("CUDA_VISIBLE_DEVICES"))
+    return HostInfo(socket.gethostname(), frozenset(cores), os.environ.get("CUDA_VISIBLE_DEVICES"))
 
 
-def thread_share(seats: list[Seat], rank: int, threads: int) -> int:
+def thread_share(hosts: list[HostInfo], rank: int, threads: int) -> int:
     """This rank's part of the `threads` that it would take if it were alone."""
-    own = seats[rank]
-    rivals = sum(seat.host == own.host and bool(seat.cores & own.cores) for seat in seats)
+    own = hosts[rank]
+    rivals = sum(info.host == own.host and bool(info.cores & own.cores) for info in hosts)
     return max(1, min(threads, len(own.cores) or threads) // max(1, rivals))
 
 
-def choose_interface(seats: list[Seat]) -> tuple[str, str]:
+def choose_interface(hosts: list[HostInfo]) -> tuple[str, str]:
     """The name and address that tensors travel by: loopback, unless the ranks span hosts."""
     up = {name for name, state in psutil.net_if_stats().items() if state.isup}
     addresses = {
@@ -38,7 +38,7 @@ def choose_interface(seats: list[Seat]) -> tuple[str, str]:
         if name in up and entry.family == socket.AF_INET
     }
     outward = [name for name, address in addresses.items() if not address.startswith("127.")]
-    if len({seat.host for seat in seats}) == 1:
+    if len({info.host for info in hosts}) == 1:
         return "lo", "127.0.0.1"
     if named := os.environ.get("GLOO_SOCKET_IFNAME"):
         outward = [name for name in named.split(",") if name in addresses]

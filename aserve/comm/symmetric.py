@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from aserve.comm.roll_call import RollCall
+from aserve.comm.collective_check import CollectiveCheck
 
 _MOST_RANKS = 8
 
@@ -29,13 +29,13 @@ class SymmetricMemory:
         self._device = device
         self._held: list[tuple[SymmetricBuffer, Any]] = []
 
-    def obstacle(self, roll_call: RollCall) -> str | None:
+    def obstacle(self, check: CollectiveCheck) -> str | None:
         """Why these ranks cannot map each other's memory, if so. All get the same answer."""
         if self._device.type != "cuda":
             return "the ranks run on the CPU"
         if self._group.size() > _MOST_RANKS:
             return f"there are more than {_MOST_RANKS} ranks in a stage"
-        if len({*roll_call.exchange(socket.gethostname(), "naming its host").values()}) > 1:
+        if len({*check.exchange(socket.gethostname(), "naming its host").values()}) > 1:
             return "a stage's ranks are on several hosts"
         count, own = torch.cuda.device_count(), self._device.index
         uuids = [str(torch.cuda.get_device_properties(index).uuid) for index in range(count)]
@@ -44,8 +44,8 @@ class SymmetricMemory:
             for index, uuid in enumerate(uuids)
             if index == own or torch.cuda.can_device_access_peer(own, index)
         }
-        used = roll_call.exchange(uuids[own], "naming its GPU")
-        verdicts = roll_call.exchange(str(reachable >= {*used.values()}), "checking peer access")
+        used = check.exchange(uuids[own], "naming its GPU")
+        verdicts = check.exchange(str(reachable >= {*used.values()}), "checking peer access")
         if blind := [str(rank) for rank, verdict in verdicts.items() if verdict != "True"]:
             return f"the GPU of rank {', '.join(blind)} has no peer access to the others"
         return None

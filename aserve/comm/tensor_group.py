@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from aserve.core.rank_plan import Collective
-from aserve.kernels.norm import Norm, Normed
+from aserve.kernels.norm.reference import Norm, Normed
 from aserve.kernels.suite import Kernels
 
 Normer = Callable[[Tensor, Tensor, Norm], Normed]
@@ -39,7 +39,7 @@ class TensorGroup:
     def announce(self, collective: Collective) -> None:
         """Call this before an `exchange`, or a kernel that talks to the others by itself."""
 
-    def any_says(self, said: str | None, topic: str) -> str | None:
+    def first_objection(self, said: str | None, topic: str) -> str | None:
         """The first thing that any rank says, so that all decide alike."""
         return said
 

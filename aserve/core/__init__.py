@@ -1,1 +1,1 @@
-"""What the front and the ranks both speak. Nothing here imports torch."""
+"""What the frontend and the ranks both speak. Nothing here imports torch."""

@@ -2,7 +2,7 @@
 
 import os
 
-# From the process that starts ranks to the front, when that process is rank 0.
+# From the process that starts ranks to the frontend, when that process is rank 0.
 RANKS_VARIABLE = "ASERVE_LAUNCHED_RANKS"
 
 _PREFIXES = ("OMPI_", "OPAL_", "ORTE_", "PRTE_", "PMIX_", "PMI_", "HYDRA_", "HYDI_", "SLURM_")

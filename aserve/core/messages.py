@@ -1,4 +1,4 @@
-"""What the front and rank 0 say to each other."""
+"""What the frontend and rank 0 say to each other."""
 
 from typing import Literal
 
@@ -14,7 +14,7 @@ FinishReason = Literal["stop", "length"]
 
 class Load(Struct, tag=True, kw_only=True):
     model: str  # as the user named it
-    folder: str  # where the front found or put its files
+    folder: str  # where the frontend found or put its files
     config: ModelConfig
     options: Options
     tokenizer_size: int  # ids from here up are padding, and are never sampled
@@ -22,7 +22,7 @@ class Load(Struct, tag=True, kw_only=True):
 
 class Submit(Struct, tag=True):
     id: int
-    tokens: list[int]  # the prompt, then any tokens of the reply that the front already has
+    tokens: list[int]  # the prompt, then any tokens of the reply that the frontend already has
     prompt_length: int
     sampling: Sampling
 
@@ -115,7 +115,7 @@ class Report(Struct, tag=True, kw_only=True):
 
 
 ToRanks = Load | Submit | Abort | Unload
-ToFront = Progress | Ready | Output | Report | Failed | Unloaded
+ToFrontend = Progress | Ready | Output | Report | Failed | Unloaded
 
 
 def report_period(options: Options) -> float:

@@ -12,7 +12,7 @@ from aserve.core.expert_config import ExpertConfig
 from aserve.core.model_config import LatentConfig, ModelConfig
 from aserve.core.options import Options
 from aserve.core.placement import Placement
-from aserve.core.sharding import Cut, scaled, shifted, split_aligned, split_evenly, split_heads
+from aserve.core.sharding import Shard, scaled, shifted, split_aligned, split_evenly, split_heads
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 
@@ -41,7 +41,7 @@ class ExpertShare(NamedTuple):
 
 @dataclass(slots=True)
 class RankPlan:
-    cuts: dict[str, Cut] = field(default_factory=dict)  # by the tensor's name in the checkpoint
+    cuts: dict[str, Shard] = field(default_factory=dict)  # by the tensor's name in the checkpoint
     collectives: list[Collective] = field(default_factory=list)  # of a step that samples
     replicated: list[str] = field(default_factory=list)  # the kinds of linear in no pair
     cached_per_token: int = 0  # numbers, over all the rank's layers
@@ -93,7 +93,7 @@ class _Planner:
         self._column(name, self._config.vocab_size, self._share(self._config.vocab_size), False)
 
     def whole(self, name: str, *shape: int) -> None:
-        self.plan.cuts[name] = Cut(shape)
+        self.plan.cuts[name] = Shard(shape)
 
     def collective(self, *fields: str | int) -> None:
         if self._placement.width > 1:
@@ -126,7 +126,7 @@ class _Planner:
         key, value, rank = sizes.qk_nope_head_dim, sizes.v_head_dim, sizes.kv_lora_rank
 
         def by_head(projection: str, size: int, inputs: int) -> None:
-            cut = Cut((heads * size, inputs), 0, (scaled(own, size),))
+            cut = Shard((heads * size, inputs), 0, (scaled(own, size),))
             self.plan.cuts[f"{name}.{projection}.weight"] = cut
 
         if sizes.q_lora_rank:
@@ -158,8 +158,8 @@ class _Planner:
 
         def expert(name: str, inner: int, *spans: range) -> None:
             gate, up, down = (f"{name}.{each}.weight" for each in experts.projections)
-            cuts[gate] = cuts[up] = Cut((inner, hidden), 0, spans)
-            cuts[down] = Cut((hidden, inner), 1, spans)
+            cuts[gate] = cuts[up] = Shard((inner, hidden), 0, spans)
+            cuts[down] = Shard((hidden, inner), 1, spans)
 
         self._unpaired(f"{name}.{experts.router}", count)
         if experts.sigmoid:
@@ -169,10 +169,10 @@ class _Planner:
                 expert(f"{name}.experts.{index}", inner, span)
         else:
             both = (span, shifted(span, inner))
-            cuts[f"{name}.input_linear.weight"] = Cut(
+            cuts[f"{name}.input_linear.weight"] = Shard(
                 (count, 2 * inner, hidden), 1, both, share.own
             )
-            cuts[f"{name}.output_linear.weight"] = Cut(
+            cuts[f"{name}.output_linear.weight"] = Shard(
                 (count, hidden, inner), 2, (span,), share.own
             )
         if share.folded:
@@ -196,12 +196,12 @@ class _Planner:
         return ExpertShare(peers, member % ep, split_evenly(count, ep), folded)
 
     def _column(self, name: str, outputs: int, span: range, bias: bool) -> None:
-        self.plan.cuts[f"{name}.weight"] = Cut((outputs, self._config.hidden_size), 0, (span,))
+        self.plan.cuts[f"{name}.weight"] = Shard((outputs, self._config.hidden_size), 0, (span,))
         if bias:
-            self.plan.cuts[f"{name}.bias"] = Cut((outputs,), 0, (span,))
+            self.plan.cuts[f"{name}.bias"] = Shard((outputs,), 0, (span,))
 
     def _row(self, name: str, inputs: int, span: range, bias: bool) -> None:
-        self.plan.cuts[f"{name}.weight"] = Cut((self._config.hidden_size, inputs), 1, (span,))
+        self.plan.cuts[f"{name}.weight"] = Shard((self._config.hidden_size, inputs), 1, (span,))
         if bias and self._placement.member == 0:  # the ranks' results are added up
             self.whole(f"{name}.bias", self._config.hidden_size)
 

@@ -5,7 +5,7 @@ from itertools import pairwise
 from msgspec import Struct
 
 
-class Cut(Struct, frozen=True):
+class Shard(Struct, frozen=True):
     """The part of a stored tensor that one rank holds."""
 
     shape: tuple[int, ...]

@@ -1,4 +1,4 @@
-"""Messages over the local socket between the front and rank 0: a length, then MessagePack."""
+"""Messages over the local socket between the frontend and rank 0: a length, then MessagePack."""
 
 import asyncio
 import os

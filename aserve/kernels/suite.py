@@ -9,10 +9,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from aserve.core.expert_config import ExpertConfig
-from aserve.kernels import activation, attention, experts, latent, matrix, norm, rope, sampling
+from aserve.kernels.activation import reference as activation
+from aserve.kernels.attention import reference as attention
 from aserve.kernels.batch import Batch
-from aserve.kernels.linear import WideningLinear, pack, packed_linear
-from aserve.kernels.matrix import Matrix, Rows
+from aserve.kernels.experts import reference as experts
+from aserve.kernels.gemm import reference as matrix
+from aserve.kernels.gemm.cpu import WideningLinear, pack, packed_linear
+from aserve.kernels.gemm.reference import GemmInput, Matrix
+from aserve.kernels.latent_attention import reference as latent
+from aserve.kernels.norm import reference as norm
+from aserve.kernels.rope import reference as rope
+from aserve.kernels.sampling import reference as sampling
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,11 +31,11 @@ class Kernels:
     rope_write: Callable[[Tensor, Tensor, Tensor, rope.HeadNorms | None, Batch], Tensor]
     attend: Callable[[Tensor, Tensor, float, int | None, Batch], Tensor]
     sample: Callable[[Tensor, Tensor, Tensor, sampling.SamplingState, Tensor], None]
-    multiply: Callable[[Rows, Matrix, Tensor | None], Tensor]
+    multiply: Callable[[GemmInput, Matrix, Tensor | None], Tensor]
     silu_mul_fp8: Callable[[Tensor], tuple[Tensor, Tensor]]
     attend_latent: Callable[[Tensor, Tensor, Tensor, Tensor, latent.Latent, Batch], Tensor]
     route: Callable[[Tensor, Tensor | None, ExpertConfig, int], experts.Choices]
-    mix_experts: Callable[[Rows, experts.Choices, Matrix, Matrix], Tensor]
+    mix_experts: Callable[[GemmInput, experts.Choices, Matrix, Matrix], Tensor]
     gated_linear: Callable[[Tensor, Tensor], Tensor] | None = None  # `linear`, then `silu_mul`
     pack: Callable[[Tensor], Tensor] = lambda weight: weight  # for `linear`, once
     tiled: bool = False  # whether the products want `Matrix.tiles`
@@ -67,15 +74,15 @@ def torch_kernels() -> Kernels:
 
 
 def triton_kernels() -> Kernels:
-    from aserve.kernels.activation_triton import silu_mul, silu_mul_fp8
-    from aserve.kernels.attention_triton import attend
-    from aserve.kernels.experts_triton import mix_experts, route
-    from aserve.kernels.latent_triton import attend_latent
-    from aserve.kernels.linear_triton import gated_linear, linear
-    from aserve.kernels.matrix_triton import multiply
-    from aserve.kernels.norm_triton import add_norm
-    from aserve.kernels.rope_triton import rope_write
-    from aserve.kernels.sampling_triton import sample
+    from aserve.kernels.activation.triton import silu_mul, silu_mul_fp8
+    from aserve.kernels.attention.triton import attend
+    from aserve.kernels.experts.triton import mix_experts, route
+    from aserve.kernels.gemm.triton import multiply
+    from aserve.kernels.gemm.unquantized import gated_linear, linear
+    from aserve.kernels.latent_attention.triton import attend_latent
+    from aserve.kernels.norm.triton import add_norm
+    from aserve.kernels.rope.triton import rope_write
+    from aserve.kernels.sampling.triton import sample
 
     return Kernels(
         "triton", linear, add_norm, silu_mul, rope_write, attend, sample, multiply, silu_mul_fp8,

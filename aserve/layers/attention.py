@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from aserve.kernels.batch import Batch
-from aserve.kernels.matrix import Rows
-from aserve.kernels.rope import HeadNorms
+from aserve.kernels.gemm.reference import GemmInput
+from aserve.kernels.rope.reference import HeadNorms
 from aserve.layers.linear import Linear
 from aserve.layers.parts import Parts
 
@@ -37,8 +37,8 @@ class Attention:
         self.spec = CacheSpec((2, kv_heads, size), window, parts.cache_dtype)
         self.cache = self.angles = torch.empty(0)  # until the runner has sized them
 
-    def __call__(self, x: Rows, batch: Batch) -> Tensor:
-        return self._output(Rows(self.mix(self._qkv(x), batch)))
+    def __call__(self, x: GemmInput, batch: Batch) -> Tensor:
+        return self._output(GemmInput(self.mix(self._qkv(x), batch)))
 
     def mix(self, qkv: Tensor, batch: Batch) -> Tensor:
         """All that depends on positions and the cache, and that torch.compile must leave alone."""

@@ -8,8 +8,8 @@ from torch import Tensor
 from aserve.core.errors import StartupError
 from aserve.core.model_config import LatentConfig
 from aserve.kernels.batch import Batch
-from aserve.kernels.latent import Latent
-from aserve.kernels.matrix import Rows
+from aserve.kernels.gemm.reference import GemmInput
+from aserve.kernels.latent_attention.reference import Latent
 from aserve.layers.attention import CacheSpec
 from aserve.layers.linear import Linear, UnpairedLinear
 from aserve.layers.norm import read_norm
@@ -47,7 +47,7 @@ class LatentAttention:
         self.spec = CacheSpec((1, 1, self._width), None, parts.cache_dtype)
         self.cache = self.angles = torch.empty(0)  # until the runner has sized them
 
-    def __call__(self, x: Rows, batch: Batch) -> Tensor:
+    def __call__(self, x: GemmInput, batch: Batch) -> Tensor:
         queries = self._inputs[0](x)
         if len(self._inputs) == 1:
             queries, compressed = queries[:, : -self._width], queries[:, -self._width :]
@@ -55,8 +55,8 @@ class LatentAttention:
             compressed = self._inputs[1](x)
         if self._query_up is not None:
             normed = self._kernels.add_norm(queries.contiguous(), None, self._query_norm)
-            queries = self._query_up(Rows(normed.plain, normed.fp8, normed.scales))
-        return self._output(Rows(self.mix(queries, compressed, batch)))
+            queries = self._query_up(GemmInput(normed.plain, normed.fp8, normed.scales))
+        return self._output(GemmInput(self.mix(queries, compressed, batch)))
 
     def mix(self, queries: Tensor, compressed: Tensor, batch: Batch) -> Tensor:
         """All that depends on positions and the cache, and that torch.compile must leave alone."""

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from aserve.kernels.matrix import Rows
+from aserve.kernels.gemm.reference import GemmInput
 from aserve.layers.parts import Parts
 
 
@@ -20,7 +20,7 @@ class Linear:
         self._matrix = matrix.apply(parts.kernels.pack) if self._plain else matrix
         self.takes = {"fp8" if matrix.fp8_inputs else "plain"}
 
-    def __call__(self, x: Rows) -> Tensor:
+    def __call__(self, x: GemmInput) -> Tensor:
         if self._plain:
             assert x.plain is not None
             return self._linear(x.plain, self._matrix.values, self._bias)
@@ -35,7 +35,7 @@ class GatedLinear(Linear):
         self._fused = parts.kernels.gated_linear if self._plain and self._bias is None else None
         self._silu_mul = parts.kernels.silu_mul
 
-    def activated(self, x: Rows) -> Tensor:
+    def activated(self, x: GemmInput) -> Tensor:
         if self._fused is None:
             return self._silu_mul(self(x))
         assert x.plain is not None
@@ -50,6 +50,6 @@ class UnpairedLinear(Linear):
         cut = parts.weights.cuts[f"{name}.weight"]
         self._gather = parts.group.gatherer(name, cut.shape[0]) if cut.spans else None
 
-    def __call__(self, x: Rows) -> Tensor:
+    def __call__(self, x: GemmInput) -> Tensor:
         own = Linear.__call__(self, x)
         return own if self._gather is None else self._gather(own)

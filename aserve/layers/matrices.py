@@ -9,8 +9,8 @@ from torch.nn import Parameter
 
 from aserve.core.errors import StartupError
 from aserve.core.quantization import FP4_BLOCK, FP8_BLOCK, Quantization
-from aserve.core.sharding import Cut
-from aserve.kernels.matrix import FP8, Matrix, quantize, widen
+from aserve.core.sharding import Shard
+from aserve.kernels.gemm.reference import FP8, Matrix, quantize, widen
 from aserve.layers.weights import Weights
 
 
@@ -50,7 +50,7 @@ class Matrices:
         matrix = matrix.apply(lambda part: Parameter(part.contiguous(), requires_grad=False))
         return matrix._replace(tiles=_tiles(matrix)) if self._tiled else matrix
 
-    def read(self, name: str, cut: Cut | None = None) -> Matrix:
+    def read(self, name: str, cut: Shard | None = None) -> Matrix:
         """As it is stored. Its scales are cut as it is."""
         weights, stored = self._weights, self._stored
         cut = cut or weights.cuts[f"{name}.weight"]
@@ -78,18 +78,18 @@ class Matrices:
                 f"The stacked experts of {name} are in {stored.name}. Only FP8 with a scale for "
                 "each output is supported there."
             )
-        outputs = Cut(shape, 1, cut.spans if cut.axis == 1 else (), cut.stack)
+        outputs = Shard(shape, 1, cut.spans if cut.axis == 1 else (), cut.stack)
         scales = weights.read_part(scale, outputs, torch.float32).squeeze(2)
         values = weights.read_part(f"{name}.weight", cut, FP8)
         return Matrix(values, scales, None, weights.dtype, stored.fp8_inputs)
 
-    def _fp4(self, name: str, codes: str, cut: Cut, scales: Tensor) -> Matrix:
+    def _fp4(self, name: str, codes: str, cut: Shard, scales: Tensor) -> Matrix:
         read = self._weights.read_part
         blocks = read(f"{name}.weight_scale", _coarser(name, cut, FP4_BLOCK), FP8)
         values = read(f"{name}.{codes}", _coarser(name, cut, 2), torch.uint8)
         return Matrix(values, scales, blocks, self._weights.dtype)
 
-    def _fp8(self, name: str, scale: str, cut: Cut, stored: Quantization) -> Matrix:
+    def _fp8(self, name: str, scale: str, cut: Shard, stored: Quantization) -> Matrix:
         weights = self._weights
         values = weights.read_part(f"{name}.weight", cut, FP8)
         shape = [-(-size // FP8_BLOCK) for size in cut.shape]
@@ -101,7 +101,7 @@ class Matrices:
         blocks = _held(lines, _coarser(name, cut, FP8_BLOCK)).to(weights.device)
         return Matrix(values, None, blocks, weights.dtype, stored.fp8_inputs)
 
-    def _scales(self, name: str, cut: Cut) -> Tensor:
+    def _scales(self, name: str, cut: Shard) -> Tensor:
         """One for each output, so that fused linears each keep their own."""
         scales = self._weights.peek(name)
         if scales.numel() not in (1, cut.shape[0]):
@@ -137,7 +137,7 @@ def _tiles(matrix: Matrix) -> Tensor | None:
     return tiles if torch.equal(lines, matrix.blocks) else None
 
 
-def _coarser(name: str, cut: Cut, block: int) -> Cut:
+def _coarser(name: str, cut: Shard, block: int) -> Shard:
     """The same part of a tensor that has one column for each block of inputs."""
     shape, spans = (cut.shape[0], -(-cut.shape[1] // block)), cut.spans
     if cut.axis:
@@ -147,9 +147,9 @@ def _coarser(name: str, cut: Cut, block: int) -> Cut:
                 "cut one. Use a lower tp, with more pp."
             )
         spans = tuple(range(span.start // block, -(-span.stop // block)) for span in spans)
-    return Cut(shape, cut.axis, spans)
+    return Shard(shape, cut.axis, spans)
 
 
-def _held(whole: Tensor, cut: Cut) -> Tensor:
+def _held(whole: Tensor, cut: Shard) -> Tensor:
     parts = [whole.narrow(cut.axis, span.start, len(span)) for span in cut.spans]
     return torch.cat(parts or [whole], cut.axis)

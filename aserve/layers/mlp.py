@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from aserve.kernels.matrix import Rows
+from aserve.kernels.gemm.reference import GemmInput
 from aserve.layers.linear import GatedLinear, Linear
 from aserve.layers.parts import Parts
 
@@ -14,7 +14,7 @@ class GatedMLP:
         self._kernels = parts.kernels
         self.takes = self._gate_up.takes
 
-    def __call__(self, x: Rows) -> Tensor:
+    def __call__(self, x: GemmInput) -> Tensor:
         if "fp8" in self._down.takes:
-            return self._down(Rows(None, *self._kernels.silu_mul_fp8(self._gate_up(x))))
-        return self._down(Rows(self._gate_up.activated(x)))
+            return self._down(GemmInput(None, *self._kernels.silu_mul_fp8(self._gate_up(x))))
+        return self._down(GemmInput(self._gate_up.activated(x)))

@@ -4,8 +4,8 @@ from typing import Literal
 
 from torch import Tensor
 
-from aserve.kernels.matrix import Rows
-from aserve.kernels.norm import Norm
+from aserve.kernels.gemm.reference import GemmInput
+from aserve.kernels.norm.reference import Norm
 from aserve.layers.parts import Parts
 
 
@@ -16,13 +16,13 @@ class AddNorm:
         self._reduce_add_norm = parts.group.normer(name)
         self._norm = read_norm(parts, name, parts.config.rms_norm_eps, forms)
 
-    def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[Rows, Tensor]:
+    def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[GemmInput, Tensor]:
         """Beside a residual, `x` is this rank's term of a sum. Without one it is whole."""
         if residual is None:
             out = self._add_norm(x, None, self._norm)
         else:
             out = self._reduce_add_norm(x, residual, self._norm)
-        return Rows(out.plain, out.fp8, out.scales), out.total
+        return GemmInput(out.plain, out.fp8, out.scales), out.total
 
 
 def read_norm(parts: Parts, name: str, eps: float, forms: set[str]) -> Norm:

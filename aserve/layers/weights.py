@@ -13,7 +13,7 @@ from torch.nn import Parameter
 from aserve.core.checkpoint import read_settings
 from aserve.core.errors import StartupError
 from aserve.core.host_memory import free_host_memory
-from aserve.core.sharding import Cut
+from aserve.core.sharding import Shard
 
 # Files are unmapped after this much, so that their pages never add up to a second copy. Doing so
 # for each tensor would parse a header of thousands of experts again each time.
@@ -24,7 +24,7 @@ class Weights:
     """`cuts` says which tensors this rank holds, and which part of each."""
 
     def __init__(
-        self, folder: Path, cuts: dict[str, Cut], device: torch.device, dtype: torch.dtype
+        self, folder: Path, cuts: dict[str, Shard], device: torch.device, dtype: torch.dtype
     ) -> None:
         self.cuts = cuts
         self.device = device
@@ -48,7 +48,7 @@ class Weights:
         # torch.compile takes a parameter's shape as fixed, and a plain tensor's as varying.
         return Parameter(whole, requires_grad=False)
 
-    def read_part(self, name: str, cut: Cut, dtype: torch.dtype) -> Tensor:
+    def read_part(self, name: str, cut: Shard, dtype: torch.dtype) -> Tensor:
         """A type of one byte must be the stored one. Wider floats are converted."""
         part = self._empty(cut.held, dtype)
         self._copy(name, cut, part)
@@ -84,7 +84,7 @@ class Weights:
         self._mapped += stored.nbytes
         return stored
 
-    def _copy(self, name: str, cut: Cut, place: Tensor) -> None:
+    def _copy(self, name: str, cut: Shard, place: Tensor) -> None:
         stored = self._stored(name)
         wide = stored.element_size() > 1 and stored.is_floating_point()
         narrow = place.element_size() == 1

@@ -17,7 +17,7 @@ from aserve.llm.params import params_from_keywords
 from aserve.llm.prepare import Job, Preparer
 from aserve.llm.stream import Stream, Ticket
 from aserve.text.chat import Chat
-from aserve.workers.launcher import join_launcher
+from aserve.workers.external import join_launcher
 from aserve.workers.pool import Workers
 
 _ALIASES = {"tensor_parallel_size": "tp", "pipeline_parallel_size": "pp"}

@@ -1,4 +1,4 @@
-"""A rank's reports to the front, from which the front tells slow work from a stall."""
+"""A rank's reports to the frontend, from which the frontend tells slow work from a stall."""
 
 import asyncio
 import os
@@ -84,7 +84,7 @@ class Heartbeat:
 
 
 def _compiler_runs() -> bool:
-    session = os.getsid(0)  # under a launcher the front is a child too, in a session of its own
+    session = os.getsid(0)  # under a launcher the frontend is a child too, in a session of its own
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error, ProcessLookupError):
             if child.status() == psutil.STATUS_RUNNING and os.getsid(child.pid) == session:

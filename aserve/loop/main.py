@@ -1,8 +1,8 @@
 """A rank process, from its arguments to its exit. They are one of:
 
 inherit DESCRIPTOR      a lone rank, which never loads MPI
-dial SIZE NAME          under a launcher that the front started
-start SIZE COMMAND...   under the user's launcher; rank 0 starts the front
+dial SIZE NAME          under a launcher that the frontend started
+start SIZE COMMAND...   under the user's launcher; rank 0 starts the frontend
 """
 
 import faulthandler
@@ -20,7 +20,7 @@ import uvloop
 from aserve.comm.world import join_world, leave_world
 from aserve.core.errors import StartupError
 from aserve.loop import heap
-from aserve.loop.front import STOP_SIGNALS, dial_front, start_front
+from aserve.loop.frontend import STOP_SIGNALS, dial_frontend, start_frontend
 from aserve.loop.rank import Rank
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def import_stage() -> "type[Stage]":
 
 
 def main(stage_type: "Callable[[], type[Stage]]" = import_stage) -> NoReturn:
-    """`stage_type` runs first on the device thread, while the loop already answers the front."""
+    """`stage_type` runs first on the device thread, while the loop already answers the frontend."""
     status = 1
     try:
         _live(stage_type, *sys.argv[1:])
@@ -60,10 +60,10 @@ def _live(stage_type: "Callable[[], type[Stage]]", way: str, *arguments: str) ->
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR2)  # stacks on demand, even while the GIL is held
     sys.setswitchinterval(SWITCH_SECONDS)
-    # A service manager signals every process, and the front needs its ranks while it drains.
+    # A service manager signals every process, and the frontend needs its ranks while it drains.
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
-    connection = front = None
+    connection = frontend = None
     world = None if way == "inherit" else _join(int(arguments[0]))
     rank = 0 if world is None else world.Get_rank()
     logging.basicConfig(format=f"%(levelname)s aserve rank {rank}: %(message)s")
@@ -71,9 +71,9 @@ def _live(stage_type: "Callable[[], type[Stage]]", way: str, *arguments: str) ->
         connection = socket.socket(fileno=int(arguments[0]))
         connection.set_inheritable(False)
     elif way == "dial" and rank == 0:
-        connection = dial_front(arguments[1])
+        connection = dial_frontend(arguments[1])
     elif rank == 0:
-        connection, front = start_front(list(arguments[1:]), int(arguments[0]))
+        connection, frontend = start_frontend(list(arguments[1:]), int(arguments[0]))
 
     async def serve() -> bool:
         return await Rank(world, stage_type).run(connection)
@@ -81,7 +81,7 @@ def _live(stage_type: "Callable[[], type[Stage]]", way: str, *arguments: str) ->
     parted = uvloop.run(serve())
     if world is None:
         return
-    if front is not None and (status := front.wait()):
+    if frontend is not None and (status := frontend.wait()):
         # MPICH's launcher sometimes loses the exit status of a rank that has finalized.
         world.Abort(status if status > 0 else 128 - status)
     if not parted:  # finalizing would wait for the rank that did not answer

@@ -1,4 +1,4 @@
-"""A rank's life: it routes messages, and serves one model after another until the front goes."""
+"""A rank's life: it routes messages, and serves one model after another until the frontend goes."""
 
 import asyncio
 import socket
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from aserve.core.messages import Failed, Load, Report, ToFront, ToRanks, Unload, Unloaded
+from aserve.core.messages import Failed, Load, Report, ToFrontend, ToRanks, Unload, Unloaded
 from aserve.core.wire import Wire
 from aserve.loop import heap
 from aserve.loop.device import DeviceThread
@@ -43,15 +43,15 @@ class Rank:
             self._channel = Channel(world, BetweenRanks, self._from_rank)
             self._pump = Pump(world, self._channel, self._poll_period)
 
-    async def run(self, front: socket.socket | None) -> bool:
+    async def run(self, frontend: socket.socket | None) -> bool:
         """Returns with the pump retired: true if every rank has sent its last message."""
         parted = False
         async with self._jobs:
             pump = self._pump and self._jobs.create_task(self._pump.run())
-            if front is not None:
+            if frontend is not None:
                 self._front = Wire(ToRanks, self._obey, self._ending.set)
-                await self._front.attach(front)
-            if front is not None or self._rank != 0:
+                await self._front.attach(frontend)
+            if frontend is not None or self._rank != 0:
                 await self._ending.wait()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._take_leave(), _FAREWELL_SECONDS)
@@ -113,7 +113,7 @@ class Rank:
             await self._answers.get()
         self._tell_front(Unloaded())
 
-    def _tell_front(self, message: ToFront) -> None:
+    def _tell_front(self, message: ToFrontend) -> None:
         if self._rank == 0:
             self._front.send(message)
         elif not self._ending.is_set():

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec import Struct
 
-from aserve.comm.hosts import take_seat
+from aserve.comm.hosts import local_host_info
 from aserve.core.errors import StartupError
-from aserve.core.messages import Failed, Load, Progress, RankInfo, Ready, ToFront
+from aserve.core.messages import Failed, Load, Progress, RankInfo, Ready, ToFrontend
 from aserve.loop import heap
 from aserve.loop.device import DeviceThread
 from aserve.loop.heartbeat import Heartbeat
@@ -33,7 +33,7 @@ class Service:
         relay: Relay,
         device: DeviceThread,
         stage_type: "asyncio.Future[type[Stage]]",
-        tell_front: Callable[[ToFront], None],
+        tell_front: Callable[[ToFrontend], None],
     ) -> None:
         self._load = load
         self._relay = relay
@@ -96,8 +96,8 @@ class Service:
         started = time.monotonic()
         stage_type = await asyncio.shield(self._stage_type)
         self._phase_seconds["import"] = time.monotonic() - started
-        seats = await relay.gather(take_seat())
-        stage = self._stage = stage_type(load, relay.rank, seats, self._timeline)
+        hosts = await relay.gather(local_host_info())
+        stage = self._stage = stage_type(load, relay.rank, hosts, self._timeline)
         openings = await relay.gather(await self._phase("device", stage.open))
         if relay.followers:
             await self._phase("connect", stage.connect, openings)
@@ -117,7 +117,7 @@ class Service:
         info = RankInfo(
             rank=relay.rank,
             pid=os.getpid(),
-            host=seats[relay.rank].host,
+            host=hosts[relay.rank].host,
             layers=(layers.start, layers.stop),
             path=stage.path,
         )

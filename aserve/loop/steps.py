@@ -124,7 +124,7 @@ class Leader(Follower):
 
     def _report(self, result: StepResult) -> None:
         output = self._scheduler.retire(result)
-        self._plan()  # first, because the device is waiting and the front is not
+        self._plan()  # first, because the device is waiting and the frontend is not
         self._emit(output)
 
     def _plan(self) -> None:

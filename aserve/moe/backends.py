@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from aserve.comm.all_reduce import Message
+from aserve.comm.all_reduce import ActivationSpec
 from aserve.comm.tensor_group import TensorGroup
 from aserve.core.errors import StartupError
 from aserve.core.messages import Load
@@ -17,7 +17,11 @@ _MEGA_HIDDEN, _MEGA_INNER, _MEGA_MOST_INNER = 1024, 512, 4096  # its kernel's li
 
 
 def choose_backend(
-    load: Load, share: ExpertShare | None, kernels: Kernels, group: TensorGroup, largest: Message
+    load: Load,
+    share: ExpertShare | None,
+    kernels: Kernels,
+    group: TensorGroup,
+    largest: ActivationSpec,
 ) -> tuple[Kernels, str]:
     """The kernels with that back end in them, and its description. Every rank takes part."""
     asked = load.options.moe_backend
@@ -26,13 +30,13 @@ def choose_backend(
         return kernels, "torch"
     if asked == "triton":
         return kernels, "triton"
-    from aserve.kernels import deep
+    from aserve.kernels.deep_gemm import backend as deep
 
     library = _deep_obstacle(load, largest) or deep.import_deep_gemm()
-    if obstacle := group.any_says(library if isinstance(library, str) else None, "DeepGEMM"):
+    if obstacle := group.first_objection(library if isinstance(library, str) else None, "DeepGEMM"):
         _refuse(asked, obstacle, ("deep_gemm", "mega"))
         return kernels, f"triton ({obstacle})"
-    products: Any = deep.DeepProducts(library)
+    products: Any = deep.DeepGemmKernels(library)
     multiply = (
         torch.compiler.disable(products.multiply) if load.options.compile else products.multiply
     )
@@ -56,7 +60,7 @@ def choose_backend(
     return replace(kernels, mix_experts=mega.mix_experts, arrange_mega=mega.arrange), "mega"
 
 
-def _deep_obstacle(load: Load, largest: Message) -> str | None:
+def _deep_obstacle(load: Load, largest: ActivationSpec) -> str | None:
     config, options = load.config, load.options
     if (stored := config.quantization) is not None:
         if stored.grain != FP8_BLOCK or not stored.fp8_inputs:

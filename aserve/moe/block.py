@@ -5,8 +5,8 @@ from torch import Tensor
 
 from aserve.core.expert_config import ExpertConfig
 from aserve.core.rank_plan import ExpertShare
-from aserve.kernels.experts import Choices
-from aserve.kernels.matrix import Rows
+from aserve.kernels.experts.reference import Choices
+from aserve.kernels.gemm.reference import GemmInput
 from aserve.layers.linear import UnpairedLinear
 from aserve.layers.mlp import GatedMLP
 from aserve.layers.parts import Parts
@@ -30,11 +30,11 @@ class ExpertBlock:
             self._shared = GatedMLP(parts, f"{name}.shared_experts")
             self.takes |= self._shared.takes
 
-    def __call__(self, x: Rows) -> Tensor:
+    def __call__(self, x: GemmInput) -> Tensor:
         out = self.mix(x, self._router(x))
         return out if self._shared is None else out + self._shared(x)
 
-    def mix(self, x: Rows, logits: Tensor) -> Tensor:
+    def mix(self, x: GemmInput, logits: Tensor) -> Tensor:
         """This rank's term of the routed experts' sum. torch.compile must leave it alone."""
         choices = self._kernels.route(logits, self._bias, self._rule, self._share.folded)
         if self._dispatcher is None:
@@ -44,5 +44,5 @@ class ExpertBlock:
         spread = self._dispatcher.through_mega if mega else self._dispatcher.by_all_to_all
         return spread(x.plain, choices, self._run_experts)
 
-    def _run_experts(self, x: Rows, choices: Choices) -> Tensor:
+    def _run_experts(self, x: GemmInput, choices: Choices) -> Tensor:
         return self._kernels.mix_experts(x, choices, *self._stacks)

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from aserve.comm.tensor_group import TensorGroup
 from aserve.core.rank_plan import Collective, ExpertShare
-from aserve.kernels.experts import Choices
-from aserve.kernels.matrix import Rows
+from aserve.kernels.experts.reference import Choices
+from aserve.kernels.gemm.reference import GemmInput
 
-Experts = Callable[[Rows, Choices], Tensor]
+Experts = Callable[[GemmInput, Choices], Tensor]
 
 
 class Dispatcher:
@@ -38,7 +38,7 @@ class Dispatcher:
         forms = rows, chosen, shares
         parts = received.split([form[0].nbytes for form in forms], dim=1)
         theirs = [p.contiguous().view(form.dtype) for p, form in zip(parts, forms, strict=True)]
-        mixed = experts(Rows(theirs[0]), Choices(*theirs[1:]))
+        mixed = experts(GemmInput(theirs[0]), Choices(*theirs[1:]))
         self._announce("combine", x)
         terms = self._group.exchange(mixed.view(-1, *rows.shape), self._share.peers)
         return self._placed(terms.sum(0), len(x))
@@ -48,7 +48,7 @@ class Dispatcher:
         rows, choices = self._own(x, choices)
         self._announce("dispatch", x)
         self._announce("combine", x)
-        return self._placed(experts(Rows(rows), choices), len(x))
+        return self._placed(experts(GemmInput(rows), choices), len(x))
 
     def _own(self, x: Tensor, choices: Choices) -> tuple[Tensor, Choices]:
         """This rank's tokens, which may be none, padded with some that choose no expert."""

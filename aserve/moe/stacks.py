@@ -5,8 +5,8 @@ import torch
 from aserve.core.errors import StartupError
 from aserve.core.expert_config import ExpertConfig
 from aserve.core.rank_plan import ExpertShare
-from aserve.core.sharding import Cut
-from aserve.kernels.matrix import Matrix
+from aserve.core.sharding import Shard
+from aserve.kernels.gemm.reference import Matrix
 from aserve.layers.matrices import join
 from aserve.layers.parts import Parts
 
@@ -22,7 +22,7 @@ def read_stacks(
             return matrices.read(f"{name}.experts.{index}.{projection}")
         shared = f"{name}.shared_experts.{projection}"
         cut = parts.weights.cuts[f"{shared}.weight"]
-        return matrices.read(shared, Cut(cut.shape, cut.axis, (cut.spans[index - rule.count],)))
+        return matrices.read(shared, Shard(cut.shape, cut.axis, (cut.spans[index - rule.count],)))
 
     def stack(projections: tuple[str, ...], stacked: str) -> Matrix:
         if not projections:

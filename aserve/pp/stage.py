@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from aserve.comm.groups import Groups
-from aserve.comm.hosts import Seat, thread_share
+from aserve.comm.hosts import HostInfo, thread_share
 from aserve.core.errors import EngineError
 from aserve.core.messages import Load
 from aserve.core.placement import place
@@ -32,14 +32,14 @@ class Queued(NamedTuple):
 
 
 class Stage:
-    def __init__(self, load: Load, rank: int, seats: list[Seat], timeline: Timeline) -> None:
+    def __init__(self, load: Load, rank: int, hosts: list[HostInfo], timeline: Timeline) -> None:
         self.placement = place(load.config, load.options, rank)
         self.path: dict[str, str] = {}
         self._load = load
-        self._seats = seats
+        self._hosts = hosts
         self._timeline = timeline
-        own = (seats[rank].host, seats[rank].gpus)
-        self._near = [each for each, seat in enumerate(seats) if (seat.host, seat.gpus) == own]
+        own = (hosts[rank].host, hosts[rank].gpus)
+        self._near = [each for each, info in enumerate(hosts) if (info.host, info.gpus) == own]
         self._sharers = 1
         self._launched = 0
         self._link: Activations | None = None
@@ -52,11 +52,11 @@ class Stage:
         if "OMP_NUM_THREADS" not in os.environ:
             threads = torch.get_num_threads()
             self._undo.callback(torch.set_num_threads, threads)
-            torch.set_num_threads(thread_share(self._seats, rank, threads))
+            torch.set_num_threads(thread_share(self._hosts, rank, threads))
         self.path["threads"] = str(torch.get_num_threads())
-        if len(self._seats) == 1:
+        if len(self._hosts) == 1:
             return Opening(str(self._device), "")
-        self._groups = Groups(self._seats, rank)
+        self._groups = Groups(self._hosts, rank)
         self._undo.callback(self._groups.close)
         return Opening(str(self._device), self._groups.address)
 
@@ -117,7 +117,7 @@ class Stage:
             self.placement,
             self._device,
             link=self._link,
-            group=self._groups.stage if len(self._seats) > 1 else None,
+            group=self._groups.stage if len(self._hosts) > 1 else None,
             sharers=self._sharers,
             progress=progress,
         )

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from aserve.core.steps import Capacity, StepPlan
+from aserve.kernels.attention.work_lists import decode_items, prefill_tiles
 from aserve.kernels.batch import ITEM_FIELDS, TILE_FIELDS, TILE_TOKENS, Batch, Piece, WorkLists
 from aserve.kernels.hardware import multiprocessors
-from aserve.kernels.work_lists import decode_items, prefill_tiles
 from aserve.runner.latent_inputs import LatentInputs
 from aserve.runner.tables import Tables
 

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 
 from aserve.core.steps import Capacity, StepPlan
+from aserve.kernels.attention.work_lists import EXPANDED_FROM, latent_work
 from aserve.kernels.batch import ITEM_FIELDS, TILE_FIELDS, TILE_TOKENS, LatentWork
 from aserve.kernels.hardware import multiprocessors
-from aserve.kernels.work_lists import EXPANDED_FROM, latent_work
 
 
 class LatentInputs:

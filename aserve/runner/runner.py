@@ -10,9 +10,9 @@ import torch
 from msgspec.structs import replace
 from torch.distributed import ProcessGroup
 
-from aserve.comm.all_reduce import Message
-from aserve.comm.peers import Peers
+from aserve.comm.all_reduce import ActivationSpec
 from aserve.comm.tensor_group import TensorGroup
+from aserve.comm.tensor_parallel import TensorParallelGroup
 from aserve.core.errors import StartupError
 from aserve.core.host_memory import free_host_memory
 from aserve.core.messages import Load
@@ -116,9 +116,11 @@ class Runner:
         plan = plan_rank(load.config, load.options, placement)
         weights = Weights(Path(load.folder), plan.cuts, device, dtype)
         peers = TensorGroup(kernels)
-        largest = Message(memory.step_tokens(load, device), load.config.hidden_size, dtype, device)
+        largest = ActivationSpec(
+            memory.step_tokens(load, device), load.config.hidden_size, dtype, device
+        )
         if group is not None:
-            peers = Peers(kernels, group, placement, plan, load.options, largest)
+            peers = TensorParallelGroup(kernels, group, placement, plan, load.options, largest)
             self.path["replicated"] = ", ".join(plan.replicated) or "none"
         self._undo.callback(peers.close)
         if self.asynchronous:  # no kernel may be using the workspaces when they go

@@ -5,8 +5,8 @@ import torch
 
 from aserve.core.sampling import Sampling
 from aserve.core.steps import Admission, Capacity, StepPlan
-from aserve.kernels import sampling as columns
-from aserve.kernels.sampling import SamplingState
+from aserve.kernels.sampling import reference as columns
+from aserve.kernels.sampling.reference import SamplingState
 from aserve.runner.device import untouched, upload
 
 _COLDEST = 1e-5  # a lower temperature is greedy, which it would be but for overflow

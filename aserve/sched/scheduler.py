@@ -83,7 +83,7 @@ class Scheduler:
         return plan
 
     def retire(self, result: StepResult) -> Output:
-        """Take in the oldest step's result, and say what the front should hear of it."""
+        """Take in the oldest step's result, and say what the frontend should hear of it."""
         step = self._in_flight[0]
         assert result.number == step.number, "steps retire in order"
         output = Output(cached_tokens=step.cached_tokens, counters=Counters())

@@ -1,1 +1,1 @@
-"""The front's side of the ranks: launching, watching and reusing them."""
+"""The frontend's side of the ranks: launching, watching and reusing them."""

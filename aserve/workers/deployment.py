@@ -1,4 +1,4 @@
-"""One model on a pool's ranks, as the front sees it."""
+"""One model on a pool's ranks, as the frontend sees it."""
 
 import asyncio
 import logging
@@ -16,7 +16,7 @@ from aserve.core.messages import (
     Ready,
     Report,
     Submit,
-    ToFront,
+    ToFrontend,
     Unload,
     Unloaded,
 )
@@ -52,7 +52,7 @@ class Deployment:
         self._on_progress = on_progress
         self._owns_workers = workers is None
         self._workers = workers or Workers(self._ranks)
-        self._crew = self._workers._lend(self._ranks)
+        self._launcher = self._workers._lend(self._ranks)
         self._watchdog = Watchdog(load.options)
         self._busy_seconds = [0.0] * self._ranks
         self._wire: Wire | None = None
@@ -107,18 +107,18 @@ class Deployment:
         if load.options.trace is not None:
             self._trace = TraceFile(load.options.trace, self._ranks, resume=again)
         try:
-            connection = await self._crew.connect()
+            connection = await self._launcher.connect()
         except StartupError:
             self._broken = True
             raise
-        self._wire = await Wire(ToFront, self._receive, self._lose).attach(connection)
+        self._wire = await Wire(ToFrontend, self._receive, self._lose).attach(connection)
         self._wire.send(load)
         self._watching = asyncio.create_task(self._watch())
         await self._started.wait()
         if self._failed.is_set():
             raise StartupError(await self._explain())
 
-    def _receive(self, message: ToFront) -> None:
+    def _receive(self, message: ToFrontend) -> None:
         listening = not (self._failed.is_set() or self._closing)
         match message:
             case Output() if listening:
@@ -139,7 +139,7 @@ class Deployment:
 
     def _take_report(self, report: Report) -> None:
         self._watchdog.hear(report)
-        self._crew.note(report.rank, report.pid)
+        self._launcher.note(report.rank, report.pid)
         self._busy_seconds = self._busy_seconds.copy()
         self._busy_seconds[report.rank] = report.busy_seconds
         if report.spans and self._trace is not None:
@@ -151,7 +151,7 @@ class Deployment:
 
     def _take_failure(self, failed: Failed) -> None:
         if failed.traceback and not self._broken:
-            if self._crew.first_to_die(_EXIT_SECONDS) not in (None, failed.rank):
+            if self._launcher.first_to_die(_EXIT_SECONDS) not in (None, failed.rank):
                 return self._lose()  # this rank has only lost its connection to that one
             log.error("Rank %d failed.\n%s", failed.rank, failed.traceback.rstrip())
         named = self._ranks > 1 or failed.traceback
@@ -175,21 +175,21 @@ class Deployment:
             return self._reason
         if self._workers._closed:
             return "The workers were closed."
-        return f"The ranks have ended: {await self._crew.cause_of_death()}"
+        return f"The ranks have ended: {await self._launcher.cause_of_death()}"
 
     async def _watch(self) -> None:
         watchdog = self._watchdog
         while not self._failed.is_set():
             stalled = watchdog.tick()
-            stopped = self._crew.stopped() if watchdog.worried else []
+            stopped = self._launcher.stopped() if watchdog.worried else []
             if stalled or stopped:
                 signalled = "".join(f" A signal has stopped process {pid}." for pid in stopped)
                 diagnosis = watchdog.summary() + signalled
                 log.error("%s%s", diagnosis, watchdog.stacks().rstrip())
-                self._crew.print_stacks(watchdog.silent_pids)
+                self._launcher.print_stacks(watchdog.silent_pids)
                 await asyncio.sleep(_PRINT_SECONDS)
                 self._fail(diagnosis, broken=True)
-            elif not self._crew.alive:
+            elif not self._launcher.alive:
                 self._lose()
             await asyncio.sleep(watchdog.period)
 
@@ -200,7 +200,7 @@ class Deployment:
             if self._wire is not None:
                 await self._unload(self._wire)
             if self._broken or self._owns_workers:
-                for pause in self._crew.ending(gently=not self._broken):
+                for pause in self._launcher.ending(gently=not self._broken):
                     await asyncio.sleep(pause)
             if self._owns_workers:
                 self._workers.close()

@@ -1,38 +1,201 @@
-"""Running under the user's own `mpiexec` or `srun`."""
+"""One launch of rank processes: starting them, reaching rank 0, and making sure that they end."""
 
+import asyncio
+import atexit
 import os
+import secrets
+import select
+import signal
+import socket
+import subprocess
 import sys
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import psutil
 
 from aserve.core.errors import StartupError
-from aserve.core.launchers import RANKS_VARIABLE, launched_size
-from aserve.workers.crew import Crew, python_path
+from aserve.core.launchers import without_launcher
+from aserve.core.wire import same_user
+from aserve.workers.mpiexec import FORKER, SETTINGS, find_mpiexec
+from aserve.workers.processes import Pauses, kill, kill_on_close, status, until_dead
 
-RANK_PROGRAM = (sys.executable, "-P", "-m", "aserve.loop")
-
-
-def join_launcher(program: tuple[str, ...] = RANK_PROGRAM) -> None:
-    """Under a launcher, become a rank and never return. Rank 0 then runs this command again."""
-    if (size := launched_size()) is None:
-        return
-    sys.stdout.flush()
-    command = [*program, "start", str(size), sys.executable, *sys.orig_argv[1:]]
-    os.execve(command[0], command, os.environ | {"PYTHONPATH": python_path()})
+_CONNECT_SECONDS = 60.0
+_LEAVE_SECONDS = 3.0
+_DIE_SECONDS = 30.0  # a killed process can take seconds to give back a GPU's memory
 
 
-def launched_crew(size: int) -> Crew | None:
-    """The ranks that started this process, if any did."""
-    if (handed := os.environ.get(RANKS_VARIABLE)) is None:
-        return None
-    launched, _, descriptor = handed.partition(",")
-    if int(launched) != size:
-        raise StartupError(
-            f"The launcher started {launched} ranks, and this layout needs {size}. "
-            f"Launch with -n {size}, or change tp or pp."
-        )
-    if not descriptor:
-        raise StartupError(
-            "The launcher's ranks have been used, and cannot be started again. To load several "
-            "models, make one `Workers` and pass it to each `LLM`."
-        )
-    os.environ[RANKS_VARIABLE] = launched
-    return Crew.adopt(int(descriptor))
+class Launcher:
+    def __init__(self) -> None:
+        self._connection: socket.socket | None = None
+        self._listener: socket.socket | None = None
+        self._child: subprocess.Popen[bytes] | None = None
+        self._launcher_tidies = False  # it has files to remove, so it must outlive its ranks
+        self._undo = ExitStack()  # of descriptors, once the processes have gone
+        self._parent: list[psutil.Process] = []  # rank 0, if it started this process
+        self._ranks: dict[int, psutil.Process] = {}
+        self._exits: dict[int, int] = {}  # a descriptor that becomes readable when its rank ends
+        self._exit_order: select.epoll | None = None
+        self.ended = False
+
+    @classmethod
+    def adopt(cls, descriptor: int) -> "Launcher":
+        """The ranks of the user's launcher. Rank 0 is this process's parent."""
+        launcher = cls()
+        launcher._connection = socket.socket(fileno=descriptor)
+        launcher._connection.set_inheritable(False)
+        launcher._parent = psutil.Process().parents()[:1]
+        return launcher
+
+    @classmethod
+    def launch(cls, size: int, program: tuple[str, ...]) -> "Launcher":
+        launcher, environment = cls(), without_launcher()
+        environment["PYTHONPATH"] = python_path()
+        if size == 1:
+            launcher._connection, theirs = socket.socketpair()
+            with theirs:
+                command = [*program, "inherit", str(theirs.fileno())]
+                launcher._spawn(command, environment, theirs.fileno())
+        else:
+            name = f"aserve-{secrets.token_hex(16)}"
+            command = [find_mpiexec(), "-n", str(size), *program, "dial", str(size), name]
+            launcher._listener = socket.create_server("\0" + name, family=socket.AF_UNIX)
+            launcher._listener.setblocking(False)
+            launcher._exit_order = launcher._undo.enter_context(select.epoll())
+            launcher._launcher_tidies = not command[0].endswith(FORKER)
+            launcher._spawn(command, SETTINGS | environment)
+        return launcher
+
+    @property
+    def alive(self) -> bool:
+        if self.ended or self.first_to_die() is not None:
+            return False
+        return self._child is None or self._child.poll() is None
+
+    async def connect(self) -> socket.socket:
+        deadline = time.monotonic() + _CONNECT_SECONDS
+        while self._connection is None or self.ended:
+            if not self.alive:
+                raise StartupError(f"The ranks did not start: {await self.cause_of_death()}")
+            if time.monotonic() > deadline:
+                raise StartupError(
+                    f"MPI did not start within {_CONNECT_SECONDS:g} s. Check that `mpiexec -n 2 "
+                    "python -m mpi4py.bench helloworld` runs here, or set ASERVE_MPIEXEC."
+                )
+            assert self._listener is not None
+            try:
+                caller, _ = self._listener.accept()
+            except BlockingIOError:
+                await asyncio.sleep(0.01)
+                continue
+            if same_user(caller):
+                self._connection = caller
+                self._listener.close()
+            else:
+                caller.close()
+        return self._connection
+
+    def note(self, rank: int, pid: int) -> None:
+        """Remember a rank's process, which its launcher's death would leave without a parent."""
+        if self._exit_order is not None and rank not in self._ranks and not self.ended:
+            with suppress(psutil.Error, OSError):
+                self._ranks[rank] = psutil.Process(pid)
+                self._exits[descriptor := os.pidfd_open(pid)] = rank
+                self._undo.callback(os.close, descriptor)
+                self._exit_order.register(descriptor, select.EPOLLIN)
+
+    def stopped(self) -> list[int]:
+        """The processes that a signal has stopped."""
+        return [each.pid for each in self._processes() if status(each) == psutil.STATUS_STOPPED]
+
+    def print_stacks(self, pids: list[int]) -> None:
+        """Ranks that cannot report, because a native call keeps the GIL, still answer a signal."""
+        for process in self._processes():
+            if process.pid in pids:
+                with suppress(psutil.Error):
+                    process.send_signal(signal.SIGUSR2)
+
+    async def cause_of_death(self) -> str:
+        if self._child is None:
+            return "the launcher's output says why."
+        deadline = time.monotonic() + _LEAVE_SECONDS
+        while self.alive and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.005)
+        if (rank := self.first_to_die()) is not None:
+            return f"rank {rank} (pid {self._ranks[rank].pid}) crashed or was killed."
+        name, code = "mpiexec" if self._listener else "rank 0", self._child.returncode
+        if code is None:
+            return "the connection to rank 0 was lost."
+        if code >= 0:
+            return f"{name} exited with status {code}. Its output above says why."
+        hint = " Memory may have run out." if -code == signal.SIGKILL else ""
+        return f"{name} was ended by signal {-code} ({signal.strsignal(-code)}).{hint}"
+
+    def ending(self, *, gently: bool) -> Pauses:
+        """Lasts until every process has gone."""
+        processes, self.ended = self._processes(), True
+        self._hang_up()
+        if self._child is None:
+            if not gently:  # rank 0 may be hung, and the launcher ends only when a rank does
+                atexit.register(kill, self._parent)
+            return
+        launcher = self._child.pid if self._listener else None
+        if gently:
+            yield from until_dead([p for p in processes if p.pid != launcher], _LEAVE_SECONDS)
+        processes += self._processes()
+        ranks = [each for each in processes if each.pid != launcher]
+        kill(ranks)
+        yield from until_dead(ranks, _DIE_SECONDS)
+        for pause in until_dead(processes, _LEAVE_SECONDS):
+            if not self._launcher_tidies:  # the forker sleeps a second after each rank it reaps
+                self._child.send_signal(signal.SIGCONT)
+            yield pause
+        kill(processes)
+        yield from until_dead(processes, _DIE_SECONDS)
+        self._child.poll()
+        self._undo.close()
+
+    def first_to_die(self, wait_seconds: float = 0) -> int | None:
+        """One rank's death brings down the rest, and epoll lists them in order of death."""
+        gone = self._exit_order.poll(wait_seconds) if self._exit_order and not self.ended else []
+        return self._exits[gone[0][0]] if gone else None
+
+    def _hang_up(self) -> None:
+        """Rank 0 takes a closed socket as the order to go."""
+        if self._connection is not None:
+            with suppress(OSError):
+                self._connection.shutdown(socket.SHUT_RDWR)  # copies of it may still be open
+        for each in (self._connection, self._listener):
+            if each is not None:
+                each.close()
+
+    def _spawn(self, command: list[str], environment: dict[str, str], *descriptors: int) -> None:
+        # In a session of their own, ranks do not hear the Ctrl-C that is meant for the frontend.
+        held, lifeline = os.pipe()
+        self._undo.callback(os.close, lifeline)
+        try:
+            self._child = subprocess.Popen(
+                command,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                pass_fds=(held, *descriptors),
+                start_new_session=True,
+            )
+            if not self._launcher_tidies:  # one that does goes when rank 0 finds its socket closed
+                kill_on_close(held, self._child.pid)
+        finally:
+            os.close(held)
+
+    def _processes(self) -> list[psutil.Process]:
+        found = set(self._ranks.values())
+        with suppress(psutil.Error):
+            if self._child is not None and self._child.poll() is None:
+                child = psutil.Process(self._child.pid)
+                found |= {child, *child.children(recursive=True)}
+        return list(found)
+
+
+def python_path() -> str:
+    """Ranks find the packages that this process found, however it came to find them."""
+    return os.pathsep.join([*filter(None, sys.path), str(Path(__file__).parents[2])])

@@ -1,4 +1,4 @@
-"""The launcher with which the front starts several ranks on its own host."""
+"""The launcher with which the frontend starts several ranks on its own host."""
 
 import os
 import shutil

@@ -7,8 +7,8 @@ import weakref
 from typing import ClassVar, Self
 
 from aserve.core.errors import StartupError
-from aserve.workers.crew import Crew
-from aserve.workers.launcher import RANK_PROGRAM, join_launcher, launched_crew
+from aserve.workers.external import RANK_PROGRAM, external_launcher, join_launcher
+from aserve.workers.launcher import Launcher
 
 
 class Workers:
@@ -26,12 +26,12 @@ class Workers:
         if size > 1:
             join_launcher(self._program)
         self.size = size
-        adopted = launched_crew(size)
+        adopted = external_launcher(size)
         self._relaunches = adopted is None
         self._lock = threading.RLock()
         self._lent = self._closed = False
         self._last_load: object = None
-        self._hire(adopted or Crew.launch(size, self._program))
+        self._hire(adopted or Launcher.launch(size, self._program))
 
     def close(self) -> None:
         """End the ranks, and return when their memory is free. Harmless twice."""
@@ -45,11 +45,11 @@ class Workers:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _hire(self, crew: Crew) -> None:
-        self._crew = crew
-        self._dismiss = weakref.finalize(self, _dismiss, crew, os.getpid())
+    def _hire(self, launcher: Launcher) -> None:
+        self._launcher = launcher
+        self._dismiss = weakref.finalize(self, _dismiss, launcher, os.getpid())
 
-    def _lend(self, ranks: int) -> Crew:
+    def _lend(self, ranks: int) -> Launcher:
         with self._lock:
             if self._closed:
                 raise StartupError("These workers have been closed.")
@@ -57,19 +57,19 @@ class Workers:
                 raise StartupError("These workers serve another model. Close its LLM first.")
             if ranks > self.size:
                 raise StartupError(f"This layout needs {ranks} ranks; the pool has {self.size}.")
-            if not self._crew.alive:
+            if not self._launcher.alive:
                 if not self._relaunches:
                     raise StartupError("The launcher's ranks have ended. Launch them again.")
                 self._dismiss()
-                self._hire(Crew.launch(self.size, self._program))
+                self._hire(Launcher.launch(self.size, self._program))
             self._lent = True
-            return self._crew
+            return self._launcher
 
     def _take_back(self) -> None:
         self._lent = False
 
 
-def _dismiss(crew: Crew, owner: int) -> None:
-    if os.getpid() == owner:  # a forked copy of the front has no say over its ranks
-        for pause in crew.ending(gently=True):
+def _dismiss(launcher: Launcher, owner: int) -> None:
+    if os.getpid() == owner:  # a forked copy of the frontend has no say over its ranks
+        for pause in launcher.ending(gently=True):
             time.sleep(pause)

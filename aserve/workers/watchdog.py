@@ -8,7 +8,7 @@ _START_UP_SECONDS = 120.0
 
 
 class Watchdog:
-    """Time in which the front itself was suspended or blocked is held against no rank."""
+    """Time in which the frontend itself was suspended or blocked is held against no rank."""
 
     def __init__(self, options: Options) -> None:
         self.period = report_period(options)

@@ -63,7 +63,7 @@ def idle(pids):
     time.sleep(1)
     for rank in ranks:
         rank.cpu_percent()
-    time.sleep(10)  # the front's loop is held up, which no rank minds
+    time.sleep(10)  # the frontend's loop is held up, which no rank minds
     print("idle, % of a core by rank:", [rank.cpu_percent() for rank in ranks])
 
 

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from aserve import LLM
-from aserve.comm.hosts import Seat, thread_share
+from aserve.comm.hosts import HostInfo, thread_share
 from tests.workers.launching import family, launcher, running, survivors
 
 ADDRESSES = ["10.77.0.1", "10.77.0.2"]  # they exist only within the namespaces
@@ -93,9 +93,9 @@ def test_two_hosts_serve_one_model(hosts, checkpoint, tmp_path):
 
 
 def test_ranks_divide_only_the_cores_that_they_share():
-    def seat(host, *cores):
-        return Seat(host, frozenset(cores), None)
+    def info(host, *cores):
+        return HostInfo(host, frozenset(cores), None)
 
-    seats = [seat("a", *range(8)), seat("a", *range(8)), seat("a", 8, 9), seat("b", *range(8))]
-    assert [thread_share(seats, rank, 16) for rank in range(4)] == [4, 4, 2, 8]
-    assert thread_share([seat("a", 0)] * 3, 0, 16) == 1
+    hosts = [info("a", *range(8)), info("a", *range(8)), info("a", 8, 9), info("b", *range(8))]
+    assert [thread_share(hosts, rank, 16) for rank in range(4)] == [4, 4, 2, 8]
+    assert thread_share([info("a", 0)] * 3, 0, 16) == 1

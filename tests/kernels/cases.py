@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+from aserve.kernels.attention.work_lists import decode_items, latent_work, prefill_tiles
 from aserve.kernels.batch import Batch, LatentWork, Piece, WorkLists
-from aserve.kernels.matrix import FP8, Matrix
-from aserve.kernels.work_lists import decode_items, latent_work, prefill_tiles
+from aserve.kernels.gemm.reference import FP8, Matrix
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The interpreter's `tl.dot` is wrong in BF16.

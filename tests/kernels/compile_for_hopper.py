@@ -8,11 +8,11 @@ from triton.backends.compiler import GPUTarget
 
 from aserve.core.expert_config import ExpertConfig
 from aserve.core.steps import Capacity
-from aserve.kernels.all_reduce_triton import Workspace, all_reduce
-from aserve.kernels.latent import Latent
-from aserve.kernels.matrix import FP8, Rows
-from aserve.kernels.norm import Norm
-from aserve.kernels.rope import HeadNorms
+from aserve.kernels.all_reduce.triton import Workspace, all_reduce
+from aserve.kernels.gemm.reference import FP8, GemmInput
+from aserve.kernels.latent_attention.reference import Latent
+from aserve.kernels.norm.reference import Norm
+from aserve.kernels.rope.reference import HeadNorms
 from aserve.kernels.suite import triton_kernels
 from aserve.runner.tables import Tables
 from tests.kernels.cases import DEVICE, ints, latent_batch, matrix_in, normal, scattered_batch
@@ -58,9 +58,9 @@ def call_expert_kernels(form, tokens):
     sizes = dict(count=8, per_token=3, inner_size=512, layers=(), groups=4, groups_per_token=2)
     choices = kernels.route(x, normal(8), ExpertConfig(**sizes, sigmoid=True), 1)
     stacks = (matrix_in(form, 9, 1024, inputs, dtype=x.dtype) for inputs in (1024, 512))
-    kernels.mix_experts(Rows(x), choices, *stacks)
+    kernels.mix_experts(GemmInput(x), choices, *stacks)
     if form != "plain":
-        kernels.multiply(Rows(x), matrix_in(form, 1024, 1024, dtype=x.dtype), x[0])
+        kernels.multiply(GemmInput(x), matrix_in(form, 1024, 1024, dtype=x.dtype), x[0])
         kernels.silu_mul_fp8(x)
 
 

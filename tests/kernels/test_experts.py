@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from aserve.core.expert_config import ExpertConfig
-from aserve.kernels.experts import Choices
-from aserve.kernels.matrix import Rows
-from aserve.kernels.norm import quantize_rows
+from aserve.kernels.experts.reference import Choices
+from aserve.kernels.gemm.reference import GemmInput
+from aserve.kernels.norm.reference import quantize_rows
 from aserve.kernels.suite import torch_kernels, triton_kernels
 from tests.kernels.cases import HALF, assert_near, matrix_in, normal
 
@@ -41,7 +41,7 @@ def case(form, tokens, count=5, hidden=160, inner=144):
     )
     experts[::3, 1] = -1
     stacks = matrix_in(form, count, 2 * inner, hidden), matrix_in(form, count, hidden, inner)
-    return Rows(normal(tokens, hidden, dtype=HALF)), Choices(experts, shares), *stacks
+    return GemmInput(normal(tokens, hidden, dtype=HALF)), Choices(experts, shares), *stacks
 
 
 @pytest.mark.parametrize("tokens", [1, 5, 30, 100, 700])
@@ -63,7 +63,7 @@ def test_mix_narrow_experts(form, tokens):
 def test_mix_experts_with_fp8_activations(form, tokens):
     x, choices, *stacks = case(form, tokens)
     fp8, scales = quantize_rows(x.plain)
-    x = Rows(fp8.float() * scales, fp8, scales)  # so that only the inner rounding differs
+    x = GemmInput(fp8.float() * scales, fp8, scales)  # so that only the inner rounding differs
     exact = REFERENCE.mix_experts(x, choices, *(s._replace(fp8_inputs=False) for s in stacks))
     error = (TRITON.mix_experts(x, choices, *stacks) - exact).float().norm(dim=1)
     assert (error / exact.float().norm(dim=1)).max() < 0.06
@@ -72,5 +72,5 @@ def test_mix_experts_with_fp8_activations(form, tokens):
 def test_mix_experts_in_float32():
     x, choices, *stacks = case("plain", 100)
     wide = [stack._replace(values=stack.values.float(), dtype=torch.float32) for stack in stacks]
-    arguments = Rows(x.plain.float()), choices, *wide
+    arguments = GemmInput(x.plain.float()), choices, *wide
     assert_near(TRITON.mix_experts(*arguments), REFERENCE.mix_experts(*arguments))

@@ -3,10 +3,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from aserve.kernels.latent import Latent
-from aserve.kernels.norm import Norm
+from aserve.kernels.attention.work_lists import latent_work
+from aserve.kernels.latent_attention.reference import Latent
+from aserve.kernels.norm.reference import Norm
 from aserve.kernels.suite import torch_kernels, triton_kernels
-from aserve.kernels.work_lists import latent_work
 from tests.kernels.cases import HALF, assert_near, latent_batch, normal
 
 REFERENCE, TRITON = torch_kernels(), triton_kernels()

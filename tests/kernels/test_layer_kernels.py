@@ -4,11 +4,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from aserve.kernels.linear import WideningLinear
-from aserve.kernels.norm import Norm
-from aserve.kernels.rope import HeadNorms
+from aserve.kernels.attention.work_lists import decode_items
+from aserve.kernels.gemm.cpu import WideningLinear
+from aserve.kernels.norm.reference import Norm
+from aserve.kernels.rope.reference import HeadNorms
 from aserve.kernels.suite import torch_kernels, triton_kernels
-from aserve.kernels.work_lists import decode_items
 from tests.kernels.cases import DTYPES, assert_near, normal, scattered_batch
 
 REFERENCE, TRITON = torch_kernels(), triton_kernels()

@@ -2,10 +2,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from aserve.kernels import linear_triton, matrix_triton, skinny_triton
-from aserve.kernels.activation import silu_mul
-from aserve.kernels.matrix import Rows, multiply
-from aserve.kernels.norm import quantize_rows
+from aserve.kernels.activation.reference import silu_mul
+from aserve.kernels.gemm import gemv, unquantized
+from aserve.kernels.gemm import triton as gemm_triton
+from aserve.kernels.gemm.reference import GemmInput, multiply
+from aserve.kernels.norm.reference import quantize_rows
 from tests.kernels.cases import HALF, assert_near, matrix_in, normal
 
 
@@ -13,7 +14,7 @@ from tests.kernels.cases import HALF, assert_near, matrix_in, normal
 def launched(monkeypatch):
     """The names of the product kernels that have run."""
     names = []
-    for kernel in skinny_triton._skinny, matrix_triton._multiply, linear_triton._gated:
+    for kernel in gemv._skinny, gemm_triton._multiply, unquantized._gated:
         hooks = [lambda *_, name=kernel.fn.__name__, **__: names.append(name)]
         monkeypatch.setattr(kernel, "pre_run_hooks", hooks)
     return names
@@ -28,7 +29,7 @@ def test_linear(tokens, kernels, outputs, inputs, launched):
     x, bias = normal(tokens, inputs, dtype=HALF), normal(outputs, dtype=HALF)
     weight = matrix_in("plain", outputs, inputs).values
     wanted = F.linear(x.float(), weight.float(), bias.float())
-    assert_near(linear_triton.linear(x, weight, bias), wanted)
+    assert_near(unquantized.linear(x, weight, bias), wanted)
     assert launched == kernels
 
 
@@ -38,8 +39,8 @@ def test_linear(tokens, kernels, outputs, inputs, launched):
 )
 def test_a_single_token_of_fp8_takes_the_skinny_kernel(form, tokens, kernel, launched):
     x, matrix = normal(tokens, 384, dtype=HALF), matrix_in(form, 70, 384)
-    rows = Rows(x, *quantize_rows(x))
-    assert_near(matrix_triton.multiply(rows, matrix, None), multiply(rows, matrix, None))
+    rows = GemmInput(x, *quantize_rows(x))
+    assert_near(gemm_triton.multiply(rows, matrix, None), multiply(rows, matrix, None))
     assert launched == [kernel]
 
 
@@ -57,5 +58,5 @@ def test_gated_linear(tokens, outputs, inputs, dtype, kernels, launched):
     x = normal(tokens, inputs, dtype=dtype)
     weight = matrix_in("plain", 2 * outputs, inputs, dtype=dtype).values
     wanted = silu_mul(F.linear(x.float(), weight.float()))
-    assert_near(linear_triton.gated_linear(x, weight), wanted)
+    assert_near(unquantized.gated_linear(x, weight), wanted)
     assert launched == kernels

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from aserve.kernels import norm
-from aserve.kernels.activation_triton import quantize_rows
-from aserve.kernels.matrix import Rows, quantize, widen
+from aserve.kernels.activation.triton import quantize_rows
+from aserve.kernels.gemm.reference import GemmInput, quantize, widen
+from aserve.kernels.norm import reference as norm
 from aserve.kernels.suite import torch_kernels, triton_kernels
 from tests.kernels.cases import DEVICE, HALF, assert_near, matrix_in, normal, scattered_batch
 
@@ -15,7 +15,7 @@ REFERENCE, TRITON = torch_kernels(), triton_kernels()
 def test_multiply(form, tokens):
     matrix = matrix_in(form, 144, inputs := 256 + 16 * (tokens > 16))
     x, bias = normal(tokens, inputs, dtype=HALF), normal(144, dtype=HALF)
-    rows = Rows(x, *norm.quantize_rows(x))
+    rows = GemmInput(x, *norm.quantize_rows(x))
     assert_near(TRITON.multiply(rows, matrix, bias), REFERENCE.multiply(rows, matrix, bias))
 
 

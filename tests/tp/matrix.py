@@ -5,11 +5,11 @@ import os
 import torch
 import torch.distributed as dist
 
-from aserve.comm.all_reduce import AllReduce, Message
-from aserve.comm.roll_call import RollCall
+from aserve.comm.all_reduce import ActivationSpec, AllReduce
+from aserve.comm.collective_check import CollectiveCheck
 from aserve.core.options import Options
 from aserve.core.placement import Placement
-from aserve.kernels.norm import Norm
+from aserve.kernels.norm.reference import Norm
 from aserve.kernels.suite import triton_kernels
 from tests.tp.streams import OUTPUTS, check, make_terms, same_bits
 
@@ -56,18 +56,18 @@ def run_rank(rank, strategy, meeting, reports):
     dist.init_process_group("nccl", init_method=f"file://{meeting}", rank=rank, world_size=2)
     group = dist.new_group([0, 1])
     placement = Placement(rank=rank, stage=0, stages=1, layers=range(1), width=2)
-    roll_call = RollCall(group.get_group_store(), placement, [], patience=60)
+    check = CollectiveCheck(group.get_group_store(), placement, [], patience=60)
     options = Options(tp=2, allreduce=strategy)
     for width, dtype in SHAPES:
-        largest = Message(max(TOKENS), width, dtype, device)
-        reduce = AllReduce(options, group, largest, triton_kernels(), roll_call)
+        largest = ActivationSpec(max(TOKENS), width, dtype, device)
+        reduce = AllReduce(options, group, largest, triton_kernels(), check)
         for output in OUTPUTS:
             for tokens in TOKENS:
                 reports.put(f"{tokens} tokens of {width} in {dtype}, output {output}")
                 kernel = expected_kernel(strategy, tokens, width * dtype.itemsize)
                 run_case(reduce, rank, kernel, tokens, width, dtype, output)
         torch.cuda.synchronize()
-        roll_call.exchange("", "closing")
+        check.exchange("", "closing")
         reduce.close()
         reduce.close()
     reports.put(None)

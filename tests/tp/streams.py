@@ -8,8 +8,8 @@ import sys
 
 import torch
 
-from aserve.kernels.all_reduce_triton import Workspace, all_reduce
-from aserve.kernels.norm import Norm, add_norm, quantize_rows
+from aserve.kernels.all_reduce.triton import Workspace, all_reduce
+from aserve.kernels.norm.reference import Norm, add_norm, quantize_rows
 from tests.kernels.cases import assert_near
 
 OUTPUTS = [None, "plain", "fp8", "both"]  # None is the sum alone

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from aserve.core.options import Strategy
-from aserve.kernels.all_reduce_triton import all_reduce
+from aserve.kernels.all_reduce.triton import all_reduce
 from tests.tp.matrix import run_rank
 from tests.tp.streams import make_workspaces
 

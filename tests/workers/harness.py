@@ -1,4 +1,4 @@
-"""Drives real ranks through `Deployment`, as the front does."""
+"""Drives real ranks through `Deployment`, as the frontend does."""
 
 import asyncio
 import json

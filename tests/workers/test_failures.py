@@ -26,7 +26,7 @@ async def fail(workers, script=None, strike=lambda pids: None):
     """The error that a fault gives. Whatever it was, nothing may be left of the ranks."""
     async with serving(toy_load(script, pp=workers.size, stall_timeout=2), workers) as client:
         assert await client.generate([1], 2) == expected_reply([1], 2, workers.size)
-        processes = [*client.pids, workers._crew._child.pid]
+        processes = [*client.pids, workers._launcher._child.pid]
         mapped = {part.path for pid in client.pids for part in psutil.Process(pid).memory_maps()}
         strike(client.pids)
         with pytest.raises(EngineError) as error:

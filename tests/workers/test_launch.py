@@ -1,4 +1,4 @@
-"""Every way to start ranks, and every way for their front to go."""
+"""Every way to start ranks, and every way for their frontend to go."""
 
 import json
 import os
@@ -25,9 +25,9 @@ def first_line(process):
 
 @pytest.mark.parametrize("mpi", ["mpich", "openmpi"])
 def test_a_script_starts_its_own_ranks_and_ends_in_silence(mpi):
-    with running(*FRONT, 3, ASERVE_MPIEXEC=launcher(mpi)[0]) as front:
-        output, errors = front.communicate(timeout=90)
-    assert (front.returncode, errors) == (0, "")
+    with running(*FRONT, 3, ASERVE_MPIEXEC=launcher(mpi)[0]) as frontend:
+        output, errors = frontend.communicate(timeout=90)
+    assert (frontend.returncode, errors) == (0, "")
     assert json.loads(output)["right"]
 
 
@@ -38,8 +38,8 @@ def test_the_launchers_own_processes_become_the_ranks(mpi):
         processes = family(mpiexec)
         ranks = [each for each in processes if "tests.workers.toy_rank" in each.cmdline()]
         assert served["right"] and {each.pid for each in ranks} == set(served["pids"])
-        (front,) = (child for rank in ranks for child in rank.children())
-        assert front.ppid() == served["pids"][0]
+        (frontend,) = (child for rank in ranks for child in rank.children())
+        assert frontend.ppid() == served["pids"][0]
         os.kill(served["pids"][0], signal.SIGINT)
         assert mpiexec.communicate(timeout=30) == ("interrupted\n", "")
         assert mpiexec.returncode == 0 and not survivors(processes, 5)
@@ -73,22 +73,22 @@ def test_the_wrong_mpi_library_gives_an_error_and_no_lone_servers():
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("moment", ["starting", "serving"])
 def test_sigkill_to_the_front_leaves_no_process(ranks, moment):
-    with running(*FRONT, ranks, "linger") as front:
+    with running(*FRONT, ranks, "linger") as frontend:
         if moment == "serving":
-            first_line(front)
-        while len(processes := family(front)) < 2 * ranks:
-            assert front.poll() is None
+            first_line(frontend)
+        while len(processes := family(frontend)) < 2 * ranks:
+            assert frontend.poll() is None
             time.sleep(0.01)
-        front.kill()
+        frontend.kill()
         assert not survivors(processes, 5)
 
 
 def test_ctrl_c_is_clean():
-    with running(*FRONT, 2, "linger") as front:
-        first_line(front)
-        processes = family(front)
-        os.killpg(front.pid, signal.SIGINT)  # as a terminal does
-        assert front.communicate(timeout=30) == ("interrupted\n", "")
+    with running(*FRONT, 2, "linger") as frontend:
+        first_line(frontend)
+        processes = family(frontend)
+        os.killpg(frontend.pid, signal.SIGINT)  # as a terminal does
+        assert frontend.communicate(timeout=30) == ("interrupted\n", "")
         assert not survivors(processes, 0)
 
 
@@ -108,7 +108,7 @@ async def test_a_launcher_that_fails_or_hangs_gives_an_error(
     mpiexec.write_text(f"#!/bin/sh\n{script}\n")
     mpiexec.chmod(0o755)
     monkeypatch.setenv("ASERVE_MPIEXEC", str(mpiexec))
-    monkeypatch.setattr("aserve.workers.crew._CONNECT_SECONDS", 1.0)
+    monkeypatch.setattr("aserve.workers.launcher._CONNECT_SECONDS", 1.0)
     with ToyWorkers(2) as workers, pytest.raises(StartupError, match=message):
         async with serving(toy_load(pp=2), workers):
             pass

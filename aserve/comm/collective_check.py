@@ -1,0 +1,56 @@
+"""Make sure of a collective before issuing it, for ranks that disagree in one would hang."""
+
+from datetime import timedelta
+
+from torch.distributed import Store  # type: ignore[attr-defined]
+
+from aserve.core.errors import StartupError
+from aserve.core.placement import Placement
+from aserve.core.rank_plan import Collective
+
+_END = "the end of the step"
+
+
+class CollectiveCheck:
+    """Goes through the group's store, which has deadlines where collectives have none."""
+
+    def __init__(
+        self, store: Store, placement: Placement, planned: list[Collective], patience: float
+    ) -> None:
+        self.rank = placement.rank
+        first = placement.rank - placement.member
+        self.ranks = range(first, first + placement.width)
+        self._store = store
+        self._planned = [*map(str, planned), _END]
+        self._patience = patience
+        self._announced = 0
+        self._rounds = 0
+
+    def announce(self, collective: Collective | None) -> None:
+        """Return once every rank has come to this same, planned collective, or the step's end."""
+        index = self._announced % len(self._planned)
+        self._announced += 1
+        planned = self._planned[index]
+        for rank, issued in self.exchange(str(collective or _END), planned).items():
+            if issued != planned:
+                raise StartupError(
+                    f"Rank {rank} disagrees with the plan of rank {self.rank}: collective "
+                    f"{index + 1} should be {planned}, but it came to {issued}. Check that all "
+                    "ranks run the same aserve on the same checkpoint."
+                )
+
+    def exchange(self, said: str, occasion: str) -> dict[int, str]:
+        """What each rank says at this point."""
+        self._rounds += 1
+        keys = {rank: f"roll call/{self._rounds}/{rank}" for rank in self.ranks}
+        self._store.set(keys[self.rank], said)
+        try:
+            self._store.wait([*keys.values()], timedelta(seconds=self._patience))
+        except RuntimeError:  # each kind of store has its own for a timeout
+            if absent := [str(rank) for rank, key in keys.items() if not self._store.check([key])]:
+                raise StartupError(
+                    f"Rank {', '.join(absent)} did not come to {occasion} within "
+                    f"{self._patience:g} s, while rank {self.rank} waited. If it is only slow, "
+                    "raise stall_timeout."
+                ) from None
+        return {rank: self._store.get(key).decode() for rank, key in keys.items()}

@@ -1,0 +1,232 @@
+"""Paged attention: split-KV for single tokens, tiles of queries for longer pieces.
+
+Both kernels have a grid that depends on the step's size alone, and read their work on the device.
+Softmax is online and in base 2.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from aserve.kernels.batch import ITEM_FIELDS, TILE_FIELDS, TILE_TOKENS, Batch
+from aserve.kernels.dependent_launch import await_previous, dependent_launch
+from aserve.kernels.hardware import fits_large_tiles
+
+_FLOOR = tl.constexpr(-1e30)  # a running maximum that starts finite never subtracts -inf from -inf
+
+
+class Tuning(NamedTuple):
+    keys: int  # to a block
+    warps: int
+    stages: int
+
+
+DECODE = Tuning(64, 2, 3)
+PREFILL = Tuning(64, 4, 4)
+LARGE = Tuning(128, 8, 5)  # a prefill that fills Hopper's shared memory with heads of 256 bytes
+WIDE = Tuning(32, 4, 2)  # heads of more than 256 bytes, which would outgrow shared memory
+
+
+@triton.jit
+def _absorb(
+    out, peak, total, query, positions, cache, blocks, column, pages, begin, end, limit, scale,
+    KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
+    KEYS: tl.constexpr, MASKED: tl.constexpr,
+):  # fmt: skip
+    """Take in the keys from `begin` to `end`. Unless MASKED, every query sees them all."""
+    stride: tl.constexpr = 2 * KV_HEADS * SIZE
+    columns = tl.arange(0, query.shape[1])[None, :]
+    within = tl.arange(0, KEYS)
+    cache += column
+    for start in range(begin, end, KEYS):
+        seen = start + within
+        if PAGE % KEYS == 0:
+            slot = tl.load(pages + start // PAGE).to(tl.int64) * PAGE + start % PAGE
+            at = cache + slot * stride + (within[:, None] * stride + columns)
+        else:
+            page = tl.load(pages + tl.minimum(seen, limit - 1) // PAGE).to(tl.int64)
+            at = cache + ((page * PAGE + seen % PAGE) * stride)[:, None] + columns
+        if MASKED or query.shape[1] != SIZE:
+            # Slots past the end hold another request's leavings, which may not be finite.
+            inside = (seen[:, None] < limit) & (columns < SIZE)
+            keys = tl.load(at, inside, 0.0)
+            values = tl.load(at + KV_HEADS * SIZE, inside, 0.0)
+        elif blocks is not None:
+            keys = blocks.load([slot.to(tl.int32), column])
+            values = blocks.load([slot.to(tl.int32), column + KV_HEADS * SIZE])
+        else:
+            keys = tl.load(at)
+            values = tl.load(at + KV_HEADS * SIZE)
+        keys, values = keys.to(query.dtype), values.to(query.dtype)
+        scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
+        if MASKED:
+            visible = seen[None, :] <= positions
+            if WINDOW is not None:
+                visible &= seen[None, :] > positions - WINDOW
+            scores = tl.where(visible, scores, float("-inf"))
+        higher = tl.maximum(peak, tl.max(scores, 1) * scale)
+        weights = tl.exp2(scores * scale - higher[:, None])
+        shrink = tl.exp2(peak - higher)
+        total = total * shrink + tl.sum(weights, 1)
+        out *= shrink[:, None]
+        out = tl.dot(weights.to(values.dtype), values, out, input_precision="ieee")
+        peak = higher
+    return out, peak, total
+
+
+@triton.jit
+def _prefill(
+    queries, cache, outputs, page_table, lengths, tiles, blocks, scale, row_pages,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
+    WINDOW: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr, FIELDS: tl.constexpr,
+    TOKENS: tl.constexpr,
+):  # fmt: skip
+    head = tl.program_id(0)
+    column = head // (HEADS // KV_HEADS) * SIZE
+    within = tl.arange(0, TOKENS)[:, None]
+    columns = tl.arange(0, WIDTH)[None, :]
+    for index in range(tl.program_id(1), tl.load(lengths + 1), tl.num_programs(1)):
+        tile = tiles + index * FIELDS
+        pages = page_table + tl.load(tile + 1).to(tl.int64) * row_pages
+        first, count = tl.load(tile + 2), tl.load(tile + 3)
+        at = ((tl.load(tile) + within) * HEADS + head) * SIZE + columns
+        inside = (within < count) & (columns < SIZE)
+        query = tl.load(queries + at, inside, 0.0)
+        out = tl.zeros((TOKENS, WIDTH), tl.float32)
+        peak = tl.full((TOKENS,), _FLOOR, tl.float32)
+        total = tl.zeros((TOKENS,), tl.float32)
+        limit = first + count
+        diagonal = first // KEYS * KEYS
+        clear = 0
+        if WINDOW is not None:
+            oldest = tl.maximum(first + 1 - WINDOW, 0) // KEYS * KEYS
+            clear = tl.minimum(tl.cdiv(tl.maximum(limit - WINDOW, 0), KEYS) * KEYS, diagonal)
+            out, peak, total = _absorb(
+                out, peak, total, query, first + within, cache, blocks, column, pages,
+                oldest, clear, limit, scale, KV_HEADS, SIZE, PAGE, WINDOW, KEYS, True,
+            )  # fmt: skip
+        out, peak, total = _absorb(
+            out, peak, total, query, first + within, cache, blocks, column, pages,
+            clear, diagonal, limit, scale, KV_HEADS, SIZE, PAGE, WINDOW, KEYS, False,
+        )  # fmt: skip
+        out, peak, total = _absorb(
+            out, peak, total, query, first + within, cache, blocks, column, pages,
+            diagonal, limit, limit, scale, KV_HEADS, SIZE, PAGE, WINDOW, KEYS, True,
+        )  # fmt: skip
+        tl.store(outputs + at, out / total[:, None], inside)
+
+
+@triton.jit
+def _decode(
+    queries, cache, outputs, page_table, lengths, items, positions, partials, arrivals, scale,
+    row_pages, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
+    WINDOW: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr, FIELDS: tl.constexpr,
+    PDL: tl.constexpr,
+):  # fmt: skip
+    """A program takes one item for all the heads of one KV head."""
+    await_previous(PDL)
+    kv_head, index = tl.program_id(0), tl.program_id(1)
+    if index >= tl.load(lengths):
+        return
+    item = items + index * FIELDS
+    token, row, begin, end = tl.load(item), tl.load(item + 1), tl.load(item + 2), tl.load(item + 3)
+    first, splits = tl.load(item + 4), tl.load(item + 5)
+    position = tl.load(positions + token)
+    if WINDOW is not None:
+        begin = tl.maximum(begin, tl.maximum(position + 1 - WINDOW, 0) // KEYS * KEYS)
+    group: tl.constexpr = HEADS // KV_HEADS
+    height: tl.constexpr = max(triton.next_power_of_2(group), 16)
+    members = tl.arange(0, height)
+    heads = kv_head * group + members
+    columns = tl.arange(0, WIDTH)[None, :]
+    at = (token * HEADS + heads[:, None]) * SIZE + columns
+    inside = (members[:, None] < group) & (columns < SIZE)
+    out, peak, total = _absorb(
+        tl.zeros((height, WIDTH), tl.float32), tl.full((height,), _FLOOR, tl.float32),
+        tl.zeros((height,), tl.float32), tl.load(queries + at, inside, 0.0), position,
+        cache, None, kv_head * SIZE, page_table + row.to(tl.int64) * row_pages, begin, end, end,
+        scale, KV_HEADS, SIZE, PAGE, WINDOW, KEYS, True,
+    )  # fmt: skip
+    if splits == 1:
+        tl.store(outputs + at, out / total[:, None], inside)
+        return
+    mine = partials + (index * HEADS + heads) * (WIDTH + 16)
+    tl.store(mine[:, None] + columns, out, inside)
+    tl.store(mine + WIDTH, peak, members < group)
+    tl.store(mine + WIDTH + 1, total, members < group)
+    # Whichever split ends last merges them all, in their own order. That saves a launch a layer.
+    tl.debug_barrier()
+    arrived = arrivals + first * KV_HEADS + kv_head
+    if tl.atomic_add(arrived, 1, sem="acq_rel") == splits - 1:
+        tl.store(arrived, 0)
+        _merge(
+            partials + (first * HEADS + kv_head * group) * (WIDTH + 16),
+            outputs + (token * HEADS + kv_head * group) * SIZE, splits, HEADS, group, SIZE, WIDTH,
+        )  # fmt: skip
+
+
+@triton.jit
+def _merge(
+    partials, outputs, splits,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    height: tl.constexpr = triton.next_power_of_2(GROUP)
+    depth: tl.constexpr = max(32 // height, 1)
+    members = tl.arange(0, height)
+    columns = tl.arange(0, WIDTH)
+    out = tl.zeros((height, WIDTH), tl.float32)
+    peak = tl.full((height,), _FLOOR, tl.float32)
+    total = tl.zeros((height,), tl.float32)
+    for start in range(0, splits, depth):
+        split = start + tl.arange(0, depth)[:, None]
+        at = partials + (split * HEADS + members[None, :]) * (WIDTH + 16)
+        real = (split < splits) & (members[None, :] < GROUP)
+        inside = real[:, :, None] & (columns < SIZE)
+        outs = tl.load(at[:, :, None] + columns, inside, 0.0, cache_modifier=".cg")
+        peaks = tl.load(at + WIDTH, real, _FLOOR, cache_modifier=".cg")
+        totals = tl.load(at + WIDTH + 1, real, 0.0, cache_modifier=".cg")
+        higher = tl.maximum(peak, tl.max(peaks, 0))
+        shrink, weights = tl.exp2(peak - higher), tl.exp2(peaks - higher[None, :])
+        out = out * shrink[:, None] + tl.sum(outs * weights[:, :, None], 0)
+        total = total * shrink + tl.sum(totals * weights, 0)
+        peak = higher
+    kept = (members[:, None] < GROUP) & (columns < SIZE)
+    tl.store(outputs + members[:, None] * SIZE + columns, out / total[:, None], kept)
+
+
+def attend(
+    queries: Tensor, cache: Tensor, scale: float, window: int | None, batch: Batch
+) -> Tensor:
+    work = batch.work
+    assert work is not None
+    tokens, heads, size = queries.shape
+    kv_heads = cache.shape[2]
+    width = max(triton.next_power_of_2(size), 16)
+    wide = width * queries.element_size() > 256
+    outputs = torch.empty_like(queries)
+    tensors = (queries, cache, outputs, batch.page_table, work.lengths)
+    scalars = (scale * math.log2(math.e), batch.page_table.stride(0))
+    shape = (heads, kv_heads, size, batch.page_size, window)
+    if len(work.tiles):
+        large = cache.element_size() == 2 and size == 128 and fits_large_tiles(cache.device)
+        keys, warps, stages = WIDE if wide else LARGE if large else PREFILL
+        blocks = None  # the copy engine's view of the cache, which only tensor cores read well
+        if width == size and cache.element_size() == 2 and batch.page_size % keys == 0:
+            blocks = TensorDescriptor.from_tensor(cache.flatten(1), [keys, size])
+        # Programs with nothing to do are not free, so a step of many short pieces takes turns.
+        _prefill[(heads, triton.cdiv(tokens, TILE_TOKENS) + 2)](
+            *tensors, work.tiles, blocks, *scalars, *shape, keys, width, TILE_FIELDS, TILE_TOKENS,
+            num_warps=warps, num_stages=stages,
+        )  # fmt: skip
+    keys, warps, stages = WIDE if wide else DECODE
+    partials = queries.new_empty(len(work.items), heads, width + 16, dtype=torch.float32)
+    _decode[(kv_heads, len(work.items))](
+        *tensors, work.items, batch.positions, partials, work.arrivals, *scalars, *shape, keys,
+        width, ITEM_FIELDS, num_warps=warps, num_stages=stages, **dependent_launch(queries),
+    )  # fmt: skip
+    return outputs

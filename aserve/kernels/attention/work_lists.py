@@ -1,0 +1,68 @@
+"""Divide a step's attention into work of even size for the GPU."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aserve.kernels.batch import ITEM_FIELDS, TILE_TOKENS
+
+Ints = NDArray[np.int32]
+
+_SPLIT_UNIT = 128  # keys; a multiple of the decode kernel's block, and the least worth a merge
+EXPANDED_FROM = 129  # tokens of a piece, from which expanding a latent context pays
+
+
+def decode_items(rows: Ints, positions: Ints, target: int) -> Ints:
+    """Items for the step's first tokens: about `target`, and at most that many more than tokens."""
+    units = positions // _SPLIT_UNIT + 1
+    share = max(int(units.sum()) / target, 1.0)
+    spans = -(-units // np.maximum((units / share + 0.5).astype(np.int32), 1))
+    splits = -(-units // spans)
+    tokens = np.repeat(np.arange(len(rows)), splits)
+    items = np.empty((len(tokens), ITEM_FIELDS), np.int32)
+    firsts = (splits.cumsum() - splits)[tokens]
+    widths = spans[tokens] * _SPLIT_UNIT
+    items[:, 0] = tokens
+    items[:, 1] = rows[tokens]
+    items[:, 2] = (np.arange(len(tokens)) - firsts) * widths
+    items[:, 3] = np.minimum(items[:, 2] + widths, positions[tokens] + 1)
+    items[:, 4] = firsts
+    items[:, 5] = splits[tokens]
+    return items
+
+
+def prefill_tiles(
+    token: int, rows: list[int], starts: list[int], counts: list[int]
+) -> list[tuple[int, int, int, int]]:
+    """Tiles for pieces that lie from `token` on. The slowest come first, so that none ends late."""
+    tiles = []
+    for row, start, count in zip(rows, starts, counts, strict=True):
+        for done in range(0, count, TILE_TOKENS):
+            tiles.append((token + done, row, start + done, min(TILE_TOKENS, count - done)))
+        token += count
+    return sorted(tiles, key=lambda tile: -tile[2])
+
+
+def latent_work(
+    rows: list[int], starts: list[int], counts: list[int], target: int, room: int
+) -> tuple[Ints, ...]:
+    """The fields of a `LatentWork`. `room` is how many contexts it may list."""
+    row, start, count = np.array([rows, starts, counts], np.int32)
+    firsts, absorbed = count.cumsum() - count, np.ones(len(rows), bool)
+    tiles: list[tuple[int, int, int, int]] = []
+    contexts: list[tuple[int, int, int]] = []
+    long = count >= EXPANDED_FROM
+    # In a large step, a prompt's start is cheap to expand too. The costliest go first.
+    pieces = np.flatnonzero(long | (start == 0) & (count > 1) & (count.sum() >= EXPANDED_FROM))
+    for piece in sorted(pieces, key=lambda piece: -counts[piece] * (starts[piece] + counts[piece])):
+        end = starts[piece] + counts[piece]
+        if len(contexts) - (-end // TILE_TOKENS) <= room:
+            line, absorbed[piece] = len(contexts) * TILE_TOKENS, False
+            tiles += prefill_tiles(firsts[piece], [line], [starts[piece]], [counts[piece]])
+            contexts += [(rows[piece], position, end) for position in range(0, end, TILE_TOKENS)]
+    tiles.sort(key=lambda tile: -tile[2])
+    tokens = np.flatnonzero(absorbed.repeat(count))
+    positions = (start - firsts).repeat(count)[tokens] + tokens
+    items = decode_items(row.repeat(count)[tokens], positions.astype(np.int32), target)
+    entries = np.column_stack([tokens, items[items[:, 2] == 0, 4:]])
+    lengths = [len(items), len(tiles), len(tokens), len(contexts)]
+    return tuple(np.array(part, np.int32) for part in (lengths, items, entries, tiles, contexts))

@@ -1,0 +1,1 @@
+"""GEMMs and fused MoE through the optional DeepGEMM package."""

@@ -1,0 +1,1 @@
+"""MoE routing and the grouped GEMMs of the experts."""

@@ -1,0 +1,57 @@
+"""Products with one or two tokens, which take as long as reading the weights.
+
+A program holds a few whole lines of the weights in registers. No step writes weights, so it asks
+for them before its input exists, and the memory keeps working while smaller kernels run.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from aserve.kernels.dependent_launch import await_previous, dependent_launch
+from aserve.kernels.gemm.reference import FP8, Matrix
+
+_LONGEST_LINE = 32768
+
+
+@triton.jit
+def _skinny(
+    x, x_scales, weights, scales, bias, out, N: tl.constexpr, K: tl.constexpr,
+    TOKENS: tl.constexpr, LINES: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    lines = tl.program_id(0) * LINES + tl.arange(0, LINES)
+    held = tl.minimum(lines, N - 1)
+    columns = tl.arange(0, triton.next_power_of_2(K))[None, :]
+    at = weights + held.to(tl.int64)[:, None] * K + columns
+    tile = tl.load(at, columns < K, 0.0, eviction_policy="evict_first")
+    await_previous(PDL)
+    for token in tl.static_range(TOKENS):
+        row = tl.load(x + token * K + columns, columns < K, 0.0).to(tl.float32)
+        total = tl.sum(tile.to(tl.float32) * row, 1)
+        if x_scales is not None:
+            total *= tl.load(x_scales + token)
+        if scales is not None:
+            total *= tl.load(scales + held)
+        if bias is not None:
+            total += tl.load(bias + held).to(tl.float32)
+        tl.store(out + token * N + lines, total, lines < N)
+
+
+def is_skinny(x: Tensor, matrix: Matrix) -> bool:
+    """Reading a byte of weights hides the arithmetic of one token, and no more."""
+    most = 1 if matrix.values.dtype == FP8 else 2
+    return len(x) <= most and x.shape[1] <= _LONGEST_LINE and matrix.blocks is None
+
+
+def multiply_skinny(
+    x: Tensor, x_scales: Tensor | None, matrix: Matrix, bias: Tensor | None
+) -> Tensor:
+    outputs, inputs = matrix.values.shape
+    width = triton.next_power_of_2(inputs)
+    lines = min(max(8192 // width, 1), 8)
+    out = x.new_empty(len(x), outputs, dtype=matrix.dtype)
+    _skinny[(triton.cdiv(outputs, lines),)](
+        x, x_scales, matrix.values, matrix.scales, bias, out, outputs, inputs, len(x), lines,
+        num_warps=4 if width <= 8192 else 16, **dependent_launch(x),
+    )  # fmt: skip
+    return out

@@ -1,0 +1,106 @@
+"""Weights in each of their forms, and the product with them."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from aserve.core.quantization import FP4_BLOCK, FP8_BLOCK
+from aserve.kernels.norm.reference import FP8_MAX, SMALLEST_PEAK, quantize_rows
+
+FP8 = torch.float8_e4m3fn
+_SCALES_TRIED = 8
+_FP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+
+
+class GemmInput(NamedTuple):
+    """A product's input, in the forms that the kernel before it gave."""
+
+    plain: Tensor | None
+    fp8: Tensor | None = None
+    scales: Tensor | None = None  # [tokens, 1]
+
+
+class Matrix(NamedTuple):
+    """[outputs, inputs], or a stack of those. A weight is its value times the scales there are."""
+
+    values: Tensor  # floats, FP8, or bytes of two FP4 codes with the even column's low
+    scales: Tensor | None  # one for each output
+    blocks: Tensor | None  # one for each output and block of inputs
+    dtype: torch.dtype  # of products
+    fp8_inputs: bool = False
+    tiles: Tensor | None = None  # for DeepGEMM: `blocks` with one line for each block of outputs
+
+    @property
+    def packed(self) -> bool:
+        return self.values.dtype == torch.uint8
+
+    @property
+    def block(self) -> int:
+        return FP4_BLOCK if self.packed else FP8_BLOCK
+
+    @property
+    def form(self) -> str:
+        if self.values.dtype == FP8:
+            return "fp8" if self.blocks is None else "block fp8"
+        return "nvfp4" if self.packed else "plain"
+
+    def apply(self, change: Callable[[Tensor], Tensor]) -> "Matrix":
+        scales, blocks = (None if part is None else change(part) for part in self[1:3])
+        return self._replace(values=change(self.values), scales=scales, blocks=blocks)
+
+
+def to_fp8(x: Tensor) -> Tensor:
+    """Saturates, as a GPU's conversion does."""
+    return x.clamp(-FP8_MAX, FP8_MAX).to(FP8)
+
+
+def quantize(weight: Tensor, *, blockwise: bool) -> Matrix:
+    if not blockwise:
+        scales = _best_scales(weight)
+        return Matrix(to_fp8(weight / scales), scales[..., 0], None, weight.dtype, True)
+    tiles = weight.float().unflatten(-1, (-1, FP8_BLOCK)).unflatten(-3, (-1, FP8_BLOCK))
+    scales = tiles.abs().amax((-3, -1), keepdim=True).clamp(min=SMALLEST_PEAK) / FP8_MAX
+    blocks = scales.expand(*tiles.shape[:-1], 1).reshape(*weight.shape[:-1], -1).contiguous()
+    return Matrix(to_fp8(tiles / scales).view(weight.shape), None, blocks, weight.dtype, True)
+
+
+def _best_scales(weight: Tensor) -> Tensor:
+    """FP8 has range to spare, so each output takes the scale at which its weights round best."""
+    wide = weight.float()
+    least = wide.abs().amax(-1, keepdim=True).clamp(min=SMALLEST_PEAK) / FP8_MAX
+    tried = [least * 2 ** (n / _SCALES_TRIED) for n in range(_SCALES_TRIED)]
+    errors = [
+        wide.addcmul((wide / s).to(FP8).float(), -s).norm(dim=-1, keepdim=True) for s in tried
+    ]
+    return torch.cat(tried, -1).gather(-1, torch.cat(errors, -1).argmin(-1, keepdim=True))
+
+
+def widen(matrix: Matrix) -> Tensor:
+    """The weights in float32."""
+    values = matrix.values
+    if matrix.packed:
+        magnitudes = torch.tensor(_FP4_MAGNITUDES, device=values.device)
+        codes = torch.stack([values & 15, values >> 4], dim=-1).flatten(-2)
+        values = torch.cat([magnitudes, -magnitudes])[codes.int()]
+    values = values.float()
+    if matrix.blocks is not None:
+        blocks = matrix.blocks.float().repeat_interleave(matrix.block, dim=-1)
+        values = values * blocks[..., : values.shape[-1]]
+    return values if matrix.scales is None else values * matrix.scales[..., None]
+
+
+def multiply(x: GemmInput, matrix: Matrix, bias: Tensor | None) -> Tensor:
+    if matrix.fp8_inputs and x.fp8 is None:
+        assert x.plain is not None
+        x = GemmInput(None, *quantize_rows(x.plain))
+    if matrix.fp8_inputs:
+        assert x.fp8 is not None and x.scales is not None
+        wide = x.fp8.float() * x.scales
+    else:
+        assert x.plain is not None
+        wide = x.plain.float()
+    out = F.linear(wide, widen(matrix))
+    return (out if bias is None else out + bias).to(matrix.dtype)

@@ -1,0 +1,59 @@
+"""Products with unquantized weights. cuBLAS takes the sizes at which it is fastest."""
+
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from aserve.kernels.activation.triton import silu_mul
+from aserve.kernels.gemm.reference import GemmInput, Matrix
+from aserve.kernels.gemm.triton import multiply
+from aserve.kernels.hardware import fits_large_tiles, multiprocessors
+
+_CUBLAS_FROM = 33  # tokens
+_FUSED_FROM = 1024
+_ROWS, _COLUMNS, _DEPTH = 128, 128, 64
+_BAND = 16  # tiles of rows, which stay in the L2 cache while the weights pass
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _gated(x, weights, out, tokens, N: tl.constexpr, K: tl.constexpr, BAND: tl.constexpr):
+    """A program takes tile after tile, and loads the next one's operands while it stores."""
+    rows: tl.constexpr = out.block_shape[0]
+    columns: tl.constexpr = out.block_shape[1]
+    depth: tl.constexpr = x.block_shape[1]
+    strips: tl.constexpr = (N + columns - 1) // columns
+    tiles = tl.cdiv(tokens, rows)
+    for index in tl.range(tl.program_id(0), tiles * strips, tl.num_programs(0), flatten=True):
+        first, within = index // (BAND * strips) * BAND, index % (BAND * strips)
+        height = tl.minimum(tiles - first, BAND)
+        row, column = (first + within % height) * rows, within // height * columns
+        total = tl.zeros((rows, 2 * columns), tl.float32)
+        for start in range(0, K, depth):
+            both = weights.load([0, column, start]).reshape(2 * columns, depth)
+            total = tl.dot(x.load([row, start]), both.T, total)
+        gate, up = total.reshape(rows, 2, columns).permute(0, 2, 1).split()
+        out.store([row, column], (gate * tl.sigmoid(gate) * up).to(out.dtype))
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if len(x) >= _CUBLAS_FROM or x.element_size() > 2:
+        return F.linear(x, weight, bias)
+    return multiply(GemmInput(x), Matrix(weight, None, None, x.dtype), bias)
+
+
+def gated_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """SwiGLU of the product. In a large step, the product itself is never written to memory."""
+    outputs, inputs = len(weight) // 2, weight.shape[1]
+    copyable = x.element_size() == 2 and outputs % 8 == inputs % 8 == 0
+    if len(x) < _FUSED_FROM or not copyable or not fits_large_tiles(x.device):
+        return silu_mul(linear(x, weight, None))
+    out = x.new_empty(len(x), outputs)
+    _gated[(multiprocessors(x.device),)](
+        TensorDescriptor.from_tensor(x, [_ROWS, _DEPTH]),
+        TensorDescriptor.from_tensor(weight.view(2, outputs, inputs), [2, _COLUMNS, _DEPTH]),
+        TensorDescriptor.from_tensor(out, [_ROWS, _COLUMNS]),
+        len(x), outputs, inputs, _BAND, num_warps=8, num_stages=4,
+    )  # fmt: skip
+    return out

@@ -1,0 +1,1 @@
+"""RMSNorm, fused with the residual add and FP8 quantization."""

@@ -1,0 +1,72 @@
+"""Residual add, RMSNorm and FP8 quantization in one pass, a token to a program."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from aserve.kernels.dependent_launch import await_previous, dependent_launch
+from aserve.kernels.norm import reference
+from aserve.kernels.norm.reference import Norm, Normed
+
+
+@triton.jit
+def store_normed(value, weight, eps, token, plain, fp8, scales, WIDTH: tl.constexpr):
+    """`value` has the model's number type, and zeros past WIDTH."""
+    columns = tl.arange(0, value.shape[0])
+    wide = value.to(tl.float32)
+    wide *= tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps)
+    normed = (wide * weight.to(tl.float32)).to(value.dtype)
+    if plain is not None:
+        tl.store(plain + token * WIDTH + columns, normed, columns < WIDTH)
+    if fp8 is not None:
+        wide = normed.to(tl.float32)
+        scale = tl.maximum(tl.max(tl.abs(wide)), reference.SMALLEST_PEAK) * (1 / reference.FP8_MAX)
+        tl.store(scales + token, scale)
+        tl.store(fp8 + token * WIDTH + columns, tl.div_rn(wide, scale), columns < WIDTH)
+
+
+@triton.jit
+def _add_norm(
+    x, residual, weight, eps, total, plain, fp8, scales, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+):  # fmt: skip
+    await_previous(PDL)
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    at = token * WIDTH + columns
+    gain = tl.load(weight + columns, inside, 0.0)
+    value = tl.load(x + at, inside, 0.0)
+    if residual is not None:
+        earlier = tl.load(residual + at, inside, 0.0)
+        value = (value.to(tl.float32) + earlier.to(tl.float32)).to(value.dtype)
+        tl.store(total + at, value, inside)
+    store_normed(value, gain, eps, token, plain, fp8, scales, WIDTH)
+
+
+def empty_normed(total: Tensor, norm: Norm) -> Normed:
+    plain = None if norm.output == "fp8" else torch.empty_like(total)
+    if norm.output == "plain":
+        return Normed(total, plain)
+    fp8 = torch.empty_like(total, dtype=torch.float8_e4m3fn)
+    return Normed(total, plain, fp8, total.new_empty(len(total), 1, dtype=torch.float32))
+
+
+def add_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> Normed:
+    tokens, width = x.shape
+    out = empty_normed(x if residual is None else torch.empty_like(x), norm)
+    block = triton.next_power_of_2(width)
+    warps = min(max(block // 512, 1), 16)
+    _add_norm[(tokens,)](
+        x,
+        residual,
+        norm.weight,
+        norm.eps,
+        *out,
+        width,
+        block,
+        num_warps=warps,
+        **dependent_launch(x),
+    )
+    return out

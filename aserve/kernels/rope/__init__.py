@@ -1,0 +1,1 @@
+"""Rotary embeddings, fused with the KV cache write."""

@@ -1,0 +1,38 @@
+"""From the fused projection to attention's inputs: head norms, rotation and the cache write."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from aserve.kernels.batch import Batch
+from aserve.kernels.gemm.reference import FP8, to_fp8
+from aserve.kernels.norm.reference import rms_norm
+
+
+class HeadNorms(NamedTuple):
+    query: Tensor
+    key: Tensor
+    eps: float
+
+
+def to_cache(x: Tensor, cache: Tensor) -> Tensor:
+    """An FP8 cache has no scales: its exponent spans what keys and values need."""
+    return to_fp8(x) if cache.dtype == FP8 else x.to(cache.dtype)
+
+
+def rope_write(
+    qkv: Tensor, cache: Tensor, angles: Tensor, norms: HeadNorms | None, batch: Batch
+) -> Tensor:
+    """Store keys and values, and return the queries. `angles` is [positions, cosines + sines]."""
+    _, _, kv_heads, size = cache.shape
+    heads = qkv.view(qkv.shape[0], -1, size)
+    turned = heads[:, :-kv_heads].float()
+    if norms is not None:
+        query = rms_norm(turned[:, :-kv_heads], norms.query, norms.eps)
+        turned = torch.cat([query, rms_norm(turned[:, -kv_heads:], norms.key, norms.eps)], 1)
+    cos, sin = angles.index_select(0, batch.positions).unsqueeze(1).chunk(2, dim=-1)
+    low, high = turned.chunk(2, dim=-1)
+    heads[:, :-kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    cache[batch.slots] = to_cache(heads[:, -2 * kv_heads :].unflatten(1, (2, kv_heads)), cache)
+    return heads[:, : -2 * kv_heads]

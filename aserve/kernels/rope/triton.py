@@ -1,0 +1,62 @@
+"""Head norms, rotation and the cache write in one launch: a program each for Q, K and V."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from aserve.kernels.batch import Batch
+from aserve.kernels.dependent_launch import await_previous, dependent_launch
+from aserve.kernels.rope.reference import HeadNorms
+
+
+@triton.jit
+def _turn(source, target, angles, norm, eps, HEADS: tl.constexpr, HALF: tl.constexpr):
+    heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
+    columns = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
+    at = heads * 2 * HALF + columns
+    inside = (heads < HEADS) & (columns < HALF)
+    low = tl.load(source + at, inside, 0.0).to(tl.float32)
+    high = tl.load(source + at + HALF, inside, 0.0).to(tl.float32)
+    if angles is not None:
+        cos = tl.load(angles + columns, columns < HALF)
+        sin = tl.load(angles + columns + HALF, columns < HALF)
+        if norm is not None:
+            scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / (2 * HALF) + eps)
+            low *= scale * tl.load(norm + columns, columns < HALF).to(tl.float32)
+            high *= scale * tl.load(norm + columns + HALF, columns < HALF).to(tl.float32)
+        low, high = low * cos - high * sin, high * cos + low * sin
+    tl.store(target + at, low, inside)
+    tl.store(target + at + HALF, high, inside)
+
+
+@triton.jit
+def _rope_write(
+    qkv, queries, cache, angles, positions, slots, query_norm, key_norm, eps,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    await_previous(PDL)
+    token = (tl.program_id(0) // 3).to(tl.int64)
+    part = tl.program_id(0) % 3
+    qkv += token * (HEADS + 2 * KV_HEADS) * SIZE
+    angles += tl.load(positions + token).to(tl.int64) * SIZE
+    cache += tl.load(slots + token).to(tl.int64) * 2 * KV_HEADS * SIZE
+    if part == 0:
+        _turn(qkv, queries + token * HEADS * SIZE, angles, query_norm, eps, HEADS, SIZE // 2)
+    elif part == 1:
+        _turn(qkv + HEADS * SIZE, cache, angles, key_norm, eps, KV_HEADS, SIZE // 2)
+    else:
+        values = qkv + (HEADS + KV_HEADS) * SIZE
+        _turn(values, cache + KV_HEADS * SIZE, None, None, eps, KV_HEADS, SIZE // 2)
+
+
+def rope_write(
+    qkv: Tensor, cache: Tensor, angles: Tensor, norms: HeadNorms | None, batch: Batch
+) -> Tensor:
+    _, _, kv_heads, size = cache.shape
+    tokens, heads = qkv.shape[0], qkv.shape[1] // size - 2 * kv_heads
+    queries = qkv.new_empty(tokens, heads, size)
+    _rope_write[(3 * tokens,)](
+        qkv, queries, cache, angles, batch.positions, batch.slots, *(norms or (None, None, 0.0)),
+        heads, kv_heads, size, **dependent_launch(qkv),
+    )  # fmt: skip
+    return queries

@@ -1,0 +1,1 @@
+"""Penalties, filters and seeded sampling."""

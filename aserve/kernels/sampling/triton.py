@@ -1,0 +1,204 @@
+"""Sampling with no sort and no host sync. A row without flags is read once."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from aserve.kernels.sampling import reference as sampling
+from aserve.kernels.sampling.reference import SamplingState
+
+_BLOCK = 4096
+_SWEEP = 8192  # the block of a program that reads a whole row
+_REACH = tl.constexpr(40.0)  # no noise lifts a score that is this far below the best
+_NOTHING = tl.constexpr(float("-inf"))
+
+
+@triton.jit
+def _real(settings, column: tl.constexpr):
+    return tl.load(settings + column).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _adjust(
+    logits, scores, rows, positions, settings, history, bias, allowed, stride,
+    WIDTH: tl.constexpr, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    index = tl.program_id(0).to(tl.int64)
+    row = tl.load(rows + index).to(tl.int64)
+    settings += row * stride
+    flags = tl.load(settings + sampling.FLAGS)
+    if flags == 0:
+        return
+    ids = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = ids < VOCABULARY
+    score = tl.load(logits + index * WIDTH + ids, inside).to(tl.float32)
+    if flags & sampling.BIASED:
+        score += tl.load(bias + row * VOCABULARY + ids, inside)
+    if flags & sampling.TRACKED:
+        past = tl.load(history + row * VOCABULARY + ids, inside, 0)
+        replied = past // sampling.REPLIED
+        repetition = _real(settings, sampling.REPETITION)
+        lowered = tl.where(score > 0, score / repetition, score * repetition)
+        score = tl.where((replied > 0) | (past & sampling.PROMPTED != 0), lowered, score)
+        score -= replied * _real(settings, sampling.FREQUENCY)
+        score -= tl.where(replied > 0, _real(settings, sampling.PRESENCE), 0.0)
+        score = tl.clamp(score, -sampling.LARGEST_SCORE, sampling.LARGEST_SCORE)
+        early = tl.load(positions + index) < tl.load(settings + sampling.STOPS_FROM)
+        score = tl.where(early & (past & sampling.STOPS != 0), _NOTHING, score)
+    if flags & sampling.MASKED:
+        words = tl.load(allowed + row * tl.cdiv(VOCABULARY, 32) + ids // 32, inside)
+        score = tl.where((words >> (ids % 32)) & 1 != 0, score, _NOTHING)
+    temperature = _real(settings, sampling.TEMPERATURE)
+    score /= tl.where(temperature > 0, temperature, 1.0)
+    tl.store(scores + index * WIDTH + ids, score, inside)
+
+
+@triton.jit
+def _weigh(scores, pivot, peak, slope, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr):
+    """The weight of the scores from `pivot` up, and the scores next to it on either side.
+
+    A score weighs exp(slope * (score - peak)): slope 1 gives mass, and slope 0 counts.
+    """
+    weight = tl.zeros((BLOCK,), tl.float32)
+    above = tl.full((BLOCK,), -_NOTHING, tl.float32)
+    below = tl.full((BLOCK,), _NOTHING, tl.float32)
+    for start in range(0, VOCABULARY, BLOCK):
+        ids = start + tl.arange(0, BLOCK)
+        score = tl.load(scores + ids, ids < VOCABULARY, _NOTHING)
+        kept = score >= pivot
+        weight += tl.where(kept, tl.exp(slope * (score - peak)), 0.0)
+        above = tl.minimum(above, tl.where(kept, score, -_NOTHING))
+        below = tl.maximum(below, tl.where(kept, _NOTHING, score))
+    return tl.sum(weight), tl.min(above), tl.max(below)
+
+
+@triton.jit
+def _bisect(scores, low, peak, slope, target, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr):
+    """The highest cutoff from `low` up that keeps a weight of `target`, or else `low`."""
+    high = peak
+    # Each end snaps to a real score, so a few passes do, and every pass drops a score.
+    while low < high:
+        middle = 0.5 * (low + high)
+        pivot = tl.where(middle > low, middle, high)
+        weight, above, below = _weigh(scores, pivot, peak, slope, VOCABULARY, BLOCK)
+        low = tl.where(weight >= target, above, low)
+        high = tl.where(weight >= target, high, below)
+    return low
+
+
+@triton.jit
+def _cutoff(
+    scores, cutoffs, rows, settings, stride,
+    WIDTH: tl.constexpr, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    index = tl.program_id(0).to(tl.int64)
+    settings += tl.load(rows + index).to(tl.int64) * stride
+    cutoff = tl.full((), _NOTHING, tl.float32)
+    if tl.load(settings + sampling.FLAGS) & sampling.FILTERED:
+        scores += index * WIDTH
+        _, _, peak = _weigh(scores, -cutoff, 0.0, 0.0, VOCABULARY, BLOCK)
+        cutoff = peak - _REACH
+        top_k, top_p = tl.load(settings + sampling.TOP_K), _real(settings, sampling.TOP_P)
+        if top_k > 0:
+            cutoff = _bisect(scores, cutoff, peak, 0.0, top_k - 0.5, VOCABULARY, BLOCK)
+        if top_p < 1:
+            mass, _, _ = _weigh(scores, cutoff, peak, 1.0, VOCABULARY, BLOCK)
+            cutoff = _bisect(scores, cutoff, peak, 1.0, top_p * mass, VOCABULARY, BLOCK)
+        cutoff = tl.maximum(cutoff, peak + tl.log(_real(settings, sampling.MIN_P)))
+    tl.store(cutoffs + index, cutoff)
+
+
+@triton.jit
+def _mix(word, key):
+    word *= tl.full((), sampling.MIX_C, tl.uint32)
+    word = (word ^ (word >> 16) ^ key) * tl.full((), sampling.MIX_A, tl.uint32)
+    word = (word ^ (word >> 13)) * tl.full((), sampling.MIX_B, tl.uint32)
+    return word ^ (word >> 16)
+
+
+@triton.jit
+def _gumbel(settings, position, ids):
+    low = tl.load(settings + sampling.SEED_LOW).to(tl.uint32, bitcast=True)
+    high = tl.load(settings + sampling.SEED_HIGH).to(tl.uint32, bitcast=True)
+    place = position.to(tl.uint32)
+    first = _mix(_mix(low + tl.full((), sampling.MIX_A, tl.uint32), high), place)
+    second = _mix(_mix(high + tl.full((), sampling.MIX_B, tl.uint32), place), low)
+    fraction = (_mix(ids.to(tl.uint32) + first, second).to(tl.float32) + 0.5) * 2.0**-32
+    fraction = tl.minimum(fraction, 1 - 2.0**-24)
+    series = fraction * (1 + fraction * (0.5 + fraction / 3))  # -log(1 - x), where 1 - x rounds
+    return -tl.log(tl.where(fraction < 0.01, series, -tl.log(1 - fraction)))
+
+
+@triton.jit
+def _draw(
+    logits, scores, cutoffs, rows, positions, settings, leaders, stride,
+    WIDTH: tl.constexpr, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Each block's winner, and its share of the raw softmax's denominator."""
+    index = tl.program_id(0).to(tl.int64)
+    settings += tl.load(rows + index).to(tl.int64) * stride
+    ids = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    raw = tl.load(logits + index * WIDTH + ids, ids < WIDTH, _NOTHING).to(tl.float32)
+    temperature = _real(settings, sampling.TEMPERATURE)
+    if tl.load(settings + sampling.FLAGS) == 0:
+        score = raw / tl.where(temperature > 0, temperature, 1.0)
+    else:
+        score = tl.load(scores + index * WIDTH + ids, ids < VOCABULARY)
+        score = tl.where(score >= tl.load(cutoffs + index), score, _NOTHING)
+    if temperature > 0:
+        score += _gumbel(settings, tl.load(positions + index), ids)
+    best, winner = tl.max(tl.where(ids < VOCABULARY, score, _NOTHING), 0, return_indices=True)
+    peak = tl.maximum(tl.max(raw), -sampling.LARGEST_SCORE)
+    leaders += (index * tl.num_programs(1) + tl.program_id(1)) * 4
+    tl.store(leaders, best)
+    tl.store(leaders + 1, (tl.program_id(1) * BLOCK + winner).to(tl.float32))
+    tl.store(leaders + 2, peak)
+    tl.store(leaders + 3, tl.sum(tl.exp(raw - peak)))
+
+
+@triton.jit
+def _pick(
+    logits, leaders, rows, positions, settings, history, tokens, picks, row_tokens, logprobs_at,
+    stride, WIDTH: tl.constexpr, VOCABULARY: tl.constexpr, BLOCKS: tl.constexpr,
+):  # fmt: skip
+    index = tl.program_id(0).to(tl.int64)
+    row = tl.load(rows + index).to(tl.int64)
+    blocks = tl.arange(0, triton.next_power_of_2(BLOCKS))
+    inside = blocks < BLOCKS
+    leaders += index * BLOCKS * 4
+    best, block = tl.max(tl.load(leaders + blocks * 4, inside, _NOTHING), 0, return_indices=True)
+    # Logits that are not numbers can make any lane win, and the id must still be a safe index.
+    token = tl.load(leaders + tl.minimum(block, BLOCKS - 1) * 4 + 1).to(tl.int32)
+    token = tl.minimum(token, VOCABULARY - 1)
+    peaks = tl.load(leaders + blocks * 4 + 2, inside, _NOTHING)
+    peak = tl.max(peaks)
+    total = tl.sum(tl.load(leaders + blocks * 4 + 3, inside, 0.0) * tl.exp(peaks - peak))
+    logprob = tl.load(logits + index * WIDTH + token).to(tl.float32) - peak - tl.log(total)
+    logprob = tl.where(best > _NOTHING, logprob, float("nan"))
+    tl.store(tokens + row * row_tokens + tl.load(positions + index), token)
+    tl.store(picks + index, token)
+    tl.store(picks + logprobs_at + index, logprob.to(tl.int32, bitcast=True))
+    if tl.load(settings + row * stride + sampling.FLAGS) & sampling.TRACKED:
+        tl.atomic_add(history + row * VOCABULARY + token, sampling.REPLIED, sem="relaxed")
+
+
+def sample(
+    logits: Tensor, rows: Tensor, positions: Tensor, state: SamplingState, picks: Tensor
+) -> None:
+    count, width = logits.shape
+    sizes = (state.settings.stride(0), width, state.vocabulary)
+    blocks = triton.cdiv(width, _BLOCK)
+    scores = torch.empty_like(logits, dtype=torch.float32)
+    cutoffs, leaders = scores.new_empty(count), scores.new_empty(count, blocks, 4)
+    chosen = (rows, positions, state.settings)
+    _adjust[(count, blocks)](
+        logits, scores, *chosen, state.history, state.bias, state.allowed, *sizes, _BLOCK,
+        num_warps=8,
+    )  # fmt: skip
+    _cutoff[(count,)](scores, cutoffs, rows, state.settings, *sizes, _SWEEP, num_warps=32)
+    _draw[(count, blocks)](logits, scores, cutoffs, *chosen, leaders, *sizes, _BLOCK, num_warps=8)
+    _pick[(count,)](
+        logits, leaders, *chosen, state.history, state.tokens, picks, state.tokens.stride(0),
+        picks.stride(0), *sizes, blocks, num_warps=1,
+    )  # fmt: skip
