@@ -144,7 +144,7 @@ def open_target(arguments: argparse.Namespace) -> contextlib.AbstractAsyncContex
     if re.match(r"\w+://|([\w.-]+|\[.*\]):\d+(/|$)", arguments.target):
         from aserve.bench.remote import remote_target
 
-        _refuse(arguments, Options.__struct_fields__, "is for a model, and the target is a URL")
+        _refuse(arguments, Options.__dataclass_fields__, "is for a model, and the target is a URL")
         return remote_target(
             arguments.target,
             model=arguments.model,

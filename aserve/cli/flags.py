@@ -1,41 +1,37 @@
-"""Command-line flags made from a struct of options, so that each option is defined once."""
+"""Command-line flags made from a pydantic dataclass, so that each option is defined once."""
 
 import argparse
-from typing import Any, TypeVar
-
-import msgspec
-from msgspec import inspect
+from dataclasses import fields
+from types import UnionType
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 from aserve.core.convert import convert
 from aserve.core.errors import RequestError, StartupError
 
-S = TypeVar("S", bound=msgspec.Struct)
+S = TypeVar("S")
 _ALIASES = {"tp": ["--tensor-parallel-size", "-tp"], "pp": ["--pipeline-parallel-size", "-pp"]}
-_READERS = {inspect.IntType: (int, "N"), inspect.FloatType: (float, "X")}
+_METAVARS = {int: "N", float: "X", str: "TEXT"}
 
 
-def add_flags(parser: argparse.ArgumentParser, title: str, kind: type[msgspec.Struct]) -> None:
+def add_flags(parser: argparse.ArgumentParser, title: str, kind: Any) -> None:
     group = parser.add_argument_group(title)
-    struct = inspect.type_info(kind)
-    assert isinstance(struct, inspect.StructType)
-    for field in struct.fields:
-        described, help = _unwrap(field.type)
+    for name, field in kind.__pydantic_fields__.items():
+        value_type, help = _value_type(field.annotation), field.description
         settings: dict[str, Any] = {}
-        if isinstance(described, inspect.BoolType):
+        if value_type is bool:
             settings["action"] = argparse.BooleanOptionalAction if field.default else "store_true"
-        elif isinstance(described, inspect.LiteralType):
-            settings["choices"] = values = [v for v in described.values if v is not None]
-            settings["type"] = type(values[0])
+        elif get_origin(value_type) is Literal:
+            settings["choices"] = get_args(value_type)
         else:
-            settings["type"], settings["metavar"] = _READERS.get(type(described), (str, "TEXT"))
+            settings["type"], settings["metavar"] = value_type, _METAVARS[value_type]
         if field.default is not None and field.default is not False:
             help += f" Default: {field.default}."
-        names = [_flag(field.name), *_ALIASES.get(field.name, [])]
+        names = [_flag(name), *_ALIASES.get(name, [])]
         group.add_argument(*names, default=None, help=help.replace("%", "%%"), **settings)
 
 
 def read_flags(arguments: argparse.Namespace, kind: type[S]) -> S:
-    given = {name: getattr(arguments, name) for name in kind.__struct_fields__}
+    given = {each.name: getattr(arguments, each.name) for each in fields(kind)}  # type: ignore[arg-type]
     try:
         return convert({name: value for name, value in given.items() if value is not None}, kind)
     except RequestError as error:
@@ -54,11 +50,8 @@ def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _unwrap(described: inspect.Type) -> tuple[inspect.Type, str]:
-    """A field's type, less its None, and its description."""
-    if isinstance(described, inspect.Metadata):
-        inner, help = _unwrap(described.type)
-        return inner, (described.extra_json_schema or {}).get("description", help)
-    if isinstance(described, inspect.UnionType):
-        return _unwrap(next(t for t in described.types if not isinstance(t, inspect.NoneType)))
-    return described, ""
+def _value_type(annotation: Any) -> Any:
+    """A field's type, less its None and its constraints."""
+    if get_origin(annotation) in (Annotated, Union, UnionType):
+        return _value_type(get_args(annotation)[0])
+    return annotation

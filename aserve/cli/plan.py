@@ -7,13 +7,14 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from pydantic import Field
+from pydantic.dataclasses import dataclass
 
 from aserve.cli.flags import add_flags, read_flags
 from aserve.cli.startup import MODEL_HELP
 from aserve.core.checkpoint import fetch_checkpoint
 from aserve.core.model_config import ModelConfig, read_model_config
-from aserve.core.options import Options
+from aserve.core.options import OPTIONS_CONFIG, Options
 from aserve.core.placement import place
 from aserve.core.quantization import FP4_BLOCK, FP8_BLOCK
 from aserve.core.rank_plan import RankPlan, plan_rank
@@ -31,8 +32,9 @@ _EXPERT = re.compile(r"(?<=experts\.)\d+")
 _NARROW = re.compile(r"((?<!kv_b)_proj|_with_mqa|_linear|\.w[123])\.weight$")
 
 
-class Device(Struct, kw_only=True):
-    memory: Annotated[float, Meta(gt=0, le=1e6, description="Of each device, in GiB.")] = 80.0
+@dataclass(frozen=True, kw_only=True, config=OPTIONS_CONFIG)
+class Device:
+    memory: Annotated[float, Field(gt=0, le=1e6, description="Of each device, in GiB.")] = 80.0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,36 +1,47 @@
-"""Check what a user wrote against a struct, and word the first fault for that user."""
+"""Validate what a user wrote with pydantic, and word the first fault for that user."""
 
 import difflib
-import re
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from functools import cache
+from typing import Annotated, Any, TypeVar, cast
 
 import msgspec
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic.dataclasses import is_pydantic_dataclass
+from pydantic_core import ErrorDetails
 
 from aserve.core.errors import RequestError
 
 T = TypeVar("T")
-S = TypeVar("S", bound=msgspec.Struct)
+_BOUNDS = {"greater_than": ">", "greater_than_equal": ">=", "less_than_equal": "<="}
+# A plain `list` would make an error for each of a million faulty items.
+ListOf = Annotated[list[T], Field(fail_fast=True)]
 
 
-def convert(value: object, kind: type[T], name: str = "", *, strict: bool = True) -> T:
+class InputModel(BaseModel):
+    """The base of all that a request holds. "2" is no number, and unknown keys are dropped."""
+
+    # Validators are built at first use, so that importing a module of models stays quick.
+    model_config = ConfigDict(strict=True, defer_build=True)
+
+
+def convert(value: Any, kind: type[T], name: str = "", *, strict: bool = True) -> T:
     """`value` as a `kind`. `name` is what the user calls it. Unless `strict`, 2.0 and "2" are 2."""
     try:
-        return msgspec.convert(value, kind, strict=strict, str_keys=True)
-    except msgspec.ValidationError as error:
-        fault, _, place = str(error).partition(" - at ")
-        param = (name + place.rpartition("`$")[2].rstrip("`")).lstrip(".")
-        if not param and (missing := re.search("missing required field `(.+)`", fault)):
-            raise RequestError(f"{missing[1]} is required.", missing[1]) from None
-        subject = f"Invalid {param}: " if param else ""  # a rule over several fields names them
-        raise RequestError(f"{subject}{fault[:200]}.", param or None) from None
+        if is_pydantic_dataclass(kind):
+            return cast(T, kind(**value))
+        converted: T = _adapter(kind).validate_python(value, strict=None if strict else False)  # type: ignore[arg-type]
+        return converted
+    except ValidationError as error:
+        raise _first_fault(error, value, name) from None
 
 
-def from_keywords(keywords: Mapping[str, Any], kind: type[S], noun: str) -> S:
+def from_keywords(keywords: Mapping[str, Any], kind: type[T], noun: str) -> T:
     """A Python call's keywords as a `kind`. None stands for the default."""
+    known = kind.__pydantic_fields__  # type: ignore[attr-defined]
     for name in keywords:
-        if name not in kind.__struct_fields__:
-            near = difflib.get_close_matches(name, kind.__struct_fields__, n=1)
+        if name not in known:
+            near = difflib.get_close_matches(name, known, n=1)
             hint = f" Did you mean {near[0]}?" if near else ""
             raise RequestError(f"There is no {noun} named {name}.{hint}", name)
     given = {name: plain(value, name) for name, value in keywords.items() if value is not None}
@@ -40,9 +51,18 @@ def from_keywords(keywords: Mapping[str, Any], kind: type[S], noun: str) -> S:
 def plain(value: object, name: str) -> Any:
     """A copy of a Python value made of JSON's types alone, whatever arrays or models it holds."""
     try:
-        return msgspec.to_builtins(value, str_keys=True, enc_hook=_unwrap)
+        copy = msgspec.to_builtins(value, str_keys=True, enc_hook=_unwrap)
+        return _tuples_to_lists(copy)
     except (TypeError, RecursionError) as error:
         raise RequestError(f"Invalid {name}: {error}.", name) from None
+
+
+def _tuples_to_lists(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _tuples_to_lists(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [each if type(each) is int else _tuples_to_lists(each) for each in value]
+    return value
 
 
 def _unwrap(value: Any) -> Any:
@@ -55,3 +75,46 @@ def _unwrap(value: Any) -> Any:
     if isinstance(value, range):
         return list(value)
     raise TypeError(f"a {type(value).__name__} cannot be used here")
+
+
+@cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    is_model = isinstance(kind, type) and issubclass(kind, BaseModel)
+    return TypeAdapter(kind, config=None if is_model else ConfigDict(strict=True))
+
+
+def _first_fault(error: ValidationError, value: object, name: str) -> RequestError:
+    faults = [(_place(each, value), each) for each in error.errors(include_url=False)]
+    # A union reports a fault for each of its members. The one that got furthest is the one meant.
+    place, fault = max(
+        (each for each in faults if each[0][:1] == faults[0][0][:1]),
+        key=lambda each: (len(each[0]), not each[1]["type"].endswith(("_type", "literal_error"))),
+    )
+    param = (name + "".join(place)).lstrip(".")
+    reason = fault["msg"].removeprefix("Value error, ")
+    if fault["type"] == "missing":
+        if not param:
+            return RequestError(f"{fault['loc'][-1]} is required.", str(fault["loc"][-1]))
+        reason = f"`{fault['loc'][-1]}` is required"
+    elif sign := _BOUNDS.get(fault["type"]):
+        (bound,) = fault["ctx"].values()
+        reason = f"Expected `{type(bound).__name__}` {sign} {bound}"
+    elif fault["type"] == "model_type":
+        reason = "Input should be an object"  # pydantic would name a class of ours
+    subject = f"Invalid {param}: " if param else ""  # a rule over several fields names them
+    return RequestError(f"{subject}{reason[:300]}.", param or None)
+
+
+def _place(fault: ErrorDetails, value: Any) -> list[str]:
+    """The steps from `value` to the fault, less pydantic's labels for the members of unions."""
+    steps, tagged = [], None
+    for key in fault["loc"]:
+        if isinstance(value, dict) and value.get("type") == key and value is not tagged:
+            tagged = value  # a member's tag comes first, and may also be the name of its field
+        elif isinstance(value, dict) and key in value:
+            steps.append(f".{key}" if str(key).isidentifier() else "[...]")
+            value = value[key]
+        elif isinstance(value, list) and isinstance(key, int):
+            steps.append(f"[{key}]")
+            value = value[key]
+    return steps

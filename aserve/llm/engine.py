@@ -1,9 +1,10 @@
-"""The front's core: it starts the ranks, holds every open request, and outlives their failures.
+"""The frontend's core: it starts the ranks, holds every open request, and outlives their failures.
 
 Everything here runs on one event loop: the server's, or the one in an `LLM`'s thread.
 """
 
 import asyncio
+import dataclasses
 import itertools
 import logging
 import time
@@ -106,7 +107,7 @@ class Engine:
                 "; ".join(sorted(replicated)),
             )
         # Open requests were fitted to this window, so later ranks have to offer it too.
-        self._load.options = msgspec.structs.replace(self._options, max_model_len=window)
+        self._load.options = dataclasses.replace(self._options, max_model_len=window)
         self.state = "ready"
 
     async def supervise(self) -> None:

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-from aserve.core.convert import convert, from_keywords, plain
+from aserve.core.convert import ListOf, convert, from_keywords, plain
 from aserve.core.errors import RequestError
 from aserve.core.options import Options
 from aserve.llm.engine import Engine
@@ -60,12 +60,12 @@ class LLM:
         """Continue a text, or a list of token ids."""
         params = params_from_keywords(sampling)
         if not isinstance(prompt, str):
-            prompt = convert(plain(prompt, "prompt"), list[int], "prompt")
+            prompt = convert(plain(prompt, "prompt"), ListOf[int], "prompt")
         return self._request(lambda preparer: preparer.completion(prompt, params))
 
     def chat(self, messages: Sequence[Any], **sampling: Any) -> Stream:
         """Answer a conversation in OpenAI's form. Also takes `tools` and `tool_choice`."""
-        fields = {name: sampling.pop(name) for name in Chat.__struct_fields__ if name in sampling}
+        fields = {name: sampling.pop(name) for name in Chat.model_fields if name in sampling}
         chat = from_keywords(fields | {"messages": messages}, Chat, "field")
         params = params_from_keywords(sampling)
         return self._request(lambda preparer: preparer.chat(chat, params))

@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct
+from pydantic import Field
 
-from aserve.core.convert import from_keywords
+from aserve.core.convert import InputModel, ListOf, from_keywords
 from aserve.text.grammar import ResponseFormat, TextFormat, forbid_undeclared_keys
 
 MAX_STOPS = 64
@@ -12,39 +12,41 @@ MAX_STOP_LENGTH = 1024
 MAX_LOGIT_BIASES = 1024
 MAX_TOP_LOGPROBS = 20
 
-Natural = Annotated[int, Meta(ge=0)]
-Share = Annotated[float, Meta(ge=0, le=1)]
-Penalty = Annotated[float, Meta(ge=-2, le=2)]
-Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
-TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+Natural = Annotated[int, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+TokenKey = Annotated[int, Field(strict=False)]  # the keys of a JSON object are strings
+TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
-class ModelDefaults(Struct, kw_only=True):
+class ModelDefaults(InputModel):
     """What a checkpoint's `generation_config.json` decides for a request that is silent."""
 
-    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
     top_p: Share | None = None
-    top_k: Annotated[int, Meta(ge=-1)] | None = None  # 0 and -1 keep every token
+    top_k: Annotated[int, Field(ge=-1)] | None = None  # 0 and -1 keep every token
     min_p: Share | None = None
-    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
 
 
-class Params(ModelDefaults, kw_only=True):
+class Params(ModelDefaults):
     max_tokens: Natural | None = None
     min_tokens: Natural = 0
     seed: int | None = None
-    stop: Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)] = []
-    stop_token_ids: Annotated[list[int], Meta(max_length=MAX_STOPS)] = []
+    stop: Stop | Annotated[ListOf[Stop], Field(max_length=MAX_STOPS)] = []
+    stop_token_ids: Annotated[ListOf[int], Field(max_length=MAX_STOPS)] = []
     ignore_eos: bool = False
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     logit_bias: Annotated[
-        dict[int, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=MAX_LOGIT_BIASES)
+        dict[TokenKey, Annotated[float, Field(ge=-100, le=100)]],
+        Field(max_length=MAX_LOGIT_BIASES, fail_fast=True),
     ] = {}
     logprobs: bool | TopCount = False  # a number also asks for that many alternatives
     top_logprobs: TopCount = 0
     prompt_logprobs: bool | TopCount = False
-    response_format: ResponseFormat = TextFormat()
+    response_format: ResponseFormat = Field(default_factory=TextFormat)
 
     @property
     def wants_logprobs(self) -> bool:

@@ -20,6 +20,7 @@ from aserve.text.parser import Markup
 from aserve.text.template import read_special_tokens
 from aserve.text.tokenizer import Tokenizer
 
+_DEFAULTED = tuple(ModelDefaults.model_fields)
 _SEEDS = 1 << 64
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # so that the choices of seeds 7 and 8 share no sample
 
@@ -52,8 +53,8 @@ class Preparer:
         self.window = 0  # known once the ranks have sized their cache
         settings = read_settings(folder / "generation_config.json")
         try:
-            defaults = msgspec.structs.asdict(convert(settings, ModelDefaults, strict=False))
-            self.defaults = {name: value for name, value in defaults.items() if value is not None}
+            defaults = convert(settings, ModelDefaults, strict=False)
+            self.defaults = defaults.model_dump(exclude_none=True)
             self._ends = self._read_ends(folder, settings)
         except RequestError as error:
             raise StartupError(f"The generation settings in {folder} are faulty. {error}") from None
@@ -137,7 +138,7 @@ class Preparer:
             )
         if grammar and params.min_tokens:
             raise RequestError("min_tokens cannot be combined with a format.", "min_tokens")
-        given = {name: getattr(params, name) for name in ModelDefaults.__struct_fields__}
+        given = {name: getattr(params, name) for name in _DEFAULTED}
         chosen = self.defaults | {name: value for name, value in given.items() if value is not None}
         top_k = chosen.pop("top_k", 0)
         # These are greedy in all but name, and would underflow on the device.

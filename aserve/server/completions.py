@@ -4,9 +4,9 @@ from abc import abstractmethod
 from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar
 
-from msgspec import Meta, Struct
+from pydantic import Field
 
-from aserve.core.convert import convert
+from aserve.core.convert import InputModel, ListOf, convert
 from aserve.core.errors import EngineError, RequestError
 from aserve.core.steps import Alternatives
 from aserve.llm.params import Params
@@ -26,15 +26,15 @@ _UNSUPPORTED = (
 )  # fmt: skip
 
 
-class StreamOptions(Struct, frozen=True):
+class StreamOptions(InputModel):
     include_usage: bool | None = None
 
 
-class Delivery(Struct):
-    n: Annotated[int, Meta(ge=1, le=MAX_N)] = 1
+class Delivery(InputModel):
+    n: Annotated[int, Field(ge=1, le=MAX_N)] = 1
     best_of: int | None = None
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
     echo: bool = False
 
 
@@ -288,10 +288,10 @@ def _prompts(prompt: object) -> list[str] | list[list[int]]:
     if not isinstance(prompt, list):
         return [convert(prompt, str, "prompt")]
     if prompt and isinstance(prompt[0], str):
-        return convert(prompt, list[str], "prompt")
+        return convert(prompt, ListOf[str], "prompt")
     if prompt and isinstance(prompt[0], list):
-        return convert(prompt, list[list[int]], "prompt")
-    return [convert(prompt, list[int], "prompt")]
+        return convert(prompt, ListOf[ListOf[int]], "prompt")
+    return [convert(prompt, ListOf[int], "prompt")]
 
 
 def _vllm_format(fields: dict[str, Any]) -> dict[str, Any]:

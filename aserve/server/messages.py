@@ -3,9 +3,9 @@
 from typing import Any, Literal
 
 import msgspec
-from msgspec import Struct
+from pydantic import Field
 
-from aserve.core.convert import convert
+from aserve.core.convert import InputModel, ListOf, convert
 from aserve.core.errors import EngineError, RequestError
 from aserve.llm.params import Params
 from aserve.llm.prepare import Job
@@ -22,7 +22,7 @@ _DELTAS = {
 }
 
 
-class Block(Struct):
+class Block(InputModel):
     type: str
     text: str | None = None
     thinking: str | None = None
@@ -30,39 +30,39 @@ class Block(Struct):
     name: str | None = None
     input: dict[str, Any] | None = None
     tool_use_id: str | None = None
-    content: str | list[ContentPart] | None = None
+    content: str | ListOf[ContentPart] | None = None
 
 
-class Turn(Struct):
+class Turn(InputModel):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Block]
+    content: str | ListOf[Block]
 
 
-class Tool(Struct):
+class Tool(InputModel):
     name: str
     type: str | None = None
     description: str | None = None
     input_schema: dict[str, Any] | None = None
 
 
-class ToolChoice(Struct, frozen=True):
+class ToolChoice(InputModel):
     type: Literal["auto", "any", "none", "tool"] = "auto"
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
 
-class OutputConfig(Struct, frozen=True):
+class OutputConfig(InputModel):
     format: dict[str, Any] | None = None
 
 
-class Request(Struct):
-    messages: list[Turn]
-    system: str | list[ContentPart] | None = None
-    tools: list[Tool] = []
-    tool_choice: ToolChoice = ToolChoice()
+class Request(InputModel):
+    messages: ListOf[Turn]
+    system: str | ListOf[ContentPart] | None = None
+    tools: ListOf[Tool] = []
+    tool_choice: ToolChoice = Field(default_factory=ToolChoice)
     thinking: dict[str, Any] = {}
-    stop_sequences: list[str] = []
-    output_config: OutputConfig = OutputConfig()
+    stop_sequences: ListOf[str] = []
+    output_config: OutputConfig = Field(default_factory=OutputConfig)
     output_format: dict[str, Any] | None = None
     chat_template_kwargs: dict[str, Any] = {}
     stream: bool = False
@@ -140,7 +140,7 @@ class Messages(Translation):
 
 
 def chat_of(request: Request) -> Chat:
-    messages = [Message("system", request.system)] if request.system else []
+    messages = [Message(role="system", content=request.system)] if request.system else []
     for turn in request.messages:
         messages += _messages(turn)
     choice = request.tool_choice
@@ -171,15 +171,21 @@ def _function(tool: Tool) -> dict[str, Any]:
 
 def _messages(turn: Turn) -> list[Message]:
     if isinstance(turn.content, str):
-        return [Message(turn.role, turn.content)]
+        return [Message(role=turn.role, content=turn.content)]
     results, texts, calls, thoughts = [], [], [], []
     for block in turn.content:
         if block.type == "text":
-            texts.append(ContentPart("text", block.text))
+            texts.append(ContentPart(type="text", text=block.text))
         elif block.type == "tool_use":
-            calls.append(PastCall(FunctionCall(block.name or "", block.input), block.id))
+            calls.append(
+                PastCall(
+                    function=FunctionCall(name=block.name or "", arguments=block.input), id=block.id
+                )
+            )
         elif block.type == "tool_result":
-            results.append(Message("tool", block.content, tool_call_id=block.tool_use_id))
+            results.append(
+                Message(role="tool", content=block.content, tool_call_id=block.tool_use_id)
+            )
         elif block.type in ("thinking", "redacted_thinking"):
             thoughts.append(block.thinking or "")
         else:
@@ -188,7 +194,10 @@ def _messages(turn: Turn) -> list[Message]:
             )
     if results and not texts:
         return results
-    return [*results, Message(turn.role, texts, reasoning="".join(thoughts), tool_calls=calls)]
+    return [
+        *results,
+        Message(role=turn.role, content=texts, reasoning="".join(thoughts), tool_calls=calls),
+    ]
 
 
 def _text_block(kind: str, text: str) -> dict[str, Any]:

@@ -2,27 +2,31 @@
 
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from pydantic import Field
+from pydantic.dataclasses import dataclass
+
+from aserve.core.options import OPTIONS_CONFIG
 
 
-class ServerOptions(Struct, frozen=True, kw_only=True):
+@dataclass(frozen=True, kw_only=True, config=OPTIONS_CONFIG)
+class ServerOptions:
     host: Annotated[
-        str, Meta(description="The address to listen on. 0.0.0.0 is every interface.")
+        str, Field(description="The address to listen on. 0.0.0.0 is every interface.")
     ] = "127.0.0.1"
-    port: Annotated[int, Meta(ge=0, le=65535, description="0 takes any free port.")] = 8000
+    port: Annotated[int, Field(ge=0, le=65535, description="0 takes any free port.")] = 8000
     api_key: Annotated[
-        Annotated[str, Meta(min_length=1)] | None,
-        Meta(description="The key that clients must send."),
+        Annotated[str, Field(min_length=1)] | None,
+        Field(description="The key that clients must send."),
     ] = None
     served_model_name: Annotated[
-        str | None, Meta(description="The model's name in replies. Default: as it was given.")
+        str | None, Field(description="The model's name in replies. Default: as it was given.")
     ] = None
     allowed_origins: Annotated[
-        str | None, Meta(description="Origins whose pages may call the API, with commas, or `*`.")
+        str | None, Field(description="Origins whose pages may call the API, with commas, or `*`.")
     ] = None
     max_waiting: Annotated[
-        int, Meta(ge=0, description="Most requests that wait for their turn. The rest get 429.")
+        int, Field(ge=0, description="Most requests that wait for their turn. The rest get 429.")
     ] = 512
     drain_timeout: Annotated[
-        float, Meta(ge=0, description="Seconds that open requests get to finish after SIGTERM.")
+        float, Field(ge=0, description="Seconds that open requests get to finish after SIGTERM.")
     ] = 30.0

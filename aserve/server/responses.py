@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from msgspec import Struct
+from pydantic import Field
 
-from aserve.core.convert import convert
+from aserve.core.convert import InputModel, ListOf, convert
 from aserve.core.errors import EngineError, RequestError
 from aserve.llm.params import Params
 from aserve.llm.prepare import Job
@@ -18,30 +18,30 @@ _UNSUPPORTED = ("previous_response_id", "conversation", "prompt", "background", 
 _REPEATED = ("instructions", "max_output_tokens", "metadata", "temperature", "text", "top_p")
 
 
-class Item(Struct):
+class Item(InputModel):
     type: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | list[ContentPart] | None = None
+    content: str | ListOf[ContentPart] | None = None
     call_id: str | None = None
     name: str | None = None
     arguments: str | None = None
-    output: str | list[ContentPart] | None = None
+    output: str | ListOf[ContentPart] | None = None
 
 
-class TextSettings(Struct, frozen=True):
+class TextSettings(InputModel):
     format: dict[str, Any] | None = None
 
 
-class Request(Struct):
-    input: str | list[Item]
+class Request(InputModel):
+    input: str | ListOf[Item]
     instructions: str | None = None
     max_output_tokens: int | None = None
-    tools: list[dict[str, Any]] = []
+    tools: ListOf[dict[str, Any]] = []
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
-    text: TextSettings = TextSettings()
+    text: TextSettings = Field(default_factory=TextSettings)
     reasoning: dict[str, Any] = {}
-    include: list[str] = []
+    include: ListOf[str] = []
     truncation: Literal["disabled"] = "disabled"
     stream: bool = False
 
@@ -224,23 +224,25 @@ def _nested(tool: dict[str, Any]) -> dict[str, Any]:
 
 
 def _messages(request: Request) -> list[Message]:
-    messages = [Message("system", request.instructions)] if request.instructions else []
+    messages = (
+        [Message(role="system", content=request.instructions)] if request.instructions else []
+    )
     items = [Item(content=request.input)] if isinstance(request.input, str) else request.input
 
     def assistant_turn() -> Message:
         """Reasoning, text and calls are separate items here, and one message to a template."""
         if not messages or messages[-1].role != "assistant":
-            messages.append(Message("assistant"))
+            messages.append(Message(role="assistant"))
         return messages[-1]
 
     for item in items:
         if item.type == "function_call":
             turn = assistant_turn()
             turn.tool_calls = turn.tool_calls or []
-            function = FunctionCall(item.name or "", item.arguments)
-            turn.tool_calls.append(PastCall(function, item.call_id))
+            function = FunctionCall(name=item.name or "", arguments=item.arguments)
+            turn.tool_calls.append(PastCall(function=function, id=item.call_id))
         elif item.type == "function_call_output":
-            messages.append(Message("tool", item.output, tool_call_id=item.call_id))
+            messages.append(Message(role="tool", content=item.output, tool_call_id=item.call_id))
         elif item.type == "reasoning":
             assistant_turn().reasoning = text_of(item.content)
         elif item.type and item.type != "message":
@@ -248,5 +250,5 @@ def _messages(request: Request) -> list[Message]:
         elif item.role == "assistant" and not assistant_turn().content:
             messages[-1].content = item.content
         else:
-            messages.append(Message(item.role or "user", item.content))
+            messages.append(Message(role=item.role or "user", content=item.content))
     return messages

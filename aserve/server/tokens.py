@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct
+from pydantic import Field
 
-from aserve.core.convert import convert
+from aserve.core.convert import InputModel, ListOf, convert
 from aserve.llm.prepare import Preparer
 from aserve.server import messages
 from aserve.text.chat import Chat
@@ -13,14 +13,14 @@ from aserve.text.chat import Chat
 MAX_TOKENS = 1 << 20
 
 
-class Tokenize(Struct):
+class Tokenize(InputModel):
     prompt: str = ""
     add_special_tokens: bool = True
     return_token_strs: bool = False
 
 
-class Detokenize(Struct):
-    tokens: Annotated[list[int], Meta(max_length=MAX_TOKENS)]
+class Detokenize(InputModel):
+    tokens: Annotated[ListOf[int], Field(max_length=MAX_TOKENS)]
 
 
 def tokenize(preparer: Preparer, fields: dict[str, Any]) -> dict[str, Any]:

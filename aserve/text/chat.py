@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from pydantic import Field
 
+from aserve.core.convert import InputModel, ListOf
 from aserve.core.errors import RequestError
 from aserve.text.dialects import END_THINK, THINK, recognize
 from aserve.text.parser import Markup
@@ -20,48 +21,48 @@ _TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "refusal")
 _OWN_VARIABLES = ("chat_template", "messages", "tools", "add_generation_prompt")
 
 
-class ContentPart(Struct):
+class ContentPart(InputModel):
     type: str
     text: str | None = None
     refusal: str | None = None
 
 
-class FunctionCall(Struct):
+class FunctionCall(InputModel):
     name: str
     arguments: str | dict[str, Any] | None = None
 
 
-class PastCall(Struct):
+class PastCall(InputModel):
     function: FunctionCall
     id: str | None = None
 
 
-class Message(Struct):
+class Message(InputModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[ContentPart] | None = None
+    content: str | ListOf[ContentPart] | None = None
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[PastCall] | None = None
+    tool_calls: ListOf[PastCall] | None = None
     tool_call_id: str | None = None
 
 
-class Function(Struct):
-    name: Annotated[str, Meta(pattern=r"^[\w.-]{1,128}\Z")]
+class Function(InputModel):
+    name: Annotated[str, Field(pattern=r"^[\w.-]+$", max_length=128)]
     description: str | None = None
     parameters: dict[str, Any] | None = None
 
 
-class Tool(Struct):
+class Tool(InputModel):
     type: str = "function"
     function: Function | None = None
 
 
-class Chat(Struct, kw_only=True):
+class Chat(InputModel):
     """The fields of a request that make its prompt."""
 
-    messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
-    tools: Annotated[list[Tool], Meta(max_length=MAX_TOOLS)] = []
+    messages: Annotated[ListOf[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+    tools: Annotated[ListOf[Tool], Field(max_length=MAX_TOOLS)] = []
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}

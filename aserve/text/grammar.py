@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from pydantic import Field
 
+from aserve.core.convert import InputModel, ListOf
 from aserve.core.errors import RequestError
 from aserve.text.chat import Function
 from aserve.text.dialects import END_THINK, THINK
@@ -19,31 +20,37 @@ MAX_SCHEMA_DEPTH = 1000  # llguidance recurses through references, and its stack
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-class JsonSchema(Struct):
-    schema: dict[str, Any]
+class JsonSchema(InputModel):
+    definition: dict[str, Any] = Field(alias="schema")  # `schema` is a method of every model
 
 
-class TextFormat(Struct, tag="text", frozen=True):
-    pass
+class TextFormat(InputModel):
+    type: Literal["text"] = "text"
 
 
-class ObjectFormat(Struct, tag="json_object"):
-    pass
+class ObjectFormat(InputModel):
+    type: Literal["json_object"]
 
 
-class SchemaFormat(Struct, tag="json_schema"):
+class SchemaFormat(InputModel):
+    type: Literal["json_schema"]
     json_schema: JsonSchema
 
 
-class RegexFormat(Struct, tag="regex"):
+class RegexFormat(InputModel):
+    type: Literal["regex"]
     regex: str
 
 
-class ChoiceFormat(Struct, tag="choice"):
-    choices: Annotated[list[str], Meta(min_length=1)]
+class ChoiceFormat(InputModel):
+    type: Literal["choice"]
+    choices: Annotated[ListOf[str], Field(min_length=1)]
 
 
-ResponseFormat = TextFormat | ObjectFormat | SchemaFormat | RegexFormat | ChoiceFormat
+ResponseFormat = Annotated[
+    TextFormat | ObjectFormat | SchemaFormat | RegexFormat | ChoiceFormat,
+    Field(discriminator="type"),
+]
 
 
 def format_rules(wanted: ResponseFormat) -> str | None:
@@ -52,7 +59,7 @@ def format_rules(wanted: ResponseFormat) -> str | None:
         case ObjectFormat():
             return f"answer: {_json({'type': 'object'})}"
         case SchemaFormat():
-            return f"answer: {_json(wanted.json_schema.schema)}"
+            return f"answer: {_json(wanted.json_schema.definition)}"
         case RegexFormat():
             from llguidance import regex_to_lark
 

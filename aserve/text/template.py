@@ -78,7 +78,7 @@ def read_template_sources(folder: Path) -> tuple[str, str]:
 class _GenerationTag(Extension):
     """`{% generation %}` marks the assistant's words for training, and changes no text."""
 
-    tags = {"generation"}  # noqa: RUF012 (the base class declares it)
+    tags = {"generation"}
 
     def parse(self, parser: Parser) -> list[nodes.Node]:
         next(parser.stream)

@@ -3,8 +3,8 @@
 import re
 from pathlib import PurePath
 
-import msgspec
 import pytest
+from pydantic import TypeAdapter
 
 import aserve
 from aserve.cli.main import COMMANDS, parse
@@ -58,12 +58,16 @@ def test_every_command_in_the_manual_and_the_help_parses():
 )
 def test_every_option_has_its_default_and_its_choices(heading, kind):
     table = {name.strip("`"): rest for name, *rest in rows("docs/options.md", heading)}
-    assert table.keys() == set(kind.__struct_fields__)
-    (schema,) = msgspec.json.schema(kind)["$defs"].values()
+    schema = TypeAdapter(kind).json_schema()
+    assert table.keys() == schema["properties"].keys()
     for name, field in schema["properties"].items():
         default, meaning = table[name]
         assert quoted(default) == ({str(field["default"])} - {"None"})
-        choices = {value for each in field.get("anyOf", [field]) for value in each.get("enum", [])}
+        choices = {
+            value
+            for each in field.get("anyOf", [field])
+            for value in each.get("enum", [each.get("const")])
+        }
         assert choices - {None} <= quoted(default + meaning)
 
 
@@ -79,7 +83,7 @@ def test_every_variable_is_listed():
 def test_names_parameters_and_families_are_those_of_the_code():
     public = re.search(r"The public names are(.*?)\.", read("docs/python-api.md"), re.S)[1]
     assert quoted(public) == set(aserve.__all__)
-    assert first_column("docs/python-api.md", "## Sampling") == set(Params.__struct_fields__)
+    assert first_column("docs/python-api.md", "## Sampling") == set(Params.model_fields)
     assert first_column("docs/models.md", "## Families") == set(FAMILY_DEFAULTS)
 
 

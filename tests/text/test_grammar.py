@@ -124,4 +124,4 @@ class OpenMayor(Mayor, extra="allow"):
 )
 def test_a_pydantic_class_gets_only_the_keys_that_it_keeps(accepts, wanted, text, fits):
     converted = params_from_keywords({"response_format": wanted}).response_format
-    assert accepts(schema(converted.json_schema.schema), text) == fits
+    assert accepts(schema(converted.json_schema.definition), text) == fits
