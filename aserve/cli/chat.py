@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 from aserve.cli.flags import add_flags, read_flags
 from aserve.cli.startup import MODEL_HELP, StartupDisplay
-from aserve.core.checkpoint import fetch_checkpoint
 from aserve.core.errors import RequestError
 from aserve.core.options import Options
 from aserve.workers.external import join_launcher
@@ -49,8 +48,8 @@ def run(arguments: argparse.Namespace) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model writes what a terminal may lack
     display = StartupDisplay()
-    fetch_checkpoint(arguments.model)  # on the main thread, where Ctrl-C can end a download
     engine = Engine(arguments.model, options, on_progress=display.show)
+    engine.launch()  # on the main thread, where Ctrl-C can end a download
     system = [{"role": "system", "content": text} for text in [arguments.system_prompt] if text]
     with LLM._over(engine) as llm:
         assert engine.ready

@@ -1,17 +1,18 @@
 """Serve a model over HTTP, with OpenAI's and Anthropic's APIs."""
 
 import argparse
+import asyncio
 import contextlib
 import gc
 import logging
 import os
 import resource
+import signal
 import socket
 import sys
 
 from aserve.cli.flags import add_flags, read_flags
 from aserve.cli.startup import MODEL_HELP, StartupDisplay
-from aserve.core.checkpoint import fetch_checkpoint
 from aserve.core.options import Options
 from aserve.server.options import ServerOptions
 from aserve.workers.external import join_launcher
@@ -32,7 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     add_flags(parser, "server", ServerOptions)
     add_flags(parser, "engine", Options)
-    parser.set_defaults(api_key=os.environ.get(KEY_VARIABLE) or None)
+    # Deployments written for vLLM set its variable, and must not come up unguarded.
+    key = os.environ.get(KEY_VARIABLE) or os.environ.get("VLLM_API_KEY")
+    parser.set_defaults(api_key=key or None)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -43,7 +46,7 @@ def run(arguments: argparse.Namespace) -> None:
     import uvloop
 
     from aserve.llm.engine import Engine
-    from aserve.server.lifecycle import first_signal, listen, serve
+    from aserve.server.listener import listen
 
     logging.getLogger("aserve").setLevel(logging.INFO)
     _fit_process_for_serving()
@@ -56,11 +59,14 @@ def run(arguments: argparse.Namespace) -> None:
         gc.freeze()  # or every full collection would walk the imported modules again
 
     async def serve_until_signal() -> None:
+        stopping = _first_signal()
+        from aserve.server.lifecycle import serve  # aiohttp loads while the ranks import torch
+
         capacity = options.max_num_seqs + server_options.max_waiting
-        await serve(engine, capacity, server_options, listener, on_ready, first_signal())
+        await serve(engine, capacity, server_options, listener, on_ready, stopping)
 
     with listen(server_options) as listener:
-        fetch_checkpoint(arguments.model)  # on the main thread, where Ctrl-C can end a download
+        engine.launch()  # on the main thread, where Ctrl-C can end a download
         try:
             uvloop.run(serve_until_signal())
         finally:
@@ -88,3 +94,21 @@ def _invite(listener: socket.socket, keyed: bool) -> None:
         file=sys.stderr,
         flush=True,
     )
+
+
+def _first_signal() -> asyncio.Future[None]:
+    """Done at SIGINT or SIGTERM. A second one ends the process there and then."""
+    loop = asyncio.get_running_loop()
+    stopping: asyncio.Future[None] = loop.create_future()
+    heard: list[int] = []
+
+    # Not the loop's own kind of handler, which would have to wait while the ranks are closed.
+    def hear(number: int, frame: object) -> None:
+        if heard:
+            os._exit(128 + number)  # the ranks see their frontend gone, and follow
+        heard.append(number)
+        loop.call_soon_threadsafe(stopping.set_result, None)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, hear)
+    return stopping

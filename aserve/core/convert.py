@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Mapping
 from functools import cache
+from itertools import zip_longest
 from typing import Annotated, Any, TypeVar, cast
 
 import msgspec
@@ -24,14 +25,24 @@ class InputModel(BaseModel):
     # Validators are built at first use, so that importing a module of models stays quick.
     model_config = ConfigDict(strict=True, defer_build=True)
 
+    def model_post_init(self, context: Any) -> None:
+        """pydantic holds the GIL until it calls Python code. This call lets other threads run."""
+
+
+def build_validators(model: type[BaseModel] = InputModel) -> None:
+    """Build those of every model defined so far, so that no request has to wait for one."""
+    for subclass in model.__subclasses__():
+        subclass.model_rebuild()
+        build_validators(subclass)
+
 
 def convert(value: Any, kind: type[T], name: str = "", *, strict: bool = True) -> T:
     """`value` as a `kind`. `name` is what the user calls it. Unless `strict`, 2.0 and "2" are 2."""
     try:
         if is_pydantic_dataclass(kind):
             return cast(T, kind(**value))
-        converted: T = _adapter(kind).validate_python(value, strict=None if strict else False)  # type: ignore[arg-type]
-        return converted
+        validate = _adapter(cast(Any, kind)).validate_python
+        return cast(T, validate(value, strict=None if strict else False))
     except ValidationError as error:
         raise _first_fault(error, value, name) from None
 
@@ -90,6 +101,8 @@ def _first_fault(error: ValidationError, value: object, name: str) -> RequestErr
         (each for each in faults if each[0][:1] == faults[0][0][:1]),
         key=lambda each: (len(each[0]), not each[1]["type"].endswith(("_type", "literal_error"))),
     )
+    if isinstance(cause := fault.get("ctx", {}).get("error"), RequestError):
+        return cause  # a validator of ours has worded it
     param = (name + "".join(place)).lstrip(".")
     reason = fault["msg"].removeprefix("Value error, ")
     if fault["type"] == "missing":
@@ -107,14 +120,13 @@ def _first_fault(error: ValidationError, value: object, name: str) -> RequestErr
 
 def _place(fault: ErrorDetails, value: Any) -> list[str]:
     """The steps from `value` to the fault, less pydantic's labels for the members of unions."""
-    steps, tagged = [], None
-    for key in fault["loc"]:
-        if isinstance(value, dict) and value.get("type") == key and value is not tagged:
-            tagged = value  # a member's tag comes first, and may also be the name of its field
-        elif isinstance(value, dict) and key in value:
-            steps.append(f".{key}" if str(key).isidentifier() else "[...]")
-            value = value[key]
-        elif isinstance(value, list) and isinstance(key, int):
+    steps = []
+    for key, following in zip_longest(fault["loc"], fault["loc"][1:]):
+        if isinstance(value, list) and isinstance(key, int):
             steps.append(f"[{key}]")
+            value = value[key]
+        # A member's tag may also be the name of its field, and then stands twice.
+        elif isinstance(value, dict) and key in value and not key == following == value.get("type"):
+            steps.append(f".{key}" if str(key).isidentifier() else "[...]")
             value = value[key]
     return steps

@@ -16,3 +16,21 @@ class RequestError(ValueError):
         super().__init__(message)
         self.param = param
         self.code = code
+
+
+class PromptTooLong(RequestError):
+    """Clients such as LiteLLM recognize this error by the words of its second sentence."""
+
+    def __init__(self, tokens: int, limit: int, *, exact: bool = True) -> None:
+        super().__init__(
+            f"The prompt has {'' if exact else 'more than '}{tokens} tokens, which leaves no room "
+            f"for a reply. This model's maximum context length is {limit} tokens. Shorten it.",
+            "prompt",
+            "context_length_exceeded",
+        )
+        self.tokens = tokens
+        self.limit = limit
+
+    def __reduce__(self) -> tuple[type["PromptTooLong"], tuple[int, int]]:
+        """So that it can be pickled, as when it leaves a worker of `multiprocessing`."""
+        return PromptTooLong, (self.tokens, self.limit)

@@ -9,6 +9,7 @@ import itertools
 import logging
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
@@ -25,7 +26,7 @@ from aserve.core.messages import (
     Ready,
     Submit,
 )
-from aserve.core.model_config import read_model_config
+from aserve.core.model_config import ModelConfig, read_model_config
 from aserve.core.options import Options
 from aserve.core.placement import place
 from aserve.core.rank_plan import plan_rank
@@ -59,6 +60,7 @@ class Engine:
         self._workers = workers
         self._own_workers: Workers | None = None
         self._on_progress = on_progress
+        self._checkpoint: tuple[Path, ModelConfig] | None = None
         self._load: Load
         self._deployment: Deployment | None = None
         self._submitted: dict[int, Generation] = {}  # the open requests that the ranks hold
@@ -73,16 +75,28 @@ class Engine:
             ("restarts", "prompt_tokens", "cached_tokens", "generated_tokens", "preemptions"), 0
         )
 
-    async def start(self) -> None:
-        """Returns when a request would be served at once. Call `close` whatever happens."""
-        folder = await asyncio.to_thread(fetch_checkpoint, self.model)
+    def launch(self) -> None:
+        """Start the ranks, which import torch while the caller does other work before `start`."""
+        self._find_checkpoint()
+        if self._workers is None:
+            self._workers = self._own_workers = Workers(self._options.ranks)
+
+    def _find_checkpoint(self) -> tuple[Path, ModelConfig]:
+        if self._checkpoint:
+            return self._checkpoint
+        folder = fetch_checkpoint(self.model)
         config = read_model_config(folder)
         # These refuse an impossible layout before its ranks are launched.
         placement = place(config, self._options, 0)
         if self._options.tp > 1:
-            await asyncio.to_thread(plan_rank, config, self._options, placement)
-        if self._workers is None:  # they import torch while the tokenizer loads
-            self._workers = self._own_workers = Workers(self._options.ranks)
+            plan_rank(config, self._options, placement)
+        self._checkpoint = folder, config
+        return self._checkpoint
+
+    async def start(self) -> None:
+        """Returns when a request would be served at once. Call `close` whatever happens."""
+        folder, config = await asyncio.to_thread(self._find_checkpoint)
+        self.launch()
         self.preparer = await asyncio.to_thread(Preparer, folder, config.vocab_size)
         self._load = Load(
             model=self.model,

@@ -7,7 +7,8 @@ import msgspec
 
 from aserve.core.errors import EngineError
 from aserve.core.messages import FinishReason, Submit
-from aserve.core.steps import Alternatives, PromptScores
+from aserve.core.steps import PromptScores
+from aserve.llm.alternatives import PackedAlternatives
 from aserve.llm.prepare import Job
 from aserve.text.detokenizer import Detokenizer
 from aserve.text.markers import MarkerScanner
@@ -34,10 +35,10 @@ class Generation:
         self.wake = wake
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
-        self.alternatives: list[Alternatives] = []  # empty unless they were asked for
+        self.alternatives = PackedAlternatives()  # empty unless they were asked for
         self.texts: list[str] = []
         self.prompt_logprobs: list[float | None] = [None]
-        self.prompt_alternatives: list[Alternatives] = [[]]
+        self.prompt_alternatives = PackedAlternatives([[]])
         self.cached_tokens = 0
         self.began = self.first_token_at = time.monotonic()
         self.ended = False
@@ -61,11 +62,13 @@ class Generation:
         """Take in a token. Returns why the reply ends with it, which a stop string may decide."""
         if self.job.prompt_only:
             return "length"
-        text = "" if finish and token in self._stop_ids else self._detokenizer.add(token)
+        silent = finish and token in self._stop_ids and not self.job.keeps_stop
+        text = "" if silent else self._detokenizer.add(token)
         if self._scanner is not None and len(self.tokens) >= self._min_tokens:
             text, stop, _ = self._scanner.scan(text)
             if stop:
                 self.stop_string, finish = stop, "stop"
+                text += stop if self.job.keeps_stop else ""
             elif finish:
                 text += self._scanner.held
         if finish:
@@ -78,4 +81,4 @@ class Generation:
     def add_prompt_scores(self, scores: PromptScores) -> None:
         # New ranks score the prompt from its start again.
         self.prompt_logprobs[scores.start :] = scores.logprobs
-        self.prompt_alternatives[scores.start :] = scores.alternatives
+        self.prompt_alternatives.replace_from(scores.start, scores.alternatives)

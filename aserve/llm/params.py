@@ -1,8 +1,8 @@
 """Sampling parameters as users give them: one definition for Python and for every route."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from aserve.core.convert import InputModel, ListOf, from_keywords
 from aserve.text.grammar import ResponseFormat, TextFormat, forbid_undeclared_keys
@@ -11,9 +11,12 @@ MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_LOGIT_BIASES = 1024
 MAX_TOP_LOGPROBS = 20
+MAX_ALLOWED_TOKENS = 1 << 18
+MAX_BAD_WORDS = 256
 
 Natural = Annotated[int, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
+Word = Annotated[str, Field(min_length=1, max_length=256)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 TokenKey = Annotated[int, Field(strict=False)]  # the keys of a JSON object are strings
@@ -39,14 +42,27 @@ class Params(ModelDefaults):
     ignore_eos: bool = False
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
-    logit_bias: Annotated[
-        dict[TokenKey, Annotated[float, Field(ge=-100, le=100)]],
-        Field(max_length=MAX_LOGIT_BIASES, fail_fast=True),
-    ] = {}
+    logit_bias: dict[TokenKey, Annotated[float, Field(ge=-100, le=100)]] = {}
     logprobs: bool | TopCount = False  # a number also asks for that many alternatives
     top_logprobs: TopCount = 0
     prompt_logprobs: bool | TopCount = False
     response_format: ResponseFormat = Field(default_factory=TextFormat)
+    allowed_token_ids: Annotated[ListOf[int], Field(max_length=MAX_ALLOWED_TOKENS)] = []
+    bad_words: Annotated[ListOf[Word], Field(max_length=MAX_BAD_WORDS)] = []
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    add_special_tokens: bool | None = None  # by default a text gets them, and a chat does not
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1)] = 0  # 0 cuts nothing
+    truncation_side: Literal["left", "right"] = "left"
+    cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _refuse_huge(cls, biases: Any) -> Any:
+        """pydantic counts a dict's entries only after it has checked every one."""
+        if isinstance(biases, dict) and len(biases) > MAX_LOGIT_BIASES:
+            raise ValueError(f"It has more entries than the limit of {MAX_LOGIT_BIASES}")
+        return biases
 
     @property
     def wants_logprobs(self) -> bool:

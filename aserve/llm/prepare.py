@@ -10,9 +10,11 @@ import msgspec
 
 from aserve.core.checkpoint import read_settings
 from aserve.core.convert import convert
-from aserve.core.errors import RequestError, StartupError
+from aserve.core.errors import PromptTooLong, RequestError, StartupError
 from aserve.core.sampling import Sampling
 from aserve.llm.params import ModelDefaults, Params
+from aserve.llm.restrictions import restrict
+from aserve.llm.truncation import truncate
 from aserve.text.chat import Chat, ChatFormat
 from aserve.text.dialects import END_THINK, THINK
 from aserve.text.grammar import build_grammar, call_rules, format_rules, thinking_rules
@@ -34,13 +36,15 @@ class Job:
     stops: tuple[str, ...] = ()
     hidden: frozenset[int] = frozenset()  # special tokens that give no text
     markup: Markup | None = None
+    keeps_stop: bool = False  # the text ends with the stop string or token, not before it
     logprobs: bool = False
     prompt_only: bool = False  # ranks always sample, so one token is made and dropped
 
     def choice(self, index: int) -> "Job":
         """The same job with another sample."""
         seed = (self.sampling.seed + index * _SEED_STRIDE) % _SEEDS
-        return replace(self, sampling=msgspec.structs.replace(self.sampling, seed=seed))
+        sampling = msgspec.structs.replace(self.sampling, seed=seed)
+        return replace(self, sampling=sampling)
 
 
 class Preparer:
@@ -55,6 +59,8 @@ class Preparer:
         try:
             defaults = convert(settings, ModelDefaults, strict=False)
             self.defaults = defaults.model_dump(exclude_none=True)
+            if settings.get("do_sample") is False:
+                self.defaults["temperature"] = 0.0
             self._ends = self._read_ends(folder, settings)
         except RequestError as error:
             raise StartupError(f"The generation settings in {folder} are faulty. {error}") from None
@@ -67,13 +73,14 @@ class Preparer:
         grammar = build_grammar(rules, None, "response_format") if rules else None
         jobs = []
         for prompt in prompts:
-            if isinstance(prompt, str):
-                prompt = self.tokenizer.encode(prompt, add_special_tokens=True, limit=self.window)
-            jobs.append(self._job(prompt, params, grammar, None))
+            ids = self._prompt_ids(prompt, params, params.add_special_tokens is not False)
+            jobs.append(self._job(ids, params, grammar, None))
         return jobs
 
     def chat(self, chat: Chat, params: Params) -> Job:
-        prompt, markup = self.chat_prompt(chat, self.window)
+        text, markup = self.chat_format.render(chat)
+        # By default the template writes whatever special tokens the model expects.
+        prompt = self._prompt_ids(text, params, params.add_special_tokens is True)
         rules, param = format_rules(params.response_format), "response_format"
         if markup.forced:
             rules, param = call_rules(chat.forced_functions(), markup.parallel), "tools"
@@ -101,18 +108,20 @@ class Preparer:
                     param,
                 )
 
+    def _prompt_ids(self, prompt: str | list[int], params: Params, special: bool) -> list[int]:
+        if params.truncate_prompt_tokens:
+            return truncate(prompt, params, self.window, self.tokenizer, special)
+        if isinstance(prompt, str):
+            return self.tokenizer.encode(prompt, add_special_tokens=special, limit=self.window)
+        return prompt
+
     def _job(
         self, prompt: list[int], params: Params, grammar: str | None, markup: Markup | None
     ) -> Job:
         if not prompt:
             raise RequestError("The prompt is empty.", "prompt")
         if len(prompt) >= self.window:
-            raise RequestError(
-                f"The prompt has {len(prompt)} tokens, which leaves no room for a reply: the "
-                f"maximum context length is {self.window} tokens. Shorten it.",
-                "prompt",
-                "context_length_exceeded",
-            )
+            raise PromptTooLong(len(prompt), self.window)
         self.check_ids(prompt, "prompt")
         self.check_ids(params.logit_bias, "logit_bias")
         self.check_ids(params.stop_token_ids, "stop_token_ids")
@@ -121,7 +130,8 @@ class Preparer:
             prompt=prompt,
             sampling=self._sampling(params, self.window - len(prompt), grammar),
             stops=tuple(stop for stop in stops if stop),
-            hidden=self._hidden(markup),
+            hidden=self._hidden(markup) if params.skip_special_tokens else frozenset(),
+            keeps_stop=params.include_stop_str_in_output,
             markup=markup,
             logprobs=params.wants_logprobs,
             prompt_only=params.max_tokens == 0,
@@ -146,7 +156,7 @@ class Preparer:
             chosen |= {"temperature": 0.0, "top_p": 1.0}
         max_tokens = room if params.max_tokens is None else min(max(params.max_tokens, 1), room)
         scores = params.prompt_logprobs
-        return Sampling(
+        sampling = Sampling(
             max_tokens=max_tokens,
             min_tokens=min(params.min_tokens, max_tokens),
             seed=secrets.randbits(64) if params.seed is None else params.seed % _SEEDS,
@@ -158,8 +168,13 @@ class Preparer:
             top_logprobs=params.alternatives,
             prompt_logprobs=None if scores is False else 0 if scores is True else scores,
             grammar=grammar,
+            cache_salt=params.cache_salt,
             **chosen,
         )
+        if params.allowed_token_ids or params.bad_words:
+            self.check_ids(params.allowed_token_ids, "allowed_token_ids")
+            return restrict(sampling, params, self.tokenizer)
+        return sampling
 
     def _hidden(self, markup: Markup | None) -> frozenset[int]:
         if markup is None:

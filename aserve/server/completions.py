@@ -165,11 +165,11 @@ class Completions(_Choices):
         generation, tokenizer = reply.generation, self.preparer.tokenizer
         ids, offsets = generation.tokens[start:end], []
         logprobs: list[float | None] = [*generation.logprobs[start:end]]
-        others = generation.alternatives[start:end] or [[] for _ in ids]
+        others = [*map(generation.alternatives.at, range(start, end))]
         if start == 0 and self._echoes:
             ids = generation.job.prompt + ids
             logprobs = generation.prompt_logprobs + logprobs
-            others = generation.prompt_alternatives + others
+            others = [*generation.prompt_alternatives, *others]
             echo = self._echoes[reply.index // self._delivery.n]
             offsets = tokenizer.offsets(generation.job.prompt, echo)
             self._offsets[reply.index] = len(echo)
@@ -265,7 +265,7 @@ class ChatCompletions(_Choices):
             return None
         chosen = zip(generation.tokens[start:end], generation.logprobs[start:end], strict=True)
         entries = self._entries(chosen)
-        others = generation.alternatives[start:end] or [[] for _ in entries]
+        others = map(generation.alternatives.at, range(start, end))
         for entry, best in zip(entries, others, strict=True):
             entry["top_logprobs"] = self._entries(best)
         return {"content": entries}

@@ -3,14 +3,11 @@
 import asyncio
 import contextlib
 import logging
-import os
-import signal
 import socket
 from collections.abc import Callable
 
 from aiohttp import web
 
-from aserve.core.errors import StartupError
 from aserve.llm.engine import Engine
 from aserve.server.app import build_app
 from aserve.server.options import ServerOptions
@@ -20,24 +17,7 @@ from aserve.server.turnstile import Turnstile
 logger = logging.getLogger(__name__)
 _BACKLOG = 4096
 _ACCEPTS_A_TURN = 32
-_UNREAD_MILLISECONDS = 300_000  # then the kernel drops a client that has stopped reading
 _FAREWELL_SECONDS = 2.0  # for the last events to reach clients
-
-
-def listen(options: ServerOptions) -> socket.socket:
-    """Take the port before anything slow, so that a busy one is known at once."""
-    family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
-    try:
-        listener = socket.create_server((options.host, options.port), family=family)
-    except (OSError, TypeError) as error:
-        reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
-        raise StartupError(
-            f"Cannot listen on {options.host}:{options.port}: {reason}. "
-            "Choose another --port or --host."
-        ) from None
-    with contextlib.suppress(OSError):  # some sandboxes lack the option
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_MILLISECONDS)
-    return listener
 
 
 async def serve(
@@ -97,21 +77,3 @@ async def _drain(service: Service, seconds: float) -> None:
         logger.warning("Open requests have %g s to finish. Signal again to exit now.", seconds)
     with contextlib.suppress(TimeoutError):
         await asyncio.wait_for(service.idle.wait(), seconds)
-
-
-def first_signal() -> asyncio.Future[None]:
-    """Done at SIGINT or SIGTERM. A second one ends the process there and then."""
-    loop = asyncio.get_running_loop()
-    stopping: asyncio.Future[None] = loop.create_future()
-    heard: list[int] = []
-
-    # Not the loop's own kind of handler, which would have to wait while the ranks are closed.
-    def hear(number: int, frame: object) -> None:
-        if heard:
-            os._exit(128 + number)  # the ranks see their front gone, and follow
-        heard.append(number)
-        loop.call_soon_threadsafe(stopping.set_result, None)
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, hear)
-    return stopping

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import tokenizers
 
-from aserve.core.errors import RequestError, StartupError
+from aserve.core.errors import PromptTooLong, RequestError, StartupError
 
 _CHUNK = 1 << 16  # characters; the library needs about a hundred times a text's size in memory
 _CONTINUATIONS = bytes(range(0x80, 0xC0))
@@ -111,9 +111,4 @@ class Tokenizer:
             # A cut adds a few tokens at most, so this stays below the true count.
             count += len(self._encode(text[start : start + _CHUNK], False)) - 16
             if count > limit:
-                raise RequestError(
-                    f"The prompt has more than {count} tokens, and the maximum context length "
-                    f"is {limit} tokens. Shorten it.",
-                    "prompt",
-                    "context_length_exceeded",
-                )
+                raise PromptTooLong(count, limit, exact=False)

@@ -8,7 +8,8 @@ import pytest
 
 from aserve.core.options import Options
 from aserve.llm.engine import Engine
-from aserve.server.lifecycle import listen, serve
+from aserve.server.lifecycle import serve
+from aserve.server.listener import listen
 from aserve.server.options import ServerOptions
 from tests.llm.scripted import ScriptedRanks
 from tests.text.folders import TEMPLATES, write_folder
