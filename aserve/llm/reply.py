@@ -1,5 +1,8 @@
 """A reader's view of a generation: the one stream of events behind every route and method."""
 
+from bisect import bisect_left
+from itertools import accumulate
+
 from msgspec import Struct
 
 from aserve.llm.generation import Generation
@@ -55,6 +58,14 @@ class Reply:
             called = self.call_ids and generation.finish_reason == "stop"
             self.ending = "tool_calls" if called else generation.finish_reason or "abort"
         return Delta(start, end, parts, self.ending)
+
+    @property
+    def reasoning_tokens(self) -> int:
+        """How many of the tokens read so far are reasoning, with its tags."""
+        if not self._parser or not (length := self._parser.reasoning_length):
+            return 0
+        ends = list(accumulate(map(len, self.generation.texts[: self._read])))
+        return bisect_left(ends, length) + 1
 
     def usage(self) -> Usage:
         prompt, made = len(self.generation.job.prompt), self._read

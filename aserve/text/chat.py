@@ -19,6 +19,9 @@ MAX_MESSAGES = 10_000
 MAX_TOOLS = 512
 _TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "refusal")
 _OWN_VARIABLES = ("chat_template", "messages", "tools", "add_generation_prompt")
+_LACKING = "tool_choice asks for a function that tools lacks."
+
+ToolName = Annotated[str, Field(pattern=r"^[\w.-]+$", max_length=128)]
 
 
 class ContentPart(InputModel):
@@ -32,30 +35,100 @@ class FunctionCall(InputModel):
     arguments: str | dict[str, Any] | None = None
 
 
+class CustomCall(InputModel):
+    name: str
+    input: str = ""
+
+
 class PastCall(InputModel):
-    function: FunctionCall
+    function: FunctionCall | None = None
+    custom: CustomCall | None = None
     id: str | None = None
+
+    def as_function(self) -> FunctionCall:
+        if self.custom:
+            return FunctionCall(name=self.custom.name, arguments={"input": self.custom.input})
+        if self.function is None:
+            raise RequestError("A tool call needs its `function` or its `custom`.", "messages")
+        return self.function
 
 
 class Message(InputModel):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | ListOf[ContentPart] | None = None
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: ListOf[PastCall] | None = None
     tool_call_id: str | None = None
+    function_call: FunctionCall | None = None  # OpenAI's older form of one call
+    is_error: bool = False  # of a tool's result
+
+    def calls(self) -> list[PastCall]:
+        older = [PastCall(function=self.function_call)] if self.function_call else []
+        return [*(self.tool_calls or []), *older]
 
 
 class Function(InputModel):
-    name: Annotated[str, Field(pattern=r"^[\w.-]+$", max_length=128)]
+    name: ToolName
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class InputGrammar(InputModel):
+    syntax: Literal["lark", "regex"] = "lark"
+    definition: str | None = None
+
+
+class InputFormat(InputGrammar):
+    """Chat Completions nests the grammar's fields, and Responses does not."""
+
+    type: Literal["text", "grammar"] = "text"
+    grammar: InputGrammar | None = None
+
+
+class CustomTool(InputModel):
+    """A tool that takes free text. To the model it is a function of one string, `input`."""
+
+    name: ToolName
+    description: str | None = None
+    format: InputFormat | None = None
+
+    def as_function(self) -> Function:
+        text = {"type": "string", "description": "The tool's whole input, as plain text."}
+        if self.format and (grammar := self.format.grammar or self.format).definition:
+            text["description"] += f" It follows this {grammar.syntax} grammar:\n"
+            text["description"] += grammar.definition
+        parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
+        return Function(name=self.name, description=self.description, parameters=parameters)
 
 
 class Tool(InputModel):
     type: str = "function"
     function: Function | None = None
+    custom: CustomTool | None = None
+
+    def as_function(self, param: str) -> Function:
+        if self.type == "function" and self.function:
+            return self.function
+        if self.type == "custom" and self.custom:
+            return self.custom.as_function()
+        raise RequestError(
+            "Only function tools and custom tools are supported, each with its `function` or "
+            f"`custom`. This one's type is {self.type[:80]!r}.",
+            param,
+        )
+
+
+class ToolSubset(InputModel):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Annotated[ListOf[Tool], Field(max_length=MAX_TOOLS)]
+
+
+class AllowedTools(InputModel):
+    type: Literal["allowed_tools"]
+    allowed_tools: ToolSubset
 
 
 class Chat(InputModel):
@@ -63,39 +136,50 @@ class Chat(InputModel):
 
     messages: Annotated[ListOf[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     tools: Annotated[ListOf[Tool], Field(max_length=MAX_TOOLS)] = []
-    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    tool_choice: Literal["auto", "none", "required"] | AllowedTools | Tool = "auto"
     parallel_tool_calls: bool = True
+    documents: Annotated[ListOf[dict[str, Any]], Field(max_length=MAX_MESSAGES)] = []
+    reasoning_effort: Annotated[str, Field(pattern=r"^\w{1,32}$")] | None = None
+    enable_thinking: bool | None = None
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
     def functions(self) -> list[Function]:
-        """Those that the model is told of."""
-        for tool in self.tools:
-            if tool.type != "function" or tool.function is None:
-                raise RequestError(
-                    f"Only function tools are supported, each with its `function`. "
-                    f"This one's type is {tool.type[:80]!r}.",
-                    "tools",
-                )
-        return [t.function for t in self.tools if t.function and self.tool_choice != "none"]
+        """Those that the model is told of, and may call."""
+        functions = [tool.as_function("tools") for tool in self.tools]
+        if isinstance(self.tool_choice, AllowedTools):
+            return _named(functions, self.tool_choice.allowed_tools.tools)
+        return [] if self.tool_choice == "none" else functions
 
     def forced_functions(self) -> list[Function]:
         """Those among which the model has to choose, if it has to."""
-        choice, functions = self.tool_choice, self.functions()
-        if choice in ("auto", "none"):
-            return []
+        choice = self.tool_choice
         if isinstance(choice, Tool):
-            if choice.function is None:
-                raise RequestError(
-                    f"A tool_choice of type {choice.type[:80]!r} without a `function` is not "
-                    "supported. Use auto, none, required or one function.",
-                    "tool_choice",
-                )
-            functions = [each for each in functions if each.name == choice.function.name]
-        if not functions:
-            raise RequestError("tool_choice asks for a function that tools lacks.", "tool_choice")
-        return functions
+            return _named(self.functions(), [choice])
+        if (
+            choice.allowed_tools.mode if isinstance(choice, AllowedTools) else choice
+        ) != "required":
+            return []
+        if functions := self.functions():
+            return functions
+        raise RequestError(_LACKING, "tool_choice")
+
+
+def _named(functions: list[Function], references: list[Tool]) -> list[Function]:
+    names = {tool.as_function("tool_choice").name for tool in references}
+    if names - {function.name for function in functions}:
+        raise RequestError(_LACKING, "tool_choice")
+    return [function for function in functions if function.name in names]
+
+
+def custom_input(arguments: str) -> str:
+    """The text that a call gives a custom tool. Arguments of another shape are that text."""
+    try:
+        (text,) = json.loads(arguments, strict=False).values()
+        return text.encode().decode() if isinstance(text, str) else arguments
+    except (ValueError, AttributeError, RecursionError):
+        return arguments
 
 
 class ChatFormat:
@@ -120,7 +204,10 @@ class ChatFormat:
         tools = [_describe(function) for function in functions]
         if tools and "tools" not in template.variables:
             self._teach(tools, messages)
-        variables = {"documents": None, **chat.chat_template_kwargs} | {
+        if chat.documents and "documents" not in template.variables:
+            listing = "\n".join(json.dumps(each, ensure_ascii=False) for each in chat.documents)
+            _instruct(messages, f"You can use these documents:\n{listing}")
+        variables = _settings(chat) | {
             "messages": messages,
             "tools": tools or None,
             "add_generation_prompt": chat.add_generation_prompt and not chat.continue_final_message,
@@ -140,6 +227,8 @@ class ChatFormat:
 
     def _message(self, message: Message, template: ChatTemplate) -> dict[str, Any]:
         role, content = message.role, text_of(message.content)
+        role = "tool" if role == "function" else role
+        content = f"Error: {content}" if message.is_error else content
         if role == "developer" and not template.mentions("developer"):
             role = "system"
         if role == "tool" and not template.mentions("tool") and "tools" not in template.variables:
@@ -152,8 +241,8 @@ class ChatFormat:
         if reasoning := message.reasoning_content or message.reasoning:
             written["reasoning_content"] = reasoning
         calls = [
-            (call.id or "", call.function.name, _arguments(call.function))
-            for call in message.tool_calls or []
+            (call.id or "", call.as_function().name, _arguments(call.as_function()))
+            for call in message.calls()
         ]
         if len(calls) > 1 and self.dialect.unmarked:  # Llama's templates refuse a second call
             written["content"] = "; ".join(self.dialect.write(n, str(a)) for _, n, a in calls)
@@ -182,10 +271,27 @@ class ChatFormat:
         listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         example = self.dialect.write("FUNCTION_NAME", '{"PARAMETER": "VALUE"}')
         lesson = f"You can call these functions:\n{listing}\nTo call one, write:\n{example}"
-        if messages[0]["role"] == "system":
-            messages[0]["content"] += "\n\n" + lesson
-        else:
-            messages.insert(0, {"role": "system", "content": lesson})
+        _instruct(messages, lesson)
+
+
+def _instruct(messages: list[dict[str, Any]], text: str) -> None:
+    if messages[0]["role"] == "system":
+        messages[0]["content"] += "\n\n" + text
+    else:
+        messages.insert(0, {"role": "system", "content": text})
+
+
+def _settings(chat: Chat) -> dict[str, Any]:
+    """The variables that a request sets, under each name that templates have for them."""
+    settings: dict[str, Any] = {"documents": chat.documents or None}
+    thinks = chat.enable_thinking
+    if chat.reasoning_effort:
+        settings["reasoning_effort"] = chat.reasoning_effort
+        thinks = chat.reasoning_effort != "none" if thinks is None else thinks
+    given = chat.chat_template_kwargs
+    if (thinks := given.get("enable_thinking", given.get("thinking", thinks))) is not None:
+        settings |= {"enable_thinking": thinks, "thinking": thinks}
+    return settings | given
 
 
 class _Arguments(dict[str, Any]):

@@ -47,8 +47,13 @@ class ChoiceFormat(InputModel):
     choices: Annotated[ListOf[str], Field(min_length=1)]
 
 
+class GrammarFormat(InputModel):
+    type: Literal["grammar"]
+    grammar: str  # in GBNF or in Lark
+
+
 ResponseFormat = Annotated[
-    TextFormat | ObjectFormat | SchemaFormat | RegexFormat | ChoiceFormat,
+    TextFormat | ObjectFormat | SchemaFormat | RegexFormat | ChoiceFormat | GrammarFormat,
     Field(discriminator="type"),
 ]
 
@@ -67,7 +72,18 @@ def format_rules(wanted: ResponseFormat) -> str | None:
         case ChoiceFormat():
             choices = (json.dumps(choice, ensure_ascii=False) for choice in wanted.choices)
             return f"answer: CHOICE\nCHOICE: {' | '.join(choices)}"
+        case GrammarFormat():
+            return f"answer: %lark {{\n{_as_lark(wanted.grammar)}\n}}"
     return None
+
+
+def _as_lark(grammar: str) -> str:
+    from llguidance.gbnf_to_lark import any_to_lark
+
+    try:
+        return any_to_lark(grammar[: MAX_GRAMMAR_CHARACTERS + 1])
+    except Exception as error:  # the converter raises nothing more specific
+        raise RequestError(f"Invalid grammar: {error!s:.300}", "response_format") from None
 
 
 def forbid_undeclared_keys(schema: dict[str, Any]) -> None:

@@ -44,10 +44,18 @@ class ReplyParser:
         self._parts: list[Part] = []
         self._calls = 0
         self._taken: list[str] | None = None  # what was read of a call that may yet prove none
+        self._fed = 0
+        self._thought_end: int | None = 0  # None while the model is thinking
         self._reading = self._reply()
+
+    @property
+    def reasoning_length(self) -> int:
+        """How many of the characters fed so far are reasoning, with its tags."""
+        return self._fed if self._thought_end is None else self._thought_end
 
     def feed(self, text: str, last: bool) -> list[Part]:
         self._unread += text
+        self._fed += len(text)
         self._ended = last
         next(self._reading, None)
         parts, self._parts = self._parts, []
@@ -58,8 +66,10 @@ class ReplyParser:
         if markup.thinking != "never":
             opened = yield from self._accept([THINK])
             if opened or markup.thinking == "begun":
+                self._thought_end = None
                 yield from self._skip_space()
                 yield from self._copy_until([END_THINK], "reasoning")
+                self._thought_end = self._fed - len(self._unread)
                 yield from self._skip_space()
         if dialect is None:
             yield from self._copy_until([], "text")

@@ -53,6 +53,8 @@ REFERRING = {"properties": {"city": {"$ref": "#/$defs/a"}}, "$defs": {"a": {"enu
         ),
         ({"response_format": {"type": "regex", "regex": r"^\d+/\d+\n?é$"}}, "1/2é", "1/é"),
         ({"response_format": {"type": "choice", "choices": ['"a"\n', "🦜", ""]}}, "🦜", "a"),
+        ({"response_format": {"type": "grammar", "grammar": 'root ::= "a"+ "b"'}}, "aab", "b"),
+        ({"response_format": {"type": "grammar", "grammar": 'start: "a"+ "b"'}}, "aab", "b"),
         (REQUIRED, f"[{CALL}, {CALL}]", "[]"),
         (REQUIRED, f"[{CALL}]", f'[{CALL[:-2]}, "x": 1}}}}]'),
         (REQUIRED | {"parallel_tool_calls": False}, f"[{CALL}]", f"[{CALL}, {CALL}]"),
