@@ -9,7 +9,7 @@ import re
 import resource
 import sys
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -274,7 +274,7 @@ def _choose(choices: dict[str, Any], name: str) -> Any:
     return choices[name]
 
 
-def _refuse(arguments: argparse.Namespace, names: tuple[str, ...], reason: str) -> None:
+def _refuse(arguments: argparse.Namespace, names: Iterable[str], reason: str) -> None:
     for name in names:
         if getattr(arguments, name):
             raise StartupError(f"--{name.replace('_', '-')} {reason}.")

@@ -11,6 +11,8 @@ import pytest
 from aserve.cli.flags import read_flags
 from aserve.cli.main import COMMANDS, parse
 from aserve.core.options import Options
+from aserve.server.listener import listen
+from aserve.server.options import ServerOptions
 from tests.cli.processes import run, serving
 from tests.text.folders import edit, write_folder
 
@@ -111,3 +113,28 @@ def test_no_command_lists_the_commands(capsys):
     with pytest.raises(SystemExit, match="2"):
         parse([])
     assert re.findall(r"^    (\w+) ", capsys.readouterr().err, re.M) == list(COMMANDS)
+
+
+@pytest.mark.parametrize(
+    ("variables", "flags", "key"),
+    [
+        ({"VLLM_API_KEY": "v"}, [], "v"),
+        ({"VLLM_API_KEY": "v", "ASERVE_API_KEY": "a"}, [], "a"),
+        ({"VLLM_API_KEY": "v"}, ["--api-key", "f"], "f"),
+        ({"VLLM_API_KEY": ""}, [], None),
+    ],
+)
+def test_vllms_variable_sets_the_key(monkeypatch, variables, flags, key):
+    monkeypatch.delenv("ASERVE_API_KEY", raising=False)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert read_flags(parse(["serve", "model", *flags]), ServerOptions).api_key == key
+
+
+@pytest.mark.parametrize(
+    ("host", "key", "warns"),
+    [("0.0.0.0", None, True), ("0.0.0.0", "secret", False), ("localhost", None, False)],
+)
+def test_listening_beyond_loopback_with_no_key_warns(caplog, host, key, warns):
+    listen(ServerOptions(host=host, port=0, api_key=key)).close()
+    assert ("no API key" in caplog.text) == warns
