@@ -78,6 +78,11 @@ class Generation:
         self.texts.append(text)
         return finish
 
+    def share_prompt_scores(self, scorer: "Generation") -> None:
+        """Read those that another choice of the same prompt gets."""
+        self.prompt_logprobs = scorer.prompt_logprobs
+        self.prompt_alternatives = scorer.prompt_alternatives
+
     def add_prompt_scores(self, scores: PromptScores) -> None:
         # New ranks score the prompt from its start again.
         self.prompt_logprobs[scores.start :] = scores.logprobs

@@ -19,6 +19,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Word = Annotated[str, Field(min_length=1, max_length=256)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+Stops = Annotated[ListOf[Stop], Field(max_length=MAX_STOPS)]
 TokenKey = Annotated[int, Field(strict=False)]  # the keys of a JSON object are strings
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
@@ -37,7 +38,7 @@ class Params(ModelDefaults):
     max_tokens: Natural | None = None
     min_tokens: Natural = 0
     seed: int | None = None
-    stop: Stop | Annotated[ListOf[Stop], Field(max_length=MAX_STOPS)] = []
+    stop: Stop | Stops = []
     stop_token_ids: Annotated[ListOf[int], Field(max_length=MAX_STOPS)] = []
     ignore_eos: bool = False
     presence_penalty: Penalty = 0.0

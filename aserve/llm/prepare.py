@@ -41,9 +41,9 @@ class Job:
     prompt_only: bool = False  # ranks always sample, so one token is made and dropped
 
     def choice(self, index: int) -> "Job":
-        """The same job with another sample."""
+        """The same job with another sample. Only the first choice scores the prompt."""
         seed = (self.sampling.seed + index * _SEED_STRIDE) % _SEEDS
-        sampling = msgspec.structs.replace(self.sampling, seed=seed)
+        sampling = msgspec.structs.replace(self.sampling, seed=seed, prompt_logprobs=None)
         return replace(self, sampling=sampling)
 
 
@@ -71,10 +71,13 @@ class Preparer:
     def completions(self, prompts: Iterable[str | list[int]], params: Params) -> list[Job]:
         rules = format_rules(params.response_format)
         grammar = build_grammar(rules, None, "response_format") if rules else None
-        jobs = []
+        jobs: list[Job] = []
         for prompt in prompts:
             ids = self._prompt_ids(prompt, params, params.add_special_tokens is not False)
-            jobs.append(self._job(ids, params, grammar, None))
+            job = (
+                self._like(jobs[0], ids, params) if jobs else self._job(ids, params, grammar, None)
+            )
+            jobs.append(job)
         return jobs
 
     def chat(self, chat: Chat, params: Params) -> Job:
@@ -118,17 +121,13 @@ class Preparer:
     def _job(
         self, prompt: list[int], params: Params, grammar: str | None, markup: Markup | None
     ) -> Job:
-        if not prompt:
-            raise RequestError("The prompt is empty.", "prompt")
-        if len(prompt) >= self.window:
-            raise PromptTooLong(len(prompt), self.window)
-        self.check_ids(prompt, "prompt")
+        room = self._room_after(prompt)
         self.check_ids(params.logit_bias, "logit_bias")
         self.check_ids(params.stop_token_ids, "stop_token_ids")
         stops = [params.stop] if isinstance(params.stop, str) else params.stop
         return Job(
             prompt=prompt,
-            sampling=self._sampling(params, self.window - len(prompt), grammar),
+            sampling=self._sampling(params, room, grammar),
             stops=tuple(stop for stop in stops if stop),
             hidden=self._hidden(markup) if params.skip_special_tokens else frozenset(),
             keeps_stop=params.include_stop_str_in_output,
@@ -136,6 +135,20 @@ class Preparer:
             logprobs=params.wants_logprobs,
             prompt_only=params.max_tokens == 0,
         )
+
+    def _like(self, job: Job, prompt: list[int], params: Params) -> Job:
+        """A job for another prompt. It shares `job`'s lists of tokens, which may be long."""
+        own = _lengths_and_seed(params, self._room_after(prompt))
+        return replace(job, prompt=prompt, sampling=msgspec.structs.replace(job.sampling, **own))
+
+    def _room_after(self, prompt: list[int]) -> int:
+        """How many tokens fit after a prompt, which is checked here."""
+        if not prompt:
+            raise RequestError("The prompt is empty.", "prompt")
+        if len(prompt) >= self.window:
+            raise PromptTooLong(len(prompt), self.window)
+        self.check_ids(prompt, "prompt")
+        return self.window - len(prompt)
 
     def _sampling(self, params: Params, room: int, grammar: str | None) -> Sampling:
         if params.max_tokens is not None and params.min_tokens > params.max_tokens:
@@ -154,12 +167,8 @@ class Preparer:
         # These are greedy in all but name, and would underflow on the device.
         if chosen.get("temperature", 1) < 1e-5 or chosen.get("top_p", 1) < 1e-6:
             chosen |= {"temperature": 0.0, "top_p": 1.0}
-        max_tokens = room if params.max_tokens is None else min(max(params.max_tokens, 1), room)
         scores = params.prompt_logprobs
         sampling = Sampling(
-            max_tokens=max_tokens,
-            min_tokens=min(params.min_tokens, max_tokens),
-            seed=secrets.randbits(64) if params.seed is None else params.seed % _SEEDS,
             top_k=top_k if 0 < top_k < self.vocab_size else 0,
             presence_penalty=params.presence_penalty,
             frequency_penalty=params.frequency_penalty,
@@ -170,6 +179,7 @@ class Preparer:
             grammar=grammar,
             cache_salt=params.cache_salt,
             **chosen,
+            **_lengths_and_seed(params, room),
         )
         if params.allowed_token_ids or params.bad_words:
             self.check_ids(params.allowed_token_ids, "allowed_token_ids")
@@ -192,3 +202,10 @@ class Preparer:
         if token := read_special_tokens(folder).get("eos_token"):
             ends.append(self.tokenizer.id_of(token))
         return frozenset(id for id in ends if id is not None and 0 <= id < self.vocab_size)
+
+
+def _lengths_and_seed(params: Params, room: int) -> dict[str, Any]:
+    """The fields of `Sampling` that may differ between the prompts of one request."""
+    max_tokens = room if params.max_tokens is None else min(max(params.max_tokens, 1), room)
+    seed = secrets.randbits(64) if params.seed is None else params.seed % _SEEDS
+    return dict(max_tokens=max_tokens, min_tokens=min(params.min_tokens, max_tokens), seed=seed)

@@ -24,8 +24,16 @@ def truncate(
         text = _keep(prompt, characters, side)
         ids = tokenizer.encode(text, add_special_tokens=special, limit=4 * characters)
         if len(text) == len(prompt) or len(ids) >= count + _SPARE_TOKENS:
-            return _keep(ids, count, side)
+            break
         characters *= 2
+    kept = _keep(ids, count, side)
+    if (
+        special
+        and count > 1
+        and ids[:1] == tokenizer.encode("", add_special_tokens=True, limit=1)[:1]
+    ):
+        kept[:1] = ids[:1]  # a model needs its BOS
+    return kept
 
 
 def _keep(prompt: Prompt, count: int, cut_side: str) -> Prompt:

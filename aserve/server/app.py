@@ -1,27 +1,29 @@
-"""The routes, and what every request passes on its way to one."""
+"""The routes, and the handlers of those that read no body."""
 
-import hmac
-import logging
-import re
-import secrets
-from functools import partial
+import asyncio
+from collections.abc import Callable
+from functools import cache, partial
 from importlib.resources import files
+from typing import Any
 
 from aiohttp import web
-from aiohttp.typedefs import Handler
 
-from aserve.core.errors import EngineError, RequestError
-from aserve.server import tokens
-from aserve.server.completions import ChatCompletions, Completions
+from aserve.core.convert import build_validators
+from aserve.server import openapi, tokens
+from aserve.server.chat_completions import ChatBody, ChatCompletions
+from aserve.server.completions import CompletionBody, Completions
+from aserve.server.gate import Gate
 from aserve.server.messages import Messages
+from aserve.server.messages_input import MessagesBody, MessagesPrompt
 from aserve.server.metrics import Metrics
+from aserve.server.openapi import Route
 from aserve.server.options import ServerOptions
+from aserve.server.response_store import ResponseStore
 from aserve.server.responses import Responses
-from aserve.server.service import REQUEST_ID, Service
-from aserve.server.wire import MAX_BODY_BYTES, Refusal, describe_error, json_response
+from aserve.server.responses_input import ResponsesBody
+from aserve.server.service import HttpService
+from aserve.server.wire import MAX_BODY_BYTES, Refusal, encode, json_response
 
-logger = logging.getLogger(__name__)
-_CLIENT_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 _PAGE = {
     "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
@@ -30,131 +32,83 @@ _PAGE = {
 _PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:"}
 
 
-def build_app(service: Service, options: ServerOptions) -> web.Application:
+def build_app(service: HttpService, options: ServerOptions) -> web.Application:
+    build_validators()
     metrics = Metrics(service.engine)
-    gate = _Gate(options, metrics)
+    routes = _routes(service, metrics)
+    document = cache(lambda: encode(openapi.describe(routes, options.api_key is not None)))
+    routes.append(Route("GET", "/openapi.json", "This document", partial(_openapi, document)))
+    gate = Gate(options, metrics)
     app = web.Application(middlewares=[gate.handle], client_max_size=MAX_BODY_BYTES)
     app.on_response_prepare.append(gate.add_headers)
-    gate.unguarded = {app.router.add_get("/health", partial(_health, service)).resource}
-    app.router.add_get("/status", partial(_status, service))
-    app.router.add_get("/v1/models", partial(_models, service))
-    app.router.add_get("/v1/models/{name:.+}", partial(_models, service))
-    app.router.add_post("/v1/completions", partial(service.generate, Completions))
-    app.router.add_post("/v1/chat/completions", partial(service.generate, ChatCompletions))
-    app.router.add_post("/v1/responses", partial(service.generate, Responses))
-    app.router.add_post("/v1/messages", partial(service.generate, Messages))
-    app.router.add_post("/v1/messages/count_tokens", partial(service.answer, tokens.count_tokens))
-    app.router.add_post("/tokenize", partial(service.answer, tokens.tokenize))
-    app.router.add_post("/detokenize", partial(service.answer, tokens.detokenize))
-    app.router.add_get("/metrics", partial(_metrics, metrics))
+    for route in routes:
+        (added, *_) = app.add_routes([web.route(route.method, route.path, route.handler)])
+        if not route.needs_key:
+            gate.unguarded.add(added.resource)
     for path, (name, kind) in _PAGE.items():
         content = files("aserve.server").joinpath("page", name).read_bytes()
         gate.unguarded.add(app.router.add_get(path, partial(_page, content, kind)).resource)
     return app
 
 
-class _Gate:
-    """Request ids, the API key, CORS, and errors in the shape that clients read."""
+def _routes(service: HttpService, metrics: Metrics) -> list[Route]:
+    def generating(path: str, summary: str, body: Any, translation: Any) -> Route:
+        return Route("POST", path, summary, partial(service.generate, body, translation), body)
 
-    def __init__(self, options: ServerOptions, metrics: Metrics) -> None:
-        self._metrics = metrics
-        self.unguarded: set[web.AbstractResource | None] = set()
-        self._key = _bytes(options.api_key or "")
-        # Quotes separate too, since launch scripts for vLLM write a JSON list.
-        origins = re.findall(r'[^\s,"]+', options.allowed_origins or "")
-        self._origins = {origin.rstrip("/") for origin in origins}
+    def answering(path: str, summary: str, body: Any, function: Any) -> Route:
+        return Route("POST", path, summary, partial(service.answer, body, function), body)
 
-    @web.middleware
-    async def handle(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        offered = request.headers.get("X-Request-Id", "")
-        REQUEST_ID.set(offered if _CLIENT_ID.fullmatch(offered) else secrets.token_hex(12))
-        try:
-            if request.method == "OPTIONS" and self._allows(request):
-                return _preflight(request)  # browsers send no key with it
-            self._check_key(request)
-            return await handler(request)
-        except RequestError as error:
-            return self._error(request, 400, error)
-        except Refusal as error:
-            return self._error(request, error.status, error)
-        except EngineError as error:
-            return self._error(request, 500, error)
-        except web.HTTPException as error:
-            message = f"{error.reason}: {request.method} {request.path[:200]}"
-            return self._error(request, error.status, Exception(message))
-        except ConnectionError:
-            return web.Response(status=499)  # the client has left, and nobody reads this
-        except Exception:
-            if request.writer.output_size:  # too late for a status, so the connection is cut
-                raise
-            logger.exception("%s met a fault in aserve.", REQUEST_ID.get())
-            return self._error(request, 500, Exception("aserve failed. Its log says why."))
-
-    async def add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
-        if id := REQUEST_ID.get():
-            response.headers["X-Request-Id"] = response.headers["Request-Id"] = id
-        if self._allows(request):
-            origin = "*" if "*" in self._origins else request.headers["Origin"]
-            response.headers["Access-Control-Allow-Origin"] = origin
-            response.headers["Access-Control-Expose-Headers"] = "*"
-            response.headers["Vary"] = "Origin"
-
-    def _allows(self, request: web.Request) -> bool:
-        origin = request.headers.get("Origin")
-        return origin is not None and not self._origins.isdisjoint((origin, "*"))
-
-    def _check_key(self, request: web.Request) -> None:
-        if not self._key or request.match_info.route.resource in self.unguarded:
-            return
-        scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
-        offered = [
-            bearer if scheme.lower() == "bearer" else "",
-            request.headers.get("X-Api-Key", ""),
-        ]
-        if not any(hmac.compare_digest(_bytes(key.strip()), self._key) for key in offered):
-            message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-            raise Refusal(401, message, "invalid_api_key")
-
-    def _error(self, request: web.Request, status: int, error: Exception) -> web.Response:
-        body: dict[str, object] = {"error": describe_error(status, error)}
-        if request.path.startswith("/v1/messages"):
-            body["type"] = "error"
-        logger.info("%s %.80r: %d %.300r", REQUEST_ID.get(), request.path, status, str(error))
-        self._metrics.refused.labels(status).inc()
-        response = json_response(body, status)
-        if status in (429, 503):
-            response.headers["Retry-After"] = "1"
-        return response
+    store = ResponseStore()
+    responses, stored = partial(Responses, store), partial(_stored_response, store)
+    count = tokens.count_tokens
+    return [
+        generating("/v1/completions", "OpenAI's completions", CompletionBody, Completions),
+        generating("/v1/chat/completions", "OpenAI's chat", ChatBody, ChatCompletions),
+        generating("/v1/responses", "OpenAI's Responses", ResponsesBody, responses),
+        generating("/v1/messages", "Anthropic's Messages", MessagesBody, Messages),
+        answering("/v1/messages/count_tokens", "A prompt's length", MessagesPrompt, count),
+        answering("/tokenize", "Text to token ids", tokens.TokenizeBody, tokens.tokenize),
+        answering("/detokenize", "Token ids to text", tokens.DetokenizeBody, tokens.detokenize),
+        Route("GET", "/v1/responses/{id}", "A stored response", stored),
+        Route("DELETE", "/v1/responses/{id}", "Forget a stored response", stored),
+        Route("GET", "/v1/models", "The served model, in a list", partial(_models, service)),
+        Route("GET", "/v1/models/{name:.+}", "The served model", partial(_models, service)),
+        Route("GET", "/health", "200 when ready", partial(_health, service), needs_key=False),
+        Route("GET", "/status", "The ranks, queue and cache", partial(_status, service)),
+        Route("GET", "/metrics", "Metrics for Prometheus", partial(_metrics, metrics)),
+    ]
 
 
-def _bytes(text: str) -> bytes:
-    return text.encode(errors="surrogateescape")
-
-
-def _preflight(request: web.Request) -> web.Response:
-    asked = re.findall(r"[A-Za-z0-9_-]+", request.headers.get("Access-Control-Request-Headers", ""))
-    headers = {
-        "Access-Control-Allow-Methods": "GET, POST",
-        "Access-Control-Allow-Headers": ", ".join(asked),
-        "Access-Control-Max-Age": "600",
-    }
-    return web.Response(status=204, headers=headers)
-
-
-async def _health(service: Service, request: web.Request) -> web.Response:
+async def _health(service: HttpService, request: web.Request) -> web.Response:
     state = "draining" if service.draining else service.engine.state
     return json_response({"state": state}, 200 if state == "ready" else 503)
 
 
-async def _status(service: Service, request: web.Request) -> web.Response:
+async def _status(service: HttpService, request: web.Request) -> web.Response:
     return json_response(service.engine.status() | {"model": service.model})
 
 
-async def _models(service: Service, request: web.Request) -> web.Response:
-    model = {"id": service.model, "object": "model", "created": 0, "owned_by": "aserve"}
-    model["max_model_len"] = service.engine.status()["max_model_len"]
-    listing = {"object": "list", "data": [model]}
+async def _models(service: HttpService, request: web.Request) -> web.Response:
+    """One reply fits the types of both OpenAI's and Anthropic's clients."""
+    name, window = service.model, service.engine.status()["max_model_len"]
+    model = {"id": name, "object": "model", "created": 0, "owned_by": "aserve"}
+    model |= {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
+    model |= {"lifecycle": "active", "max_model_len": window, "max_input_tokens": window}
+    listing = {"object": "list", "data": [model], "has_more": False}
+    listing |= {"first_id": name, "last_id": name}
     return json_response(model if "name" in request.match_info else listing)
+
+
+async def _stored_response(store: ResponseStore, request: web.Request) -> web.Response:
+    id, deleting = request.match_info["id"], request.method == "DELETE"
+    if (stored := store.pop(id) if deleting else store.get(id)) is None:
+        raise Refusal(404, "No response with this id is stored.")
+    deleted = {"id": id, "object": "response", "deleted": True}
+    return json_response(deleted if deleting else stored.response)
+
+
+async def _openapi(document: Callable[[], bytes], request: web.Request) -> web.Response:
+    return json_response(await asyncio.to_thread(document))
 
 
 async def _metrics(metrics: Metrics, request: web.Request) -> web.Response:

@@ -11,7 +11,7 @@ from aiohttp import web
 from aserve.llm.engine import Engine
 from aserve.server.app import build_app
 from aserve.server.options import ServerOptions
-from aserve.server.service import Service
+from aserve.server.service import HttpService
 from aserve.server.turnstile import Turnstile
 
 logger = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ async def serve(
     stopping: asyncio.Future[None],
 ) -> None:
     """Until `stopping`. Raises `StartupError` or `EngineError` if the model cannot be served."""
-    service = Service(engine, options.served_model_name or engine.model, capacity)
+    service = HttpService(engine, options.served_model_name or engine.model, capacity)
     serving = asyncio.create_task(_start_and_supervise(service, on_ready))
     runner = web.AppRunner(
         build_app(service, options),
@@ -65,14 +65,14 @@ async def serve(
         serving.result()
 
 
-async def _start_and_supervise(service: Service, on_ready: Callable[[], None]) -> None:
+async def _start_and_supervise(service: HttpService, on_ready: Callable[[], None]) -> None:
     await service.engine.start()
     service.started.set()
     on_ready()
     await service.engine.supervise()
 
 
-async def _drain(service: Service, seconds: float) -> None:
+async def _drain(service: HttpService, seconds: float) -> None:
     if not service.idle.is_set():
         logger.warning("Open requests have %g s to finish. Signal again to exit now.", seconds)
     with contextlib.suppress(TimeoutError):

@@ -1,18 +1,16 @@
 """Anthropic's `/v1/messages`."""
 
-from typing import Any, Literal
+from collections.abc import Iterator
+from typing import Any
 
 import msgspec
-from pydantic import Field
 
-from aserve.core.convert import InputModel, ListOf, convert
-from aserve.core.errors import EngineError, RequestError
-from aserve.llm.params import Params
+from aserve.core.errors import EngineError, PromptTooLong, RequestError
 from aserve.llm.prepare import Job
 from aserve.llm.reply import Delta, Reply
-from aserve.server.translation import Translation, refuse_unsupported
-from aserve.server.wire import describe_error, named_event
-from aserve.text.chat import Chat, ContentPart, FunctionCall, Message, PastCall
+from aserve.server.messages_input import MessagesBody
+from aserve.server.translation import Translation
+from aserve.server.wire import describe_error, encode, named_event
 
 _STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use"}
 _DELTAS = {
@@ -22,65 +20,18 @@ _DELTAS = {
 }
 
 
-class Block(InputModel):
-    type: str
-    text: str | None = None
-    thinking: str | None = None
-    id: str | None = None
-    name: str | None = None
-    input: dict[str, Any] | None = None
-    tool_use_id: str | None = None
-    content: str | ListOf[ContentPart] | None = None
-
-
-class Turn(InputModel):
-    role: Literal["user", "assistant", "system"]
-    content: str | ListOf[Block]
-
-
-class Tool(InputModel):
-    name: str
-    type: str | None = None
-    description: str | None = None
-    input_schema: dict[str, Any] | None = None
-
-
-class ToolChoice(InputModel):
-    type: Literal["auto", "any", "none", "tool"] = "auto"
-    name: str | None = None
-    disable_parallel_tool_use: bool | None = None
-
-
-class OutputConfig(InputModel):
-    format: dict[str, Any] | None = None
-
-
-class Request(InputModel):
-    messages: ListOf[Turn]
-    system: str | ListOf[ContentPart] | None = None
-    tools: ListOf[Tool] = []
-    tool_choice: ToolChoice = Field(default_factory=ToolChoice)
-    thinking: dict[str, Any] = {}
-    stop_sequences: ListOf[str] = []
-    output_config: OutputConfig = Field(default_factory=OutputConfig)
-    output_format: dict[str, Any] | None = None
-    chat_template_kwargs: dict[str, Any] = {}
-    stream: bool = False
-
-
 class Messages(Translation):
-    def jobs(self, fields: dict[str, Any]) -> list[Job]:
-        refuse_unsupported(fields, ("mcp_servers", "container"))
-        request = convert(fields, Request)
-        self.stream = request.stream
+    def jobs(self, body: MessagesBody) -> list[Job]:
         self._blocks = self._calls = 0
         self._kind = ""  # of the block that is open
-        sampling: dict[str, Any] = {"stop": request.stop_sequences}
-        if wanted := request.output_config.format or request.output_format:
-            sampling["response_format"] = wanted | {"json_schema": wanted}
-        return [self.preparer.chat(chat_of(request), convert(fields | sampling, Params))]
+        try:
+            return [self.preparer.chat(body.chat(), body)]
+        except PromptTooLong as error:
+            # Anthropic's clients match these words, and read the two numbers.
+            words = f"prompt is too long: {error.tokens} tokens > {error.limit - 1} maximum."
+            raise RequestError(f"{words} {error}", error.param, error.code) from None
 
-    def whole(self, replies: list[Reply]) -> dict[str, Any]:
+    def whole(self, replies: list[Reply]) -> Iterator[bytes]:
         reply = replies[0]
         calls = iter(reply.completion().tool_calls)
         content = []
@@ -90,7 +41,7 @@ class Messages(Translation):
                 content.append(_tool_use(call.id, call.name, _object(call.arguments)))
             elif kind != "arguments":
                 content.append(_text_block(kind, "".join(pieces)))
-        return self._message(reply) | _stop(reply) | {"content": content}
+        yield encode(self._message(reply) | _stop(reply) | {"content": content})
 
     def opening(self, replies: list[Reply]) -> bytes:
         return named_event("message_start", message=self._message(replies[0]))
@@ -139,67 +90,6 @@ class Messages(Translation):
         }
 
 
-def chat_of(request: Request) -> Chat:
-    messages = [Message(role="system", content=request.system)] if request.system else []
-    for turn in request.messages:
-        messages += _messages(turn)
-    choice = request.tool_choice
-    choices = {"any": "required", "tool": {"function": {"name": choice.name}}}
-    variables = request.chat_template_kwargs
-    if kind := request.thinking.get("type"):
-        variables = {"enable_thinking": kind != "disabled"} | variables
-    last = messages[-1] if messages else None
-    fields = {
-        "messages": messages,
-        "tools": [_function(tool) for tool in request.tools],
-        "tool_choice": choices.get(choice.type, choice.type),
-        "parallel_tool_calls": not choice.disable_parallel_tool_use,
-        "chat_template_kwargs": variables,
-        # A last turn of the assistant's is the beginning of its reply.
-        "continue_final_message": bool(last and last.role == "assistant" and last.content),
-    }
-    return convert(fields, Chat)
-
-
-def _function(tool: Tool) -> dict[str, Any]:
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
-    return {
-        "type": "function" if tool.type in (None, "custom") else tool.type,
-        "function": function,
-    }
-
-
-def _messages(turn: Turn) -> list[Message]:
-    if isinstance(turn.content, str):
-        return [Message(role=turn.role, content=turn.content)]
-    results, texts, calls, thoughts = [], [], [], []
-    for block in turn.content:
-        if block.type == "text":
-            texts.append(ContentPart(type="text", text=block.text))
-        elif block.type == "tool_use":
-            calls.append(
-                PastCall(
-                    function=FunctionCall(name=block.name or "", arguments=block.input), id=block.id
-                )
-            )
-        elif block.type == "tool_result":
-            results.append(
-                Message(role="tool", content=block.content, tool_call_id=block.tool_use_id)
-            )
-        elif block.type in ("thinking", "redacted_thinking"):
-            thoughts.append(block.thinking or "")
-        else:
-            raise RequestError(
-                f"Content of type {block.type[:80]!r} is not supported, only text.", "messages"
-            )
-    if results and not texts:
-        return results
-    return [
-        *results,
-        Message(role=turn.role, content=texts, reasoning="".join(thoughts), tool_calls=calls),
-    ]
-
-
 def _text_block(kind: str, text: str) -> dict[str, Any]:
     if kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": ""}
@@ -211,11 +101,11 @@ def _tool_use(id: str, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def _object(arguments: str) -> dict[str, Any]:
-    """This API has no place for arguments that were cut short, or that are not JSON."""
+    """Arguments that were cut short, or are not JSON, are wrapped as Anthropic's guide advises."""
     try:
         return msgspec.json.decode(arguments, type=dict[str, Any])
     except (ValueError, RecursionError):
-        return {}
+        return {"INVALID_JSON": arguments} if arguments else {}
 
 
 def _stop(reply: Reply) -> dict[str, Any]:
@@ -229,5 +119,6 @@ def _usage(reply: Reply) -> dict[str, int]:
     return {
         "input_tokens": usage.prompt_tokens - usage.cached_tokens,  # this API counts them apart
         "cache_read_input_tokens": usage.cached_tokens,
+        "cache_creation_input_tokens": 0,
         "output_tokens": usage.completion_tokens,
     }

@@ -25,7 +25,7 @@ class ServerOptions:
         str | None, Field(description="Origins whose pages may call the API, with commas, or `*`.")
     ] = None
     max_waiting: Annotated[
-        int, Field(ge=0, description="Most requests that wait for their turn. The rest get 429.")
+        int, Field(ge=0, description="Most choices that wait for their turn. The rest get 429.")
     ] = 512
     drain_timeout: Annotated[
         float, Field(ge=0, description="Seconds that open requests get to finish after SIGTERM.")

@@ -3,32 +3,31 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from aiohttp import web
 
+from aserve.core.convert import InputModel
 from aserve.core.errors import EngineError
 from aserve.llm.engine import Engine
 from aserve.llm.generation import Generation
 from aserve.llm.prepare import Job, Preparer
-from aserve.llm.reply import Reply
+from aserve.server.admission import Admission, AdmittedChoices
+from aserve.server.bodies import GenerationBody
+from aserve.server.intake import Intake
 from aserve.server.translation import Translation
-from aserve.server.wire import Refusal, encode, json_response, parse_body, read_body
+from aserve.server.wire import Refusal, encode, json_response
 
 T = TypeVar("T")
+Body = TypeVar("Body", bound=InputModel)
 logger = logging.getLogger(__name__)
 REQUEST_ID = ContextVar("request_id", default="")  # each request is handled by a task of its own
 
-# Work below these sizes takes about a millisecond, less than a trip to another thread and back.
-_LIGHT_TEXT_BYTES = 4 << 10
-_LIGHT_ID_BYTES = 256 << 10
-_LIGHT_TOKENS = 2048
-_NO_GRAMMAR = frozenset(
-    ("model", "prompt", "messages", "input", "system", "stream", "stream_options", "n", "seed")
-)
+_LIGHT_TOKENS = 2048  # writing this many takes less time than a trip to another thread and back
+_WRITE_BYTES = 1 << 20
 _EVENT_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
     "Cache-Control": "no-cache",
@@ -36,148 +35,151 @@ _EVENT_HEADERS = {
 }
 
 
-class Service:
+class HttpService:
     def __init__(self, engine: Engine, model: str, capacity: int) -> None:
-        """`capacity` is how many requests may be open at once, running or waiting."""
+        """`capacity` is how many choices may be open at once, running or waiting."""
         self.engine = engine
         self.model = model
         self.started = asyncio.Event()
         self.draining = False
         self.idle = asyncio.Event()
         self.idle.set()
-        self._capacity = capacity
+        self._admission = Admission(engine, capacity)
         self._handling = 0
-        self._preparing = 0
-        self._threads = ThreadPoolExecutor(4, "aserve-prepare")
+        self._intake = Intake()
+        self._writers = ThreadPoolExecutor(4, "aserve-write")
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._intake.close()
+        self._writers.shutdown(wait=False, cancel_futures=True)
 
-    async def generate(self, kind: type[Translation], request: web.Request) -> web.StreamResponse:
+    async def generate(
+        self,
+        model: type[GenerationBody],
+        translate: Callable[[str, str, Preparer], Translation],
+        request: web.Request,
+    ) -> web.StreamResponse:
+        id = REQUEST_ID.get()
+
+        def read(body: GenerationBody) -> tuple[Translation, list[Job], bool]:
+            translation = translate(id, self.model, self.engine.preparer)
+            return translation, translation.jobs(body), body.stream
+
         self._handling += 1
         self.idle.clear()
         try:
-            return await self._generate(kind, request)
+            return await self._generate(request, *await self._interpret(request, model, read))
         finally:
             self._handling -= 1
             if not self._handling:
                 self.idle.set()
 
     async def answer(
-        self, route: Callable[[Preparer, dict[str, Any]], object], request: web.Request
+        self, model: type[Body], route: Callable[[Preparer, Body], object], request: web.Request
     ) -> web.Response:
         """For a route that needs no rank."""
-        return json_response(
-            await self._interpret(request, lambda body: encode(route(self.engine.preparer, body)))
-        )
 
-    async def _interpret(self, request: web.Request, read: Callable[[dict[str, Any]], T]) -> T:
-        """Admit a request and pass its fields to `read`, off the loop unless that is quick."""
-        body = await read_body(request)
-        if self.draining:
-            raise Refusal(503, "The server is shutting down.")
-        if len(self.engine.open) + self._preparing >= self._capacity:
-            message = f"The queue is full: {self._capacity} requests are open. Try again shortly."
-            raise Refusal(429, message, "rate_limit_exceeded")
-        self._preparing += 1
+        def read(body: Body) -> bytes:
+            return encode(route(self.engine.preparer, body))
+
+        return json_response(await self._interpret(request, model, read))
+
+    async def _interpret(
+        self, request: web.Request, model: type[Body], read: Callable[[Body], T]
+    ) -> T:
+        data = await self._intake.receive(request)
         try:
-            await self.started.wait()
-            if len(body) > _LIGHT_ID_BYTES:
-                return await self._off_loop(lambda: read(parse_body(body)))
-            fields = parse_body(body)
-            if _is_light(fields, len(body)):
-                return read(fields)
-            return await self._off_loop(read, fields)
+            if self.draining:
+                raise Refusal(503, "The server is shutting down.")
+            self._admission.check_room()
+            self._admission.preparing += 1
+            try:
+                await self.started.wait()
+                return await self._intake.prepare(data, model, read)
+            finally:
+                self._admission.preparing -= 1
         finally:
-            self._preparing -= 1
+            self._intake.release(data)
 
-    async def _generate(self, kind: type[Translation], request: web.Request) -> web.StreamResponse:
-        id = REQUEST_ID.get()
-
-        def read(fields: dict[str, Any]) -> tuple[Translation, list[Job]]:
-            translation = kind(id, self.model, self.engine.preparer)
-            return translation, translation.jobs(fields)
-
-        translation, jobs = await self._interpret(request, read)
-        news, tokenizer = asyncio.Event(), self.engine.preparer.tokenizer
-        replies = [Reply(Generation(job, tokenizer, news.set), i) for i, job in enumerate(jobs)]
+    async def _generate(
+        self, request: web.Request, translation: Translation, jobs: list[Job], stream: bool
+    ) -> web.StreamResponse:
+        choices = AdmittedChoices(self._admission, jobs, translation.n)
         try:
-            for reply in replies:
-                self.engine.submit(reply.generation)
-                if reply.index % 16 == 15:
-                    await asyncio.sleep(0)
-            if translation.stream:
-                return await self._stream(request, translation, replies, news)
-            return await self._whole(translation, replies, news)
+            await choices.start()
+            return await (self._stream if stream else self._whole)(request, translation, choices)
         finally:  # also when the client has left, which cancels this task
-            for reply in replies:
-                self.engine.abort(reply.generation)
-            _log(request, [reply.generation for reply in replies])
+            choices.close()
+            _log(request, [reply.generation for reply in choices.replies])
 
     async def _whole(
-        self, translation: Translation, replies: list[Reply], news: asyncio.Event
-    ) -> web.Response:
+        self, request: web.Request, translation: Translation, choices: AdmittedChoices
+    ) -> web.StreamResponse:
         cost = 0
-        for generation in (reply.generation for reply in replies):
+        for generation in (reply.generation for reply in choices.replies):
             while not generation.ended:
-                news.clear()
-                await news.wait()
+                await choices.wait()
             if generation.error:
                 raise generation.error
-            scored = len(generation.tokens) + len(generation.prompt_logprobs)
-            cost += scored * (32 if generation.job.logprobs else 1)
+            cost += len(generation.tokens) * (32 if generation.job.logprobs else 1)
+            cost += 16 * len(generation.prompt_logprobs) + len(generation.job.prompt) // 64
+        pieces = translation.whole(choices.replies)
         if cost < _LIGHT_TOKENS:
-            return json_response(translation.whole(replies))
-        return json_response(await self._off_loop(lambda: encode(translation.whole(replies))))
+            return json_response(b"".join(pieces))
+        data = await self._off_loop(_next_write, pieces)
+        if len(data) < _WRITE_BYTES:
+            return json_response(data)
+        response = web.StreamResponse(headers={"Content-Type": "application/json"})
+        await response.prepare(request)
+        while data:
+            await response.write(data)
+            data = await self._off_loop(_next_write, pieces)
+        await response.write_eof()
+        return response
 
     async def _stream(
-        self,
-        request: web.Request,
-        translation: Translation,
-        replies: list[Reply],
-        news: asyncio.Event,
+        self, request: web.Request, translation: Translation, choices: AdmittedChoices
     ) -> web.StreamResponse:
         """A client that stops reading stops only this task, and its tokens wait as numbers."""
         response = web.StreamResponse(headers=_EVENT_HEADERS)
         await response.prepare(request)
-        if opening := translation.opening(replies):
+        unfinished, data = choices.replies, b""
+        if opening := translation.opening(unfinished):
             await response.write(opening)
-        unfinished, data = replies, b""
+        scored = unfinished[0].generation.job.sampling.prompt_logprobs is not None
         try:
             while unfinished:
-                await news.wait()
-                news.clear()
-                for reply in unfinished:
+                await choices.wait()
+                for reply in (
+                    filter(choices.has_prompt_scores, unfinished) if scored else unfinished
+                ):
                     while delta := reply.read():
                         if data:  # there is a backlog, and others want the loop too
                             await response.write(data)
                             await asyncio.sleep(0)
-                        if delta.start or reply.generation.job.sampling.prompt_logprobs is None:
+                        if delta.start or not scored:
                             data = translation.events(reply, delta)
                         else:
                             data = await self._off_loop(translation.events, reply, delta)
                 if (unfinished := [reply for reply in unfinished if not reply.ending]) and data:
                     await response.write(data)
                     data = b""
-            data += translation.closing(replies)
+            data += translation.closing(choices.replies)
         except EngineError as error:
             data += translation.failure(error)
         await response.write_eof(data)
         return response
 
     async def _off_loop(self, function: Callable[..., T], *arguments: object) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
+        return await asyncio.get_running_loop().run_in_executor(self._writers, function, *arguments)
 
 
-def _is_light(fields: dict[str, Any], size: int) -> bool:
-    """Whether there is little text to tokenize and, since a small one can be slow, no grammar."""
-    prompt = fields.get("prompt")
-    ids = isinstance(prompt, list) and prompt and isinstance(prompt[0], int)
-    if size > _LIGHT_TEXT_BYTES and not (
-        ids and "messages" not in fields and "input" not in fields
-    ):
-        return False
-    return all(isinstance(value, int | float) or n in _NO_GRAMMAR for n, value in fields.items())
+def _next_write(pieces: Iterator[bytes]) -> bytes:
+    """Less than `_WRITE_BYTES` only if it is the last."""
+    data = bytearray()
+    while len(data) < _WRITE_BYTES and (piece := next(pieces, None)) is not None:
+        data += piece
+    return bytes(data)
 
 
 def _log(request: web.Request, generations: list[Generation]) -> None:

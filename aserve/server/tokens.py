@@ -4,46 +4,55 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from aserve.core.convert import InputModel, ListOf, convert
+from aserve.core.convert import InputModel, ListOf
+from aserve.core.errors import RequestError
 from aserve.llm.prepare import Preparer
-from aserve.server import messages
-from aserve.text.chat import Chat
+from aserve.server.bodies import Unsupported
+from aserve.server.messages_input import MessagesPrompt
+from aserve.text.chat import MAX_MESSAGES, Chat, Message
 
 # Clients count tokens to learn what to cut, so the model's window cannot be the limit here.
 MAX_TOKENS = 1 << 20
 
 
-class Tokenize(InputModel):
-    prompt: str = ""
-    add_special_tokens: bool = True
+class TokenizeBody(Chat):
+    """A `prompt`, or else a chat."""
+
+    prompt: str | None = None
+    messages: Annotated[ListOf[Message], Field(max_length=MAX_MESSAGES)] = []
+    add_special_tokens: bool | None = None  # by default a prompt gets them, and a chat does not
     return_token_strs: bool = False
 
+    chat_template: Unsupported = None
 
-class Detokenize(InputModel):
+
+class DetokenizeBody(InputModel):
     tokens: Annotated[ListOf[int], Field(max_length=MAX_TOKENS)]
 
 
-def tokenize(preparer: Preparer, fields: dict[str, Any]) -> dict[str, Any]:
-    request, tokenizer = convert(fields, Tokenize), preparer.tokenizer
-    if "prompt" in fields:
-        special = request.add_special_tokens
-        ids = tokenizer.encode(request.prompt, add_special_tokens=special, limit=MAX_TOKENS)
+def tokenize(preparer: Preparer, body: TokenizeBody) -> dict[str, Any]:
+    tokenizer = preparer.tokenizer
+    if body.prompt is not None:
+        text, special = body.prompt, body.add_special_tokens is not False
+    elif body.messages:
+        text, special = preparer.chat_format.render(body)[0], body.add_special_tokens is True
     else:
-        ids, _ = preparer.chat_prompt(convert(fields, Chat), MAX_TOKENS)
+        raise RequestError("prompt or messages is required.", "messages")
+    ids = tokenizer.encode(text, add_special_tokens=special, limit=MAX_TOKENS)
     return {
         "count": len(ids),
         "max_model_len": preparer.window,
         "tokens": ids,
-        "token_strs": [tokenizer.spelling(id) for id in ids] if request.return_token_strs else None,
+        "token_strs": [tokenizer.spelling(id) for id in ids] if body.return_token_strs else None,
     }
 
 
-def detokenize(preparer: Preparer, fields: dict[str, Any]) -> dict[str, Any]:
-    ids = convert(fields, Detokenize).tokens
-    preparer.check_ids(ids, "tokens")
-    return {"prompt": preparer.tokenizer.decode(ids)}
+def detokenize(preparer: Preparer, body: DetokenizeBody) -> dict[str, Any]:
+    preparer.check_ids(body.tokens, "tokens")
+    return {"prompt": preparer.tokenizer.decode(body.tokens)}
 
 
-def count_tokens(preparer: Preparer, fields: dict[str, Any]) -> dict[str, Any]:
-    ids, _ = preparer.chat_prompt(messages.chat_of(convert(fields, messages.Request)), MAX_TOKENS)
+def count_tokens(preparer: Preparer, body: MessagesPrompt) -> dict[str, Any]:
+    text, _ = preparer.chat_format.render(body.chat())
+    ids = preparer.tokenizer.encode(text, add_special_tokens=False, limit=MAX_TOKENS)
     return {"input_tokens": len(ids)}

@@ -2,10 +2,10 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import Any
 
-from aserve.core.errors import EngineError, RequestError
+from aserve.core.errors import EngineError
 from aserve.llm.prepare import Job, Preparer
 from aserve.llm.reply import Delta, Reply
 
@@ -13,7 +13,7 @@ from aserve.llm.reply import Delta, Reply
 class Translation(ABC):
     """One request. It does no I/O, so any of its methods may be run off the loop."""
 
-    stream: bool
+    n = 1  # choices for each prompt
 
     def __init__(self, id: str, model: str, preparer: Preparer) -> None:
         self.id = id
@@ -22,12 +22,12 @@ class Translation(ABC):
         self.created = int(time.time())
 
     @abstractmethod
-    def jobs(self, fields: dict[str, Any]) -> list[Job]:
-        """Read the request, set `stream`, and give one job for each choice."""
+    def jobs(self, body: Any) -> list[Job]:
+        """Read the route's body, and give one job for each prompt."""
 
     @abstractmethod
-    def whole(self, replies: list[Reply]) -> dict[str, Any]:
-        """The unstreamed response."""
+    def whole(self, replies: list[Reply]) -> Iterator[bytes]:
+        """The unstreamed response, in pieces, so that a huge one is never held at once."""
 
     @abstractmethod
     def opening(self, replies: list[Reply]) -> bytes:
@@ -42,10 +42,3 @@ class Translation(ABC):
     @abstractmethod
     def failure(self, error: EngineError) -> bytes:
         """The events that end a stream instead, once it is too late for a status."""
-
-
-def refuse_unsupported(fields: dict[str, Any], names: Iterable[str]) -> None:
-    """For fields that would change the reply, so that ignoring them would be a silent fault."""
-    for name in ("chat_template", *names):
-        if fields.get(name):
-            raise RequestError(f"{name} is not supported.", name)

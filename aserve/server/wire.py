@@ -1,18 +1,19 @@
 """JSON in, and JSON, events and errors out."""
 
-import asyncio
 from codecs import BOM_UTF8
+from collections.abc import Container
 from typing import Any
 
 import msgspec
 from aiohttp import web
 
 from aserve.core.errors import RequestError
+from aserve.server.large_json import decode_in_pieces
 
 MAX_BODY_BYTES = 16 << 20
 MAX_CONTAINERS = 400_000
 MAX_NESTING = 64
-_BODY_SECONDS = 120
+_DECODED_AT_ONCE = 256 << 10
 
 encode = msgspec.json.Encoder().encode
 
@@ -26,23 +27,12 @@ class Refusal(Exception):
         self.code = code
 
 
-async def read_body(request: web.Request) -> bytes:
-    try:
-        if (request.content_length or 0) <= MAX_BODY_BYTES:
-            async with asyncio.timeout(_BODY_SECONDS):
-                return await request.read()
-    except web.HTTPRequestEntityTooLarge:
-        pass
-    except TimeoutError:
-        raise Refusal(408, f"The body did not arrive within {_BODY_SECONDS} s.") from None
-    except web.RequestPayloadError:
-        raise RequestError("The body does not match its Content-Encoding or length.") from None
-    raise Refusal(413, f"The body is larger than the limit of {MAX_BODY_BYTES} bytes.")
+def parse_body(body: bytes, names: Container[str] | None = None) -> dict[str, Any]:
+    """The request's fields, less those that are null, which clients send to mean the default.
 
-
-def parse_body(body: bytes) -> dict[str, Any]:
-    """The request's fields, less those that are null, which clients send to mean the default."""
-    fields = parse_object(body.removeprefix(BOM_UTF8), "The body")
+    A large body's fields that are not among `names` are dropped as they are read.
+    """
+    fields = parse_object(body.removeprefix(BOM_UTF8), "The body", names)
     # JSON has one kind of number, and some encoders write every one with a point.
     return {
         name: int(value) if isinstance(value, float) and value.is_integer() else value
@@ -51,13 +41,14 @@ def parse_body(body: bytes) -> dict[str, Any]:
     }
 
 
-def parse_object(body: bytes, subject: str) -> dict[str, Any]:
-    # Decoding holds the GIL, for a time that goes with the number of objects that it makes.
+def parse_object(body: bytes, subject: str, names: Container[str] | None = None) -> dict[str, Any]:
+    # Each array or object takes a hundred bytes or more once it is decoded.
     containers = body.count(b"{") + body.count(b"[")
     if containers > MAX_CONTAINERS:
         raise RequestError(f"{subject} opens more brackets than the limit of {MAX_CONTAINERS}.")
     try:
-        fields = msgspec.json.decode(body)
+        large = len(body) > _DECODED_AT_ONCE
+        fields = decode_in_pieces(body, names) if large else msgspec.json.decode(body)
     except RecursionError:
         raise _too_deep(subject) from None
     except ValueError as error:

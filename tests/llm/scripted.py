@@ -1,7 +1,7 @@
 """Stand-ins for the ranks, which say what a test tells them to and fail when it wants.
 
 `python -m tests.llm.scripted serve FOLDER` is the real command line over them, with a step every
-STEP_SECONDS: what then limits the speed is the front.
+STEP_SECONDS: what then limits the speed is the frontend.
 """
 
 import asyncio
@@ -101,7 +101,7 @@ class _Deployment:
         due = time.monotonic()
         while True:
             due += self._ranks.step_seconds
-            if (wait := due - time.monotonic()) > 0:  # real ranks do not wait for a busy front
+            if (wait := due - time.monotonic()) > 0:  # real ranks do not wait for a busy frontend
                 await asyncio.sleep(max(wait, 0.001))
             elif wait < -0.1:
                 await asyncio.sleep(0)

@@ -20,11 +20,15 @@ async def start(tmp_path, monkeypatch):
     """`await start(...)` serves scripted ranks on a real port, and gives clients of it."""
     servers = []
 
-    async def start(template="hermes", generation=None, capacity=64, window=1024, **settings):
+    async def start(
+        template="hermes", generation=None, capacity=64, window=1024, alter=None, **settings
+    ):
         ranks = ScriptedRanks().install(monkeypatch.setattr)
         folder = write_folder(
-            tmp_path, TEMPLATES[template], generation, max_position_embeddings=window
+            tmp_path, TEMPLATES.get(template, template), generation, max_position_embeddings=window
         )
+        if alter:
+            alter(folder)
         options = ServerOptions(port=0, served_model_name="tiny", **settings)
         engine, listener, ready = Engine(str(folder), Options()), listen(options), asyncio.Event()
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"

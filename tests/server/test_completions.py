@@ -206,8 +206,6 @@ async def test_vllms_spellings_of_a_format(server):
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages"),
         ({"chat_template": "{{ 1 }}"}, "chat_template"),
         ({"tools": [{"type": "web_search"}]}, "tools"),
-        ({"skip_special_tokens": False}, "skip_special_tokens"),
-        ({"include_stop_str_in_output": True}, "include_stop_str_in_output"),
         ({"max_tokens": 2.5}, "max_tokens"),
         (
             {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "no"}}}},

@@ -112,7 +112,9 @@ async def test_forced_tools_and_formats_become_grammars(server):
     ("fields", "name"),
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
-        ({"tools": [{"type": "web_search"}]}, "web_search"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "web_search"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "web_search"),
+        ({"tools": [{"type": "local_shell"}]}, "local_shell"),
         ({"include": ["message.output_text.logprobs"]}, "Logprobs"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),

@@ -1,0 +1,118 @@
+"""Receive, validate and prepare a request's body, on a thread where it delays the fewest others."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from aiohttp import web
+
+from aserve.core.convert import InputModel, convert
+from aserve.core.errors import RequestError
+from aserve.server.bodies import GenerationBody
+from aserve.server.wire import MAX_BODY_BYTES, Refusal, parse_body
+
+T = TypeVar("T")
+Body = TypeVar("Body", bound=InputModel)
+
+MAX_HELD_BYTES = 128 << 20  # of all bodies that are arriving, or waiting to be prepared
+_HUGE_BODY_BYTES = 2 << 20
+_BODY_SECONDS = 120
+# Work below these sizes takes about a millisecond, less than a trip to another thread and back.
+_LIGHT_TEXT_BYTES = 4 << 10
+_LIGHT_ID_BYTES = 256 << 10
+_LIGHT_PROMPTS = 16
+_LIGHT_FIELDS = frozenset(
+    ("model", "prompt", "messages", "input", "system", "stream_options", "cache_salt", "user")
+)
+
+
+class Intake:
+    def __init__(self) -> None:
+        self.held_bytes = 0
+        self._threads = ThreadPoolExecutor(4, "aserve-prepare")
+        # Checking a grammar may take its whole time budget, and must not hold up other requests.
+        self._threads_for_grammars = ThreadPoolExecutor(4, "aserve-prepare-grammar")
+        # Decoded, a body takes many times its size, so huge ones are prepared one at a time.
+        self._thread_for_huge = ThreadPoolExecutor(1, "aserve-prepare-huge")
+
+    def close(self) -> None:
+        for threads in (self._threads, self._threads_for_grammars, self._thread_for_huge):
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    async def receive(self, request: web.Request) -> bytes:
+        """The body, which counts as held until the caller passes it to `release`."""
+        if (request.content_length or 0) > MAX_BODY_BYTES:
+            raise _too_large()
+        try:
+            if request.content.is_eof():  # a small body arrives with its headers
+                data = request.content.read_nowait()
+            else:
+                async with asyncio.timeout(_BODY_SECONDS):
+                    data = await self._receive_pieces(request)
+        except TimeoutError:
+            raise Refusal(408, f"The body did not arrive within {_BODY_SECONDS} s.") from None
+        except web.RequestPayloadError:
+            raise RequestError("The body does not match its Content-Encoding or length.") from None
+        if len(data) > MAX_BODY_BYTES:
+            raise _too_large()
+        self.held_bytes += len(data)
+        return data
+
+    def release(self, data: bytes) -> None:
+        self.held_bytes -= len(data)
+
+    async def prepare(self, data: bytes, model: type[Body], read: Callable[[Body], T]) -> T:
+        """Validate the body as a `model`, and pass it to `read`."""
+        fields = parse_body(data) if len(data) <= _LIGHT_ID_BYTES else None
+        if fields is not None and _is_light(fields, len(data)):
+            return read(convert(fields, model))
+        huge = len(data) > _HUGE_BODY_BYTES
+
+        def validate_and_read() -> T | Body:
+            body = convert(parse_body(data, _names(model)) if fields is None else fields, model)
+            slow = isinstance(body, GenerationBody) and body.needs_grammar()
+            return body if slow and not huge else read(body)
+
+        run = asyncio.get_running_loop().run_in_executor
+        result: Any = await run(self._thread_for_huge if huge else self._threads, validate_and_read)
+        if isinstance(result, model):
+            return await run(self._threads_for_grammars, read, result)
+        return result  # type: ignore[no-any-return]
+
+    async def _receive_pieces(self, request: web.Request) -> bytes:
+        pieces, size = [], 0
+        try:
+            async for piece in request.content.iter_any():
+                pieces.append(piece)
+                size += len(piece)
+                self.held_bytes += len(piece)
+                if size > MAX_BODY_BYTES:
+                    raise _too_large()
+                if size > _HUGE_BODY_BYTES and self.held_bytes > MAX_HELD_BYTES:
+                    reason = f"Over {MAX_HELD_BYTES} bytes of request bodies are waiting."
+                    raise Refusal(429, f"{reason} Try again shortly.", "rate_limit_exceeded")
+        finally:
+            self.held_bytes -= size
+        return b"".join(pieces)
+
+
+def _too_large() -> Refusal:
+    return Refusal(413, f"The body is larger than the limit of {MAX_BODY_BYTES} bytes.")
+
+
+def _names(model: type[InputModel]) -> set[str]:
+    return {field.alias or name for name, field in model.model_fields.items()}
+
+
+def _is_light(fields: dict[str, Any], size: int) -> bool:
+    """Whether there is little text to tokenize and, since a small one can be slow, no grammar."""
+    prompt = fields.get("prompt")
+    ids = isinstance(prompt, list) and prompt and isinstance(prompt[0], int)
+    if ids and "messages" not in fields and "input" not in fields:
+        size = 0
+    elif isinstance(prompt, list) and len(prompt) > _LIGHT_PROMPTS:
+        return False
+    return size <= _LIGHT_TEXT_BYTES and all(
+        isinstance(value, int | float) or name in _LIGHT_FIELDS for name, value in fields.items()
+    )
