@@ -67,7 +67,7 @@ def is_alive(process):
     return False
 
 
-async def faults(http, front, count=50):
+async def faults(http, frontend, count=50):
     """Kill or stop a random rank under 16 streams, at times while the ranks restart."""
     chance, seen, replies, pauses = random.Random(0), set(), [], []
     kinds = [{"temperature": 0}, {}, {}, {"response_format": PATTERN}]
@@ -91,8 +91,8 @@ async def faults(http, front, count=50):
                 restarts = before["restarts"]
                 before = await wait_for_status(http, lambda now, n=restarts: now["restarts"] > n)
                 await asyncio.sleep(chance.uniform(0.3, 0.9))
-                victim = chance.choice([p for p in front.children(True) if not p.children()])
-            seen.update(front.children(recursive=True))
+                victim = chance.choice([p for p in frontend.children(True) if not p.children()])
+            seen.update(frontend.children(recursive=True))
             victim.send_signal(chance.choice([signal.SIGKILL, signal.SIGSTOP]))
             restarts = before["restarts"]
             await wait_for_status(http, lambda now, n=restarts: now["restarts"] > n)
@@ -136,7 +136,7 @@ def health_watch(http):
         process.join()
 
 
-async def crowd(http, front, count=2000):
+async def crowd(http, frontend, count=2000):
     """Many connections at once, each with one request."""
 
     async def ask():
@@ -149,7 +149,7 @@ async def crowd(http, front, count=2000):
     return dict(statuses=collections.Counter(statuses), slowest_health_ms=slowest.value)
 
 
-async def sizes(http, front, count=10):
+async def sizes(http, frontend, count=10):
     """Each part of a request at a usual size and at `count` times that, then bodies of 15 MB."""
 
     def schema(n):
@@ -190,7 +190,7 @@ async def sizes(http, front, count=10):
             async with http.post(path, data=data) as response:
                 await response.read()
             took = round(1e3 * (time.monotonic() - began))
-        megabytes = front.memory_info().rss >> 20
+        megabytes = frontend.memory_info().rss >> 20
         return f"{response.status} in {took} ms, /health {slowest.value:.0f} ms, {megabytes} MB"
 
     await measure("/v1/completions", formatted(1))  # the first grammar loads its library
@@ -203,12 +203,14 @@ async def sizes(http, front, count=10):
     return results
 
 
-async def soak(http, front, count=1200):
+async def soak(http, frontend, count=1200):
     """Aborts and preemptions for `count` seconds. Memory is compared with a quarter way in."""
     chance, end, done = random.Random(0), time.monotonic() + count, []
 
     def megabytes():
-        return [each.memory_info().rss >> 20 for each in [front, *front.children(recursive=True)]]
+        return [
+            each.memory_info().rss >> 20 for each in [frontend, *frontend.children(recursive=True)]
+        ]
 
     async def user():
         while time.monotonic() < end:

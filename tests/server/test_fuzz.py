@@ -10,8 +10,10 @@ import shutil
 import threading
 
 import aiohttp
+import pytest
 
 from tests.cli.processes import serving
+from tests.server.formats import finished_reply, fits, structured_request
 from tests.text.folders import TEMPLATES, TOOLS, WEATHER, edit
 from tests.text.test_chat import HISTORY
 
@@ -24,6 +26,10 @@ SAMPLING = dict(
     echo=True, stream_options={"include_usage": True}, structured_outputs={"regex": "[ab]+"},
     response_format={"type": "json_schema", "json_schema": SCHEMA}, guided_choice=["a", "b"],
     chat_template_kwargs={"enable_thinking": False}, continue_final_message=True,
+    allowed_token_ids=[5, 6], bad_words=["a", "bc"], cache_salt="a", truncate_prompt_tokens=5,
+    skip_special_tokens=False, include_stop_str_in_output=True, return_token_ids=True,
+    return_tokens_as_token_ids=True, documents=[{"text": "a"}], guided_grammar='root ::= "a"+',
+    reasoning_effort="high", add_special_tokens=True, previous_response_id="resp_a",
 )  # fmt: skip
 BLOCKS = [
     {"role": "user", "content": [{"type": "text", "text": "Hi"}]},
@@ -35,6 +41,24 @@ ITEMS = [
     {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{}"},
     {"type": "function_call_output", "call_id": "a", "output": "b"},
 ]
+AGENT_ITEMS = [
+    *ITEMS,
+    {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm"}]},
+    {"type": "custom_tool_call", "call_id": "b", "name": "g", "namespace": "n", "input": "x"},
+    {"type": "custom_tool_call_output", "call_id": "b", "output": "y"},
+]
+CUSTOM = {
+    "type": "custom",
+    "name": "g",
+    "format": {"type": "grammar", "syntax": "regex", "definition": "a+"},
+}
+AGENT_TOOLS = [
+    {"type": "namespace", "name": "n", "tools": [CUSTOM]},
+    {"type": "web_search"},
+    CUSTOM,
+]
+ALLOWED = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "custom", "name": "g"}]}
+DOCUMENT = {"type": "document", "source": {"type": "text", "data": "a"}, "title": "b"}
 TOOL = {"name": "weather", "input_schema": WEATHER["parameters"]}
 MESSAGE = dict(messages=BLOCKS, system="a", tools=[TOOL], tool_choice={"type": "any"})
 RESPONSE = dict(input=ITEMS, tools=[{"type": "function", **WEATHER}], text={"format": SCHEMA})
@@ -45,6 +69,8 @@ VALID = [
     ("/v1/chat/completions", dict(messages=HISTORY[:1], tools=TOOLS)),
     ("/v1/responses", RESPONSE | {"tool_choice": "auto", "reasoning": {"effort": "low"}}),
     ("/v1/messages", MESSAGE | {"thinking": {"type": "enabled"}, "stop_sequences": ["a"]}),
+    ("/v1/responses", dict(input=AGENT_ITEMS, tools=AGENT_TOOLS, tool_choice=ALLOWED)),
+    ("/v1/messages", dict(messages=[{"role": "user", "content": [DOCUMENT]}])),
     ("/v1/messages/count_tokens", MESSAGE),
     ("/tokenize", dict(prompt="a", return_token_strs=True)),
     ("/tokenize", dict(messages=HISTORY)),
@@ -70,6 +96,10 @@ def mutate(chance, value):
 
 
 def generate(chance):
+    """A route, a body, and the format of the reply if the request is sure to be valid."""
+    if chance.random() < 0.2:
+        path, body, wanted = structured_request(chance)
+        return path, json.dumps(body).encode(), wanted
     path, body = chance.choice(VALID)
     body = copy.deepcopy(body | dict(chance.sample(sorted(SAMPLING.items()), chance.randrange(5))))
     for _ in range(chance.randrange(3)):
@@ -78,23 +108,30 @@ def generate(chance):
         most = chance.choice([0, 1, 3, 3, 3, 6])
         body |= {"max_tokens": most, "max_output_tokens": most}
     data = json.dumps(body).encode()
-    return path, data[: chance.randrange(len(data))] if chance.random() < 0.03 else data
+    return path, data[: chance.randrange(len(data))] if chance.random() < 0.03 else data, None
 
 
+@pytest.mark.timeout(max(300, COUNT // 4))
 async def test_no_request_harms_the_server_or_another(checkpoint, tmp_path):
     folder = shutil.copytree(checkpoint(), tmp_path / "model")
     edit(folder / "tokenizer_config.json", chat_template=TEMPLATES["hermes"])
+    edit(folder / "config.json", max_position_embeddings=4096)  # a token a byte, and long schemas
     chance, statuses, controls = random.Random(0), collections.Counter(), set()
     requests = [generate(chance) for _ in range(COUNT)]
 
     async def send_all(http):
         while requests:
-            path, data = requests.pop()
+            path, data, wanted = requests.pop()
             async with http.post(path, data=data) as response:
                 text = await response.text()
             statuses[response.status] += 1
             assert response.status in (200, 400), (path, data, text)
             assert (response.status == 400) == ('"error":{' in text), (path, data, text)
+            if wanted is not None:
+                assert response.status == 200, (path, data, text)
+                if (reply := finished_reply(path, json.loads(text))) is not None:
+                    assert fits(reply, wanted), (path, data, text)
+                    statuses["finished and valid"] += 1
 
     async def control(http):
         body = dict(prompt="Hi", seed=1, max_tokens=30)
@@ -115,3 +152,4 @@ async def test_no_request_harms_the_server_or_another(checkpoint, tmp_path):
         assert "Traceback" not in "".join(log)
     print(dict(statuses))
     assert len(controls) == 1 and min(statuses[200], statuses[400]) > COUNT // 5
+    assert statuses["finished and valid"] > COUNT // 10
