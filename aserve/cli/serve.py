@@ -77,6 +77,9 @@ def _fit_process_for_serving() -> None:
     # While a thread renders a huge request, the loop waits this long for the GIL after each call.
     sys.setswitchinterval(0.0005)
     gc.set_threshold(20_000)  # a burst of connections would set off one collection after another
+    # Each request logs a line, whose format names no thread, process or source file.
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
+    logging._srcfile = None  # as the logging HOWTO advises under "Optimization"
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # one for each connection

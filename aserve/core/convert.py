@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar, cast
 import msgspec
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 from pydantic.dataclasses import is_pydantic_dataclass
-from pydantic_core import ErrorDetails
+from pydantic_core import ErrorDetails, PydanticUndefined
 
 from aserve.core.errors import RequestError
 
@@ -24,6 +24,13 @@ class InputModel(BaseModel):
 
     # Validators are built at first use, so that importing a module of models stays quick.
     model_config = ConfigDict(strict=True, defer_build=True)
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **keywords: Any) -> None:
+        """pydantic deep-copies a default of `[]` or `{}`, which doubles the time to validate."""
+        for field in cls.__pydantic_fields__.values():
+            if field.default in ([], {}):
+                field.default, field.default_factory = PydanticUndefined, type(field.default)
 
     def model_post_init(self, context: Any) -> None:
         """pydantic holds the GIL until it calls Python code. This call lets other threads run."""

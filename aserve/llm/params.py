@@ -1,5 +1,6 @@
 """Sampling parameters as users give them: one definition for Python and for every route."""
 
+from functools import cache
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
@@ -47,7 +48,7 @@ class Params(ModelDefaults):
     logprobs: bool | TopCount = False  # a number also asks for that many alternatives
     top_logprobs: TopCount = 0
     prompt_logprobs: bool | TopCount = False
-    response_format: ResponseFormat = Field(default_factory=TextFormat)
+    response_format: ResponseFormat = Field(default_factory=cache(TextFormat))
     allowed_token_ids: Annotated[ListOf[int], Field(max_length=MAX_ALLOWED_TOKENS)] = []
     bad_words: Annotated[ListOf[Word], Field(max_length=MAX_BAD_WORDS)] = []
     skip_special_tokens: bool = True

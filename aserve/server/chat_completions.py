@@ -11,8 +11,11 @@ from aserve.llm.prepare import Job
 from aserve.llm.reply import Delta, Reply
 from aserve.server.bodies import Unsupported
 from aserve.server.choices import ChoicesBody, ChoicesTranslation
-from aserve.server.wire import data_event
+from aserve.server.wire import data_event, encode
 from aserve.text.chat import Chat, custom_input
+
+# Nearly every chunk is one of these, and filling it in is quicker than encoding a dict.
+_TEXT_CHUNK = b'%b{"index":%d,"delta":{"content":%b},"finish_reason":null,"logprobs":null}]}\n\n'
 
 
 class ChatBody(ChoicesBody, Chat):
@@ -45,6 +48,10 @@ class ChatCompletions(ChoicesTranslation):
         return b"".join(chunks)
 
     def events(self, reply: Reply, delta: Delta) -> bytes:
+        if self._text_only and delta.start and not delta.ending and len(delta.parts) == 1:
+            kind, piece = delta.parts[0]
+            if kind == "text":
+                return _TEXT_CHUNK % (self._head, reply.index, encode(piece))
         changes = [each for part in delta.parts for each in self._changes(reply, *part)]
         if delta.ending:
             changes += self._finish_custom_call(reply)

@@ -62,6 +62,8 @@ class ChoicesTranslation(Translation):
         self._last_usage = bool(options and options.include_usage)
         self._running_usage = bool(options and self._last_usage and options.continuous_usage_stats)
         self._returns_ids = body.return_token_ids
+        # Whether a chunk in the middle of a reply holds nothing but its text.
+        self._text_only = not (self._running_usage or self._returns_ids or body.wants_logprobs)
         self._logprobs = LogprobWriter(self.preparer.tokenizer, body.return_tokens_as_token_ids)
         return self._prompt_jobs(body)
 

@@ -11,8 +11,11 @@ from aserve.llm.prepare import Job
 from aserve.llm.reply import Delta, Reply
 from aserve.server.bodies import TokenIds
 from aserve.server.choices import ChoicesBody, ChoicesTranslation
+from aserve.server.wire import encode
 
 MAX_CHOICES = 1024
+# Nearly every chunk is one of these, and filling it in is quicker than encoding a dict.
+_TEXT_CHUNK = b'%b{"index":%d,"text":%b,"logprobs":null,"finish_reason":null}]}\n\n'
 
 
 def _prompt_form(prompt: Any) -> str:
@@ -44,8 +47,11 @@ class Completions(ChoicesTranslation):
 
     def events(self, reply: Reply, delta: Delta) -> bytes:
         text = delta.parts[0][1] if delta.parts else ""
+        if self._text_only and delta.start and not delta.ending:
+            return _TEXT_CHUNK % (self._head, reply.index, encode(text)) if text else b""
         choice = self._choice(reply, delta.start, delta.end, text)
-        if choice["text"] or choice["logprobs"] or delta.ending or len(choice) > 4:
+        details = choice["logprobs"] or self._returns_ids or "prompt_logprobs" in choice
+        if choice["text"] or details or delta.ending:
             return self._chunk(reply, choice)
         return b""
 

@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
@@ -27,9 +28,10 @@ class Metrics:
         self._engine = engine
         self._registry = registry = CollectorRegistry()
         self._scrapes: deque[tuple[float, dict[int, float]]] = deque([(time.monotonic(), {})])
-        self._ended = Counter(
+        ended = Counter(
             "aserve_requests", "Requests that ended, by how.", ["outcome"], registry=registry
         )
+        self._ended = cache(ended.labels)
         self.refused = Counter(
             "aserve_refusals", "Requests turned away, by status.", ["status"], registry=registry
         )
@@ -80,9 +82,7 @@ class Metrics:
         yield from (total, share)
 
     def _observe(self, generation: Generation) -> None:
-        self._ended.labels(
-            "error" if generation.error else generation.finish_reason or "abort"
-        ).inc()
+        self._ended("error" if generation.error else generation.finish_reason or "abort").inc()
         now, made = time.monotonic(), len(generation.tokens)
         if made:
             self._first.observe(generation.first_token_at - generation.began)
