@@ -7,7 +7,7 @@ from aserve.llm.engine import Engine
 from aserve.llm.generation import Generation
 from aserve.llm.prepare import Job
 from aserve.llm.reply import Reply
-from aserve.server.wire import Refusal
+from aserve.server.wire import try_again
 
 MAX_LOGPROBS = 1 << 24  # about 250 MB
 _USUAL_REPLY_TOKENS = 1024  # what a reply counts as if only the model or the window will end it
@@ -30,16 +30,16 @@ class Admission:
     def check_room(self) -> None:
         """Before any work is spent on a request."""
         if len(self.engine.open) + self.unsubmitted + self.preparing >= self._capacity:
-            raise _busy(f"The queue is full: it holds {self._capacity} requests.")
+            raise try_again(f"The queue is full: it holds {self._capacity} requests.")
 
     def admit(self, choices: int, logprobs: int) -> None:
         held = len(self.engine.open) + self.unsubmitted
         if held and held + choices > self._capacity:
-            raise _busy(
+            raise try_again(
                 f"The queue has no room for {choices} choices: {held} of {self._capacity} are open."
             )
         if logprobs and self.logprobs and self.logprobs + logprobs > MAX_LOGPROBS:
-            raise _busy(
+            raise try_again(
                 f"This request asks for {logprobs} logprobs, others hold {self.logprobs}, and the "
                 f"limit is {MAX_LOGPROBS}."
             )
@@ -126,7 +126,3 @@ def _logprobs(job: Job, n: int, window: int) -> int:
             tokens = min(tokens, max(sampling.min_tokens, _USUAL_REPLY_TOKENS))
         count += n * tokens * (1 + sampling.top_logprobs)
     return count
-
-
-def _busy(reason: str) -> Refusal:
-    return Refusal(429, f"{reason} Try again shortly.", "rate_limit_exceeded")

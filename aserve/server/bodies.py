@@ -20,7 +20,7 @@ from aserve.core.convert import InputModel, ListOf, convert
 from aserve.core.errors import RequestError
 from aserve.llm.params import Params
 from aserve.server.wire import parse_object
-from aserve.text.grammar import ResponseFormat
+from aserve.text.grammar import MAX_GRAMMAR_CHARACTERS, ResponseFormat
 
 _IDS_AT_ONCE = 1 << 16
 
@@ -46,6 +46,7 @@ def _check_in_slices(ids: Any, check: ValidatorFunctionWrapHandler) -> Any:
 
 
 Unsupported = Annotated[SkipJsonSchema[Any], AfterValidator(_refuse_unless_empty)]
+ChoiceList = Annotated[ListOf[str], Field(max_length=MAX_GRAMMAR_CHARACTERS)]
 TokenIds = Annotated[ListOf[int], WrapValidator(_check_in_slices)]
 
 
@@ -54,7 +55,7 @@ class StructuredOutputs(InputModel):
 
     json_schema: str | dict[str, Any] | None = Field(None, alias="json")
     regex: str | None = None
-    choice: ListOf[str] | None = None
+    choice: ChoiceList | None = None
     grammar: str | None = None
     json_object: bool | None = None
     structural_tag: Any = None

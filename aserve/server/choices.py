@@ -6,11 +6,11 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from aserve.core.convert import InputModel, ListOf
+from aserve.core.convert import InputModel
 from aserve.core.errors import EngineError, RequestError
 from aserve.llm.prepare import Job
 from aserve.llm.reply import Reply
-from aserve.server.bodies import GenerationBody, StructuredOutputs, Unsupported
+from aserve.server.bodies import ChoiceList, GenerationBody, StructuredOutputs, Unsupported
 from aserve.server.logprobs import LogprobWriter
 from aserve.server.translation import Translation
 from aserve.server.wire import data_event, describe_error, encode
@@ -33,7 +33,7 @@ class ChoicesBody(GenerationBody):
     # vLLM's older spelling of `structured_outputs`
     guided_json: str | dict[str, Any] | None = None
     guided_regex: str | None = None
-    guided_choice: ListOf[str] | None = None
+    guided_choice: ChoiceList | None = None
     guided_grammar: str | None = None
 
     guided_whitespace_pattern: Unsupported = None

@@ -10,12 +10,22 @@ from aiohttp import web
 from aserve.core.convert import InputModel, convert
 from aserve.core.errors import RequestError
 from aserve.server.bodies import GenerationBody
-from aserve.server.wire import MAX_BODY_BYTES, Refusal, parse_body
+from aserve.server.wire import (
+    MAX_BODY_BYTES,
+    Refusal,
+    count_values,
+    dismantle,
+    parse_body,
+    try_again,
+)
 
 T = TypeVar("T")
 Body = TypeVar("Body", bound=InputModel)
 
 MAX_HELD_BYTES = 128 << 20  # of all bodies that are arriving, or waiting to be prepared
+# Validating, rendering and freeing more JSON values than this holds the GIL for long stretches.
+MAX_VALUES_WHEN_BUSY = 200_000
+_TOKEN_FIELDS = ("prompt", "tokens", "allowed_token_ids")  # their values are cheap
 _HUGE_BODY_BYTES = 2 << 20
 _BODY_SECONDS = 120
 # Work below these sizes takes about a millisecond, less than a trip to another thread and back.
@@ -28,8 +38,9 @@ _LIGHT_FIELDS = frozenset(
 
 
 class Intake:
-    def __init__(self) -> None:
-        self.held_bytes = 0
+    def __init__(self, is_busy: Callable[[], bool]) -> None:
+        self._is_busy = is_busy
+        self._held_bytes = 0
         self._threads = ThreadPoolExecutor(4, "aserve-prepare")
         # Checking a grammar may take its whole time budget, and must not hold up other requests.
         self._threads_for_grammars = ThreadPoolExecutor(4, "aserve-prepare-grammar")
@@ -56,11 +67,11 @@ class Intake:
             raise RequestError("The body does not match its Content-Encoding or length.") from None
         if len(data) > MAX_BODY_BYTES:
             raise _too_large()
-        self.held_bytes += len(data)
+        self._held_bytes += len(data)
         return data
 
     def release(self, data: bytes) -> None:
-        self.held_bytes -= len(data)
+        self._held_bytes -= len(data)
 
     async def prepare(self, data: bytes, model: type[Body], read: Callable[[Body], T]) -> T:
         """Validate the body as a `model`, and pass it to `read`."""
@@ -70,7 +81,7 @@ class Intake:
         huge = len(data) > _HUGE_BODY_BYTES
 
         def validate_and_read() -> T | Body:
-            body = convert(parse_body(data, _names(model)) if fields is None else fields, model)
+            body = convert(self._parse_large(data, model) if fields is None else fields, model)
             slow = isinstance(body, GenerationBody) and body.needs_grammar()
             return body if slow and not huge else read(body)
 
@@ -80,29 +91,36 @@ class Intake:
             return await run(self._threads_for_grammars, read, result)
         return result  # type: ignore[no-any-return]
 
+    def _parse_large(self, data: bytes, model: type[InputModel]) -> dict[str, Any]:
+        names = {field.alias or name for name, field in model.model_fields.items()}
+        fields = parse_body(data, names)
+        count = count_values({name: fields[name] for name in fields if name not in _TOKEN_FIELDS})
+        if count > MAX_VALUES_WHEN_BUSY and self._is_busy():
+            dismantle(fields)
+            raise try_again(
+                f"The body has {count} JSON values, and the limit is {MAX_VALUES_WHEN_BUSY} while "
+                "other requests run."
+            )
+        return fields
+
     async def _receive_pieces(self, request: web.Request) -> bytes:
         pieces, size = [], 0
         try:
             async for piece in request.content.iter_any():
                 pieces.append(piece)
                 size += len(piece)
-                self.held_bytes += len(piece)
+                self._held_bytes += len(piece)
                 if size > MAX_BODY_BYTES:
                     raise _too_large()
-                if size > _HUGE_BODY_BYTES and self.held_bytes > MAX_HELD_BYTES:
-                    reason = f"Over {MAX_HELD_BYTES} bytes of request bodies are waiting."
-                    raise Refusal(429, f"{reason} Try again shortly.", "rate_limit_exceeded")
+                if size > _HUGE_BODY_BYTES and self._held_bytes > MAX_HELD_BYTES:
+                    raise try_again(f"Over {MAX_HELD_BYTES} bytes of request bodies are waiting.")
         finally:
-            self.held_bytes -= size
+            self._held_bytes -= size
         return b"".join(pieces)
 
 
 def _too_large() -> Refusal:
     return Refusal(413, f"The body is larger than the limit of {MAX_BODY_BYTES} bytes.")
-
-
-def _names(model: type[InputModel]) -> set[str]:
-    return {field.alias or name for name, field in model.model_fields.items()}
 
 
 def _is_light(fields: dict[str, Any], size: int) -> bool:

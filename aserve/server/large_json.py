@@ -22,7 +22,10 @@ _CLOSERS = {b"[": b"]", b"{": b"}"}
 
 
 def decode_in_pieces(data: bytes, keys: Container[str] | None = None) -> Any:
-    """Like `msgspec.json.decode`. Of the outermost object, only `keys` are kept."""
+    """Like `msgspec.json.decode`. If `keys` are given, only those members of an object are kept.
+
+    The others are checked and dropped a piece at a time, since freeing them at once is slow too.
+    """
     value, end = _value(data, 0, keys)
     if end != len(data):
         raise _malformed(end)
@@ -53,16 +56,16 @@ def _container(data: bytes, start: int, keys: Container[str] | None) -> tuple[An
             if not (piece := decode(opener + data[at:end] + closer)):
                 raise _malformed(at)
         elif opener == b"[":
-            member, end = _value(data, at)
+            member, end = _value(data, at, None if keys is None else ())
             piece = [member]
         else:
             key, end = _value(data, at)
             if not isinstance(key, str) or data[end : end + 1] != b":":
                 raise _malformed(at)
-            member, end = _value(data, end + 1)
+            member, end = _value(data, end + 1, None if keys is None or key in keys else ())
             piece = {key: member}
         if opener == b"[":
-            whole += piece
+            whole += piece if keys is None else ()
         else:
             whole |= piece if keys is None else {key: piece[key] for key in piece if key in keys}
         if data[end : end + 1] == closer:

@@ -3,7 +3,7 @@
 import logging
 import re
 from itertools import groupby
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -12,7 +12,7 @@ from aserve.core.errors import RequestError
 from aserve.llm.params import Stops
 from aserve.server.bodies import GenerationBody, Unsupported
 from aserve.server.wire import encode
-from aserve.text.chat import Chat, ContentPart, FunctionCall, Message, PastCall
+from aserve.text.chat import MAX_MESSAGES, Chat, ContentPart, FunctionCall, Message, PastCall
 
 logger = logging.getLogger(__name__)
 # Claude Code's holds a nonce, and would keep all that follows out of the prefix cache.
@@ -80,7 +80,7 @@ class OutputConfig(InputModel):
 class MessagesPrompt(InputModel):
     """The fields that make the prompt, which are all that `count_tokens` reads."""
 
-    messages: ListOf[Turn]
+    messages: Annotated[ListOf[Turn], Field(max_length=MAX_MESSAGES)]
     system: str | ListOf[Block] = ""
     tools: ListOf[AnthropicTool] = []
     tool_choice: AnthropicToolChoice = Field(default_factory=AnthropicToolChoice)

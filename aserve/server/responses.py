@@ -73,7 +73,7 @@ class Responses(Translation):
         self._streams, self._shows_reasoning = body.stream, body.include_reasoning
         self._response_id = self._store.new_id(self.id) if body.store else f"resp_{self.id}"
         # These may be large, and are encoded here because only this method is kept off the loop.
-        given = body.model_dump(include={*_ECHOED}, exclude_unset=True)
+        given = body.model_dump(include={"text", "tool_choice", "tools"}, exclude_unset=True)
         self._settings = {n: Raw(encode(given.get(n, getattr(body, n)))) for n in _ECHOED}
         self._items = _encoded(items) if body.store else None
         return [job]

@@ -2,14 +2,14 @@
 
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from aserve.core.convert import InputModel, ListOf, convert
 from aserve.core.errors import RequestError
 from aserve.llm.params import Natural
 from aserve.server.bodies import GenerationBody, Unsupported
 from aserve.server.responses_tools import ResponsesTool, ToolSet, flat_name
-from aserve.text.chat import Chat, ContentPart, FunctionCall, Message, PastCall
+from aserve.text.chat import MAX_MESSAGES, Chat, ContentPart, FunctionCall, Message, PastCall
 
 
 class Item(InputModel):
@@ -60,6 +60,16 @@ class ResponsesBody(GenerationBody):
     enable_response_messages: Unsupported = None
     previous_input_messages: Unsupported = None
     prompt: Unsupported = None
+
+    @field_validator("input", mode="before")
+    @classmethod
+    def _refuse_huge(cls, items: Any) -> Any:
+        """Before a model is made of each item, which takes a kilobyte."""
+        if isinstance(items, list) and len(items) > MAX_MESSAGES:
+            roles = (item.get("role") for item in items if isinstance(item, dict))
+            if sum(role not in (None, "assistant") for role in roles) > MAX_MESSAGES:
+                raise ValueError(f"It has more messages than the limit of {MAX_MESSAGES}")
+        return items
 
     def model_post_init(self, context: Any) -> None:
         if self.top_logprobs or "message.output_text.logprobs" in self.include:

@@ -46,7 +46,7 @@ class HttpService:
         self.idle.set()
         self._admission = Admission(engine, capacity)
         self._handling = 0
-        self._intake = Intake()
+        self._intake = Intake(is_busy=lambda: bool(engine.open))
         self._writers = ThreadPoolExecutor(4, "aserve-write")
 
     def close(self) -> None:

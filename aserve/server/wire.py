@@ -1,7 +1,7 @@
 """JSON in, and JSON, events and errors out."""
 
 from codecs import BOM_UTF8
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from typing import Any
 
 import msgspec
@@ -25,6 +25,10 @@ class Refusal(Exception):
         super().__init__(message)
         self.status = status
         self.code = code
+
+
+def try_again(reason: str) -> Refusal:
+    return Refusal(429, f"{reason} Try again shortly.", "rate_limit_exceeded")
 
 
 def parse_body(body: bytes, names: Container[str] | None = None) -> dict[str, Any]:
@@ -55,18 +59,30 @@ def parse_object(body: bytes, subject: str, names: Container[str] | None = None)
         raise RequestError(f"{subject} is not valid JSON: {error}.") from None
     if not isinstance(fields, dict):
         raise RequestError(f"{subject} must be a JSON object.")
-    if containers > MAX_NESTING:
-        _check_nesting(fields, subject)
+    if containers > MAX_NESTING and sum(1 for _ in _levels(fields)) > MAX_NESTING:
+        raise _too_deep(subject)
     return fields
 
 
-def _check_nesting(fields: dict[str, Any], subject: str) -> None:
+def count_values(fields: dict[str, Any]) -> int:
+    """How many members the object and all that is nested in it have."""
+    return sum(sum(map(len, level)) for level in _levels(fields))
+
+
+def dismantle(fields: dict[str, Any]) -> None:
+    """Free the arrays and objects one at a time. Freed at once, they would hold the GIL."""
+    for level in [*_levels(fields)]:
+        while level:
+            level.pop().clear()
+
+
+def _levels(fields: dict[str, Any]) -> Iterator[list[Any]]:
+    """The arrays and objects at each depth."""
     level: list[Any] = [fields]
-    for _ in range(MAX_NESTING):
+    while level:
+        yield level
         members = (each.values() if isinstance(each, dict) else each for each in level)
         level = [value for values in members for value in values if isinstance(value, dict | list)]
-    if level:
-        raise _too_deep(subject)
 
 
 def _too_deep(subject: str) -> RequestError:

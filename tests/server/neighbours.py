@@ -49,6 +49,8 @@ def crowd(prompts):
 def cases():
     """By name, the bodies that are sent at once. `leave` is when the client leaves, in seconds."""
     scored = dict(prompt=LONG[:2000], echo=True, logprobs=20, n=64, max_tokens=1)
+    keys = {f"k{n}": 0 for n in range(1_100_000)}
+    lists = dict(allowed_token_ids=[70] * 250_000)
     return {
         "nothing costly": [dict(prompt="a")],
         "a regex of a? 20,000 times": [regex("a?" * 20_000)],
@@ -61,11 +63,15 @@ def cases():
         "100 requests of 4 prompts, n=128": crowd(4),
         "2,000 tokens, echo, logprobs=20, n=64": [scored],
         "the same, streamed": [scored | {"stream": True}],
-        "14 MB of unknown keys": [dict(prompt="a") | {f"k{n}": 0 for n in range(1_100_000)}],
+        "14 MB of unknown keys": [dict(prompt="a") | keys],
         "14 MB of token ids": [dict(prompt=[7] * 4_700_000)],
         "14 MB of large token ids": [dict(prompt=[300] * 2_800_000)],
         "14 MB of text": [dict(prompt="word " * 2_800_000)],
         "14 MB of objects": [dict(prompt="a", extra=[{"a": "b" * 25}] * 390_000)],
+        "14 MB of nested keys": [dict(prompt="a", stream_options=keys)],
+        "14 MB of prompts": [dict(prompt=[[7, 7]] * 390_000 + [[7] * 3_500_000])],
+        "14 MB of text, 30 times": [dict(prompt="word " * 2_800_000)] * 30,
+        "512 prompts, each with long lists": [dict(prompt=["a"] * 512, max_tokens=1, **lists)],
         "the first draft after 100,000 tokens": [dict(prompt=LONG, temperature=0)],
         # The first request takes enough of the cache that the second has to wait for it.
         "100,000 cached tokens wait": [

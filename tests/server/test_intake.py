@@ -8,6 +8,7 @@ import pytest
 
 from aserve.server import intake
 from tests.llm.scripted import until
+from tests.server.test_admission import held, statuses
 from tests.server.test_service import HELLO, post
 from tests.text.folders import TOOLS, WEATHER
 
@@ -24,13 +25,13 @@ def release(server, monkeypatch):
     prepare, release = server.engine.preparer.chat, threading.Event()
     release.blocked = []
 
-    def held(chat, params):
+    def blocking(chat, params):
         if params.seed == SLOW["seed"]:
             release.blocked.append(params)
             release.wait(30)
         return prepare(chat, params)
 
-    monkeypatch.setattr(server.engine.preparer, "chat", held)
+    monkeypatch.setattr(server.engine.preparer, "chat", blocking)
     yield release
     release.set()
 
@@ -66,6 +67,24 @@ async def test_huge_bodies_that_wait_are_bounded(server, release, monkeypatch):
     assert (await post(server, {"prompt": "a", "padding": "a" * (3 << 19)})).status == 200
     release.set()
     assert (await first).status == (await post(server, HUGE, "/v1/chat/completions")).status == 200
+
+
+async def test_a_body_of_very_many_values_waits_for_an_idle_server(server):
+    many = {"input": "a", "max_output_tokens": 1, "metadata": {"a": [[0] * 1000] * 200}}
+    ids = {"prompt": [[70] * 1000] * 21, "allowed_token_ids": [70] * 250_000, "max_tokens": 1}
+    neighbour = await held(server, {})
+    refused = await post(server, many, "/v1/responses")
+    assert refused.status == 429 and "limit is 200000" in await refused.text()
+    assert await statuses(server, neighbour, await held(server, ids)) == [200, 200]
+    assert (await post(server, many, "/v1/responses")).status == 200
+
+
+@pytest.mark.parametrize(
+    ("path", "name"), [("/v1/responses", "input"), ("/v1/messages", "messages")]
+)
+async def test_too_many_messages_are_refused_before_they_are_read(server, path, name):
+    error = (await (await post(server, {name: [*HELLO * 10_001, 3]}, path)).json())["error"]
+    assert error["param"] == name and "10000" in error["message"]
 
 
 async def test_a_compressed_body_is_held_to_the_limit(server):

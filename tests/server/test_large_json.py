@@ -39,6 +39,8 @@ def test_documents_whole_and_damaged(monkeypatch, piece):
             )
         expected = outcome(msgspec.json.decode, bytes(data))
         assert outcome(large_json.decode_in_pieces, bytes(data)) == expected, data
+        dropping = outcome(lambda data: large_json.decode_in_pieces(data, ()), bytes(data))
+        assert (dropping == "refused") == (expected == "refused"), data
         refused += expected == "refused"
     assert 200 < refused < 600
 
@@ -52,6 +54,7 @@ def test_no_call_decodes_more_than_a_piece_and_unknown_keys_are_dropped(monkeypa
         "prompt": [list(range(50_000)), [1]],
         "nested": {"a": {str(n): n for n in range(30_000)}},
     }
-    data = json.dumps({f"key{n}": n for n in range(50_000)} | kept).encode()
+    dropped = {"unknown": [kept, kept]}
+    data = json.dumps({f"key{n}": n for n in range(50_000)} | dropped | kept).encode()
     assert large_json.decode_in_pieces(data, kept.keys()) == kept
     assert max(sizes) <= large_json.PIECE_BYTES + 2
