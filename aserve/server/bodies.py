@@ -109,6 +109,12 @@ class GenerationBody(Params):
         """Whether the request has a format or forces a call."""
         return self.response_format.type != "text"
 
+    def refuse_logprobs(self) -> None:
+        """For a route whose replies have no place for them."""
+        for name in ("logprobs", "top_logprobs", "prompt_logprobs"):
+            if getattr(self, name):
+                raise RequestError(f"{name} is not supported here. Use chat completions.", name)
+
     def set_format(self, wanted: dict[str, Any] | None) -> None:
         """Take a format that the route spells in its own way. None asks for none."""
         if wanted:

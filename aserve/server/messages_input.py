@@ -132,6 +132,7 @@ class MessagesBody(GenerationBody, MessagesPrompt):
     thread: Unsupported = None
 
     def model_post_init(self, context: Any) -> None:
+        self.refuse_logprobs()
         self.stop = self.stop_sequences or self.stop
         super().model_post_init(context)
         if wanted := self.output_config.format or self.output_format:

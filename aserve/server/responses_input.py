@@ -72,10 +72,9 @@ class ResponsesBody(GenerationBody):
         return items
 
     def model_post_init(self, context: Any) -> None:
-        if self.top_logprobs or "message.output_text.logprobs" in self.include:
-            param = "top_logprobs" if self.top_logprobs else "include"
-            message = f"Logprobs are not supported here. Drop {param}, or use chat completions."
-            raise RequestError(message, param)
+        self.refuse_logprobs()
+        if "message.output_text.logprobs" in self.include:
+            raise RequestError("Logprobs are not supported here. Use chat completions.", "include")
         if self.max_output_tokens is not None:
             self.max_tokens = self.max_output_tokens
         super().model_post_init(context)

@@ -50,7 +50,7 @@ TEMPLATED = dict(chat_template_kwargs={"mood": "glad"})
 CHAT_PROMPT = TEMPLATED | dict(
     messages=OTHER, tools=TOOLS, add_generation_prompt=False, continue_final_message=True,
     documents=[{"text": "Snow"}], reasoning_effort="high", add_special_tokens=True,
-    tool_choice=Beside(value="none", tools=TOOLS),
+    tool_choice=Beside(value="none", tools=TOOLS), enable_thinking=False,
 )  # fmt: skip
 MESSAGES_PROMPT = TEMPLATED | dict(
     messages=[{"role": "user", "content": "Goodbye"}], system="Be brief.", tools=ANTHROPIC_TOOLS,
@@ -61,6 +61,7 @@ REFUSED = """chat_template ec_transfer_params kv_transfer_params logits_processo
     moderation repetition_detection return_weight_versions thinking_token_budget use_beam_search
     watermarking"""
 CHOICES_REFUSED = f"{REFUSED} best_of guided_whitespace_pattern prompt_embeds suffix"
+LOGPROBS = "logprobs top_logprobs prompt_logprobs"
 HARMLESS = """model user metadata priority request_id session_id service_tier vllm_xargs mm_payload
     length_penalty spaces_between_special_tokens return_mm_kwargs mm_processor_kwargs
     media_io_kwargs return_token_offsets routed_experts_prompt_start stream_interval
@@ -97,18 +98,21 @@ TABLE = {
             tool_choice=Beside(value="none", tools=FLAT_TOOLS), text={"format": SCHEMA},
             parallel_tool_calls=Beside(value=False, tools=FLAT_TOOLS), metadata={"a": "b"},
             reasoning={"effort": "high"}, include_reasoning=False, store=False,
-            previous_response_id="the first response's",
+            previous_response_id="the first response's", add_special_tokens=True,
+            add_generation_prompt=False, continue_final_message=True,
         ),
-        f"""{REFUSED} background conversation enable_response_messages include prompt
-        previous_input_messages top_logprobs truncation""",
+        f"""{REFUSED} {LOGPROBS} background conversation enable_response_messages include prompt
+        previous_input_messages truncation""",
         f"""{HARMLESS.replace("metadata", "")} access_programs background_options context_management
         image max_tool_calls storage_routing stream_options""",
     ),
     "/v1/messages": (
         dict(messages=ASKED),
         message_create_params.MessageCreateParamsBase,
-        SAMPLING | MESSAGES_PROMPT | dict(stop_sequences=["i"], output_format=SCHEMA),
-        f"{REFUSED} compaction container mcp_servers thread",
+        SAMPLING | MESSAGES_PROMPT | dict(
+            stop_sequences=["i"], output_format=SCHEMA, add_special_tokens=True,
+        ),
+        f"{REFUSED} {LOGPROBS} compaction container mcp_servers thread",
         f"{HARMLESS} {ANTHROPIC_HARMLESS}",
     ),
     "/v1/messages/count_tokens": (
@@ -123,12 +127,13 @@ TABLE = {
         None,
         CHAT_PROMPT | dict(prompt="Bye", return_token_strs=True),
         "chat_template",
-        "model media_io_kwargs mm_processor_kwargs response_format",
+        "model media_io_kwargs mm_processor_kwargs response_format parallel_tool_calls",
     ),
 }  # fmt: skip
-REFUSED_VALUES = dict(
+# Fields with a type need a value of it. Any other field that is refused or harmless gets an object.
+TYPED_VALUES = dict(
     best_of=2, modalities=["audio"], include=["message.output_text.logprobs"], truncation="auto",
-    top_logprobs=1,
+    logprobs=True, top_logprobs=1, prompt_logprobs=1, parallel_tool_calls=False,
 )  # fmt: skip
 
 
@@ -162,11 +167,11 @@ async def test_each_field_is_obeyed_refused_by_name_or_harmless(start, path):
         echoed = path == "/v1/responses" and name not in ("metadata", "store", "stream")
         assert unechoed(without) != unechoed(given) if echoed else without != given, name
     for name in refused.split():
-        status, text = await ask(**{name: REFUSED_VALUES.get(name, {"a": 1})})
+        status, text = await ask(**{name: TYPED_VALUES.get(name, {"a": 1})})
         assert (status, json.loads(text).get("error", {}).get("param"), ranks) == (400, name, [])
     usual = await outcome()
     for name in harmless.split():
-        assert await outcome(**{name: {"a": 1}}) == usual, name
+        assert await outcome(**{name: TYPED_VALUES.get(name, {"a": 1})}) == usual, name
 
     listed = [*obeyed, *refused.split(), *harmless.split()]
     assert len(listed) == len(set(listed))
@@ -189,11 +194,11 @@ async def test_the_openapi_document_has_the_routes_and_their_fields(server):
         document = await response.json()
     schemas = document["components"]["schemas"]
     assert set(re.findall(r"#/components/schemas/(\w+)", json.dumps(document))) <= schemas.keys()
-    for path, (_, _, obeyed, refused, _) in TABLE.items():
+    for path, (_, _, obeyed, refused, harmless) in TABLE.items():
         body = document["paths"][path]["post"]["requestBody"]["content"]["application/json"]
         fields = schemas[body["schema"]["$ref"].rpartition("/")[2]]["properties"].keys()
-        assert obeyed.keys() <= fields
-        assert fields.isdisjoint(set(refused.split()) - REFUSED_VALUES.keys())
+        assert obeyed.keys() <= fields <= {*obeyed, *refused.split(), *harmless.split()}
+        assert fields.isdisjoint(set(refused.split()) - TYPED_VALUES.keys())
     assert schemas["ChatBody"]["properties"]["n"]["maximum"] == 128
     assert document["paths"]["/v1/responses/{id}"].keys() == {"get", "delete"}
     assert "get" in document["paths"]["/v1/models/{name}"]
