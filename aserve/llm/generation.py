@@ -46,7 +46,7 @@ class Generation:
         self.final_length: int | None = None  # set before the last token is
         self.stop_string: str | None = None
         self.error: EngineError | None = None
-        self._detokenizer = Detokenizer(tokenizer, job.hidden)
+        self._detokenizer = Detokenizer(tokenizer, job.hidden, job.opens_turn)
         self._scanner = MarkerScanner(job.stops) if job.stops else None
         self._stop_ids = job.sampling.stop_token_ids
         self._min_tokens = job.sampling.min_tokens

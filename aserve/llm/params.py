@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator
 
 from aserve.core.convert import InputModel, ListOf, from_keywords
-from aserve.text.grammar import ResponseFormat, TextFormat, forbid_undeclared_keys
+from aserve.text.grammar import ResponseFormat, TextFormat
+from aserve.text.schemas import forbid_undeclared_keys
 
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024

@@ -15,10 +15,12 @@ from aserve.core.sampling import Sampling
 from aserve.llm.params import ModelDefaults, Params
 from aserve.llm.restrictions import restrict
 from aserve.llm.truncation import truncate
-from aserve.text.chat import Chat, ChatFormat
-from aserve.text.dialects import END_THINK, THINK
-from aserve.text.grammar import build_grammar, call_rules, format_rules, thinking_rules
-from aserve.text.parser import Markup
+from aserve.text.chat import Chat
+from aserve.text.chat_format import ChatFormat
+from aserve.text.dialects import JSON_LIST
+from aserve.text.grammar import GrammarSpec, ResponseFormat, TextFormat
+from aserve.text.grammar_compiler import GrammarCompiler
+from aserve.text.markup import Markup
 from aserve.text.template import read_special_tokens
 from aserve.text.tokenizer import Tokenizer
 
@@ -37,6 +39,7 @@ class Job:
     hidden: frozenset[int] = frozenset()  # special tokens that give no text
     markup: Markup | None = None
     keeps_stop: bool = False  # the text ends with the stop string or token, not before it
+    opens_turn: bool = False  # the reply begins a text, so no space comes before its first word
     logprobs: bool = False
     prompt_only: bool = False  # ranks always sample, so one token is made and dropped
 
@@ -52,7 +55,8 @@ class Preparer:
 
     def __init__(self, folder: Path, vocab_size: int) -> None:
         self.tokenizer = Tokenizer(folder)
-        self.chat_format = ChatFormat(folder)
+        self.chat_format = ChatFormat(folder, self.tokenizer.special_texts)
+        self._grammars = GrammarCompiler(folder, vocab_size)
         self.vocab_size = vocab_size
         self.window = 0  # known once the ranks have sized their cache
         settings = read_settings(folder / "generation_config.json")
@@ -65,12 +69,16 @@ class Preparer:
         except RequestError as error:
             raise StartupError(f"The generation settings in {folder} are faulty. {error}") from None
 
+    def close(self) -> None:
+        self._grammars.close()
+
     def completion(self, prompt: str | list[int], params: Params) -> Job:
         return self.completions([prompt], params)[0]
 
     def completions(self, prompts: Iterable[str | list[int]], params: Params) -> list[Job]:
-        rules = format_rules(params.response_format)
-        grammar = build_grammar(rules, None, "response_format") if rules else None
+        grammar = None
+        if not isinstance(params.response_format, TextFormat):
+            grammar = self._grammars.compile(GrammarSpec(format=params.response_format)).text
         jobs: list[Job] = []
         for prompt in prompts:
             ids = self._prompt_ids(prompt, params, params.add_special_tokens is not False)
@@ -84,18 +92,27 @@ class Preparer:
         text, markup = self.chat_format.render(chat)
         # By default the template writes whatever special tokens the model expects.
         prompt = self._prompt_ids(text, params, params.add_special_tokens is True)
-        rules, param = format_rules(params.response_format), "response_format"
-        if markup.forced:
-            rules, param = call_rules(chat.forced_functions(), markup.parallel), "tools"
-        elif rules:
-            markup = replace(markup, dialect=None)
+        self._room_after(prompt)  # refuse what is too long before a grammar is compiled for it
         grammar = None
-        if rules:
-            start = thinking_rules(markup, self.tokenizer)
-            grammar = build_grammar(rules, start, param)
-            markup = markup if start else replace(markup, thinking="never")
-        plain = markup.thinking == "never" and markup.dialect is None
-        return self._job(prompt, params, grammar, None if plain else markup)
+        if markup.forced or not isinstance(params.response_format, TextFormat):
+            grammar, markup = self._chat_grammar(chat, markup, params.response_format)
+        job = self._job(prompt, params, grammar, None if markup.is_plain else markup)
+        return job if grammar or markup.continued else replace(job, opens_turn=True)
+
+    def _chat_grammar(
+        self, chat: Chat, markup: Markup, wanted: ResponseFormat
+    ) -> tuple[str, Markup]:
+        functions = chat.forced_functions() or chat.functions()
+        schemas = {function.name: function.parameters or {} for function in functions}
+        markup = replace(markup, functions=schemas, constrained=True)
+        spec = GrammarSpec(
+            format=TextFormat() if markup.forced else wanted,
+            markup=markup,
+            strict=tuple(function.name for function in functions if function.strict),
+            tokens=self.tokenizer.added_in(markup.tags),
+        )
+        grammar = self._grammars.compile(spec)
+        return grammar.text, replace(markup, dialect=JSON_LIST) if grammar.calls_as_json else markup
 
     def chat_prompt(self, chat: Chat, limit: int) -> tuple[list[int], Markup]:
         text, markup = self.chat_format.render(chat)
@@ -129,7 +146,7 @@ class Preparer:
             prompt=prompt,
             sampling=self._sampling(params, room, grammar),
             stops=tuple(stop for stop in stops if stop),
-            hidden=self._hidden(markup) if params.skip_special_tokens else frozenset(),
+            hidden=self._hidden(markup, stops) if params.skip_special_tokens else frozenset(),
             keeps_stop=params.include_stop_str_in_output,
             markup=markup,
             logprobs=params.wants_logprobs,
@@ -186,11 +203,13 @@ class Preparer:
             return restrict(sampling, params, self.tokenizer)
         return sampling
 
-    def _hidden(self, markup: Markup | None) -> frozenset[int]:
-        if markup is None:
-            return self.tokenizer.special
-        tags = [THINK, END_THINK, *(markup.dialect.tags if markup.dialect else ())]
-        return self.tokenizer.special - {self.tokenizer.added.get(tag) for tag in tags}
+    def _hidden(self, markup: Markup | None, stops: list[str]) -> frozenset[int]:
+        """The special tokens, less those that the parser or a stop string has to see."""
+        tokenizer = self.tokenizer
+        shown = [*tokenizer.added_in(markup.tags).values()] if markup else []
+        if joined := "\0".join(stops):
+            shown += [id for token, id in tokenizer.special_texts.items() if token in joined]
+        return tokenizer.special.difference(shown) if shown else tokenizer.special
 
     def _read_ends(self, folder: Path, generation: dict[str, Any]) -> frozenset[int]:
         """Every id that any of the checkpoint's files says ends a reply."""

@@ -1,6 +1,6 @@
 """A reader's view of a generation: the one stream of events behind every route and method."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from itertools import accumulate
 
 from msgspec import Struct
@@ -8,7 +8,8 @@ from msgspec import Struct
 from aserve.llm.generation import Generation
 from aserve.llm.results import Completion, Ending, ToolCall, Usage
 from aserve.text.dialects import new_call_id
-from aserve.text.parser import Kind, Part, ReplyParser
+from aserve.text.markup import Kind, Part
+from aserve.text.parser import ReplyParser
 
 
 class Delta(Struct, gc=False):
@@ -62,10 +63,14 @@ class Reply:
     @property
     def reasoning_tokens(self) -> int:
         """How many of the tokens read so far are reasoning, with its tags."""
-        if not self._parser or not (length := self._parser.reasoning_length):
+        if not self._parser or not (spans := self._parser.reasoning_spans()):
             return 0
         ends = list(accumulate(map(len, self.generation.texts[: self._read])))
-        return bisect_left(ends, length) + 1
+        return sum(
+            bisect_left(ends, end) - bisect_right(ends, start) + 1
+            for start, end in spans
+            if start < end
+        )
 
     def usage(self) -> Usage:
         prompt, made = len(self.generation.job.prompt), self._read

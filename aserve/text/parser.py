@@ -1,237 +1,133 @@
-"""Split a chat reply into reasoning, answer and tool calls while it arrives.
+"""Split a chat reply into reasoning, answer and tool calls while it arrives."""
 
-The parser is a generator that reads as if it had the whole text, and yields whenever it needs
-more. It decides nothing on a part of a tag, so where the text was cut cannot change the result.
-"""
+from collections.abc import Sequence
 
-import json
-import re
-from collections.abc import Callable, Generator, Iterable
-from dataclasses import dataclass
-from typing import Literal, TypeVar
+from aserve.text.calls import CallReader
+from aserve.text.channels import Channels
+from aserve.text.cursor import Cursor, Reading
+from aserve.text.dialects import NAME
+from aserve.text.markup import Kind, Markup, Part
 
-from aserve.text.dialects import END_THINK, THINK, Dialect
-from aserve.text.markers import MarkerScanner
-
-T = TypeVar("T")
-Reading = Generator[None, None, T]
-# A `call` holds a function's name. The `arguments` after it belong to that call.
-Kind = Literal["text", "reasoning", "call", "arguments"]
-Part = tuple[Kind, str]
-
-_STRUCTURE = re.compile(r'["{}\[\]]')
-_IN_STRING = re.compile(r'["\\]')
-_PUNCTUATION = ("[", "]", ",", ";")
 _LONGEST_HEADER = 256
-
-
-@dataclass(frozen=True, kw_only=True)
-class Markup:
-    """What to look for in one reply."""
-
-    thinking: Literal["never", "maybe", "begun"] = "never"  # `begun`: the prompt opened the tag
-    dialect: Dialect | None = None
-    functions: frozenset[str] = frozenset()
-    forced: bool = False  # a grammar makes the whole answer a JSON list of calls
-    parallel: bool = True  # if not, calls after the first are dropped
 
 
 class ReplyParser:
     def __init__(self, markup: Markup) -> None:
         self._markup = markup
-        self._unread = ""
-        self._ended = False
+        self._cursor = cursor = Cursor()
         self._parts: list[Part] = []
-        self._calls = 0
-        self._taken: list[str] | None = None  # what was read of a call that may yet prove none
-        self._fed = 0
-        self._thought_end: int | None = 0  # None while the model is thinking
-        self._reading = self._reply()
-
-    @property
-    def reasoning_length(self) -> int:
-        """How many of the characters fed so far are reasoning, with its tags."""
-        return self._fed if self._thought_end is None else self._thought_end
+        self._call_count = 0
+        self._calls = markup.dialect and CallReader(cursor, markup, markup.dialect, self._emit)
+        self._thought_edges: list[int] = []  # where reasoning starts and ends, in turn
+        self._reading = self._messages(markup.channels) if markup.channels else self._reply()
 
     def feed(self, text: str, last: bool) -> list[Part]:
-        self._unread += text
-        self._fed += len(text)
-        self._ended = last
+        self._cursor.feed(text, last)
         next(self._reading, None)
         parts, self._parts = self._parts, []
         return parts
 
+    def reasoning_spans(self) -> list[tuple[int, int]]:
+        """Which of the characters fed so far are reasoning, with its tags."""
+        edges = [*self._thought_edges, self._cursor.end]
+        return list(zip(edges[::2], edges[1::2], strict=False))
+
     def _reply(self) -> Reading[None]:
-        markup, dialect = self._markup, self._markup.dialect
+        markup, cursor = self._markup, self._cursor
+        opening, closing = markup.think_tags
         if markup.thinking != "never":
-            opened = yield from self._accept([THINK])
+            opened = yield from cursor.accept([opening])
             if opened or markup.thinking == "begun":
-                self._thought_end = None
-                yield from self._skip_space()
-                yield from self._copy_until([END_THINK], "reasoning")
-                self._thought_end = self._fed - len(self._unread)
-                yield from self._skip_space()
-        if dialect is None:
-            yield from self._copy_until([], "text")
-            return
-        if markup.forced or dialect.unmarked:
-            yield from self._call_run(dialect, "", marked=markup.forced)
-        while opener := (yield from self._copy_until(dialect.openers, "text")):
-            yield from self._call_run(dialect, opener, marked=True)
+                yield from self._thought(0, [closing])
+                yield from cursor.blanks()
+        dialect = markup.dialect
+        if dialect and (
+            dialect.unmarked or markup.forced or (yield from cursor.peek(dialect.openers))
+        ):
+            yield from self._leading_calls(marked=markup.forced)
+        yield from self._passage("text", [])
 
-    def _call_run(self, dialect: Dialect, opener: str, marked: bool) -> Reading[None]:
-        """Calls, for as long as they follow each other. What proves to be none is text."""
-        self._taken, named = [opener], bool(opener)
-        while True:
-            skippable = dialect.openers + dialect.fillers + _PUNCTUATION
-            while skipped := (yield from self._accept(skippable)):
-                named = skipped in dialect.openers
-                marked |= named
-                self._taken = [] if self._taken is None and named else self._taken
-            space = yield from self._skip_space()
-            if self._unread.startswith("{"):
-                self._taken = self._taken or []
-                yield from self._object_call(marked)
-            elif dialect.header and named:
-                yield from self._header_call(dialect.header)
-            elif self._taken is None:
-                self._emit("text", space if self._unread else "")
-                return
-            if self._taken is not None:
-                if not self._markup.forced:  # where it can only be a call that was cut short
-                    self._emit("text", "".join(self._taken))
-                self._taken = None
-                return
-            named = False
-
-    def _object_call(self, marked: bool) -> Reading[None]:
-        """`{"name": ..., "arguments": ...}`, in either order."""
-        name: str | None = None
-        arguments: list[str] = []
-        streamed = False
-        self._take(1)
-        while (yield from self._accept(['"'])):
-            key: list[str] = []
-            yield from self._copy_value(key.append, quoted=True)
-            if not (yield from self._accept([":"])):
-                break
-            yield from self._skip_space()
-            is_arguments = "".join(key) in ('arguments"', 'parameters"')
-            if is_arguments and name and not streamed and self._unread.startswith("{"):
-                self._open_call(name)
-                streamed = True
-                yield from self._copy_value(lambda text: self._emit("arguments", text))
-            else:
-                value: list[str] = []
-                yield from self._copy_value(value.append)
-                if is_arguments:
-                    arguments = value
-                elif "".join(key) == 'name"':
-                    name = _string("".join(value))
-                    if not marked and name not in self._markup.functions:
-                        return  # an answer that happens to be JSON
-            yield from self._accept([","])
-        closed = yield from self._accept(["}"])
-        if name and closed and not streamed:
-            written = "".join(arguments)
-            self._open_call(name)
-            self._emit("arguments", _string(written) or (written if written[:1] == "{" else "{}"))
-
-    def _header_call(self, pattern: re.Pattern[str]) -> Reading[None]:
-        """A name in the dialect's own markup, then the arguments."""
-        while (end := self._unread.find("{", 0, _LONGEST_HEADER)) < 0:
-            if self._ended or len(self._unread) >= _LONGEST_HEADER:
-                return
-            yield
-        if match := pattern.fullmatch(self._unread[:end]):
-            self._take(end)
-            self._open_call(match[1])
-            yield from self._copy_value(lambda text: self._emit("arguments", text))
-
-    def _copy_value(self, write: Callable[[str], None], quoted: bool = False) -> Reading[None]:
-        """One JSON value, as it was written. If `quoted`, its opening quote has been read."""
-        if not quoted and not self._unread.startswith(('"', "{", "[")):
-            while (yield from self._more()) and self._unread[0] not in ",}":
-                write(self._take(1))
-            return
-        depth = 0
-        while (yield from self._more()):
-            found = (_IN_STRING if quoted else _STRUCTURE).search(self._unread)
-            write(self._take(found.end() if found else len(self._unread)))
-            if not found:
+    def _messages(self, channels: Channels) -> Reading[None]:
+        cursor = self._cursor
+        if self._markup.continued:
+            yield from self._passage("text", channels.ends)
+        while (yield from cursor.ahead()):
+            start = cursor.at
+            if (yield from cursor.accept([channels.start, *channels.ends])):
                 continue
-            if found[0] == "\\":
-                yield from self._more()
-                write(self._take(1))
-            elif found[0] == '"':
-                quoted = not quoted
+            header = yield from self._header(channels)
+            recipient = channels.recipient(header)
+            if self._calls and recipient and NAME not in channels.dialect.head:
+                yield from self._calls.read_body(recipient)
+                yield from cursor.until(channels.ends, lambda text: self._emit("arguments", text))
+            elif channels.reasoning_sign.search(header):
+                yield from self._thought(start, channels.ends)
             else:
-                depth += 1 if found[0] in "{[" else -1
-            if not quoted and not depth:
-                return
+                if channels.holds_call(header):
+                    yield from self._leading_calls(marked=True)
+                yield from self._passage("text", channels.ends)
 
-    def _copy_until(self, markers: Iterable[str], kind: Kind) -> Reading[str]:
-        """Pass text on up to a marker, which is returned, less the blanks just before it."""
-        scanner, blanks = MarkerScanner(markers), ""
-        while (yield from self._more()):
-            text, marker, self._unread = scanner.scan(self._unread)
+    def _header(self, channels: Channels) -> Reading[str]:
+        """What has no header is text, which may not be held back for long."""
+        cursor, start = self._cursor, self._cursor.at
+        while cursor.at - start < _LONGEST_HEADER and (yield from cursor.ahead()):
+            if tag := (yield from cursor.peek([*channels.header_ends, *channels.ends])):
+                cursor.take(len(tag))
+                if tag in channels.ends or not channels.is_header(cursor.since(start)):
+                    break
+                return cursor.since(start)
+            cursor.take(1)
+        else:
+            if self._markup.forced and cursor.at == cursor.end:
+                return ""  # a call that was cut short in its header
+        cursor.at = start
+        return ""
+
+    def _thought(self, start: int, ends: Sequence[str]) -> Reading[None]:
+        self._thought_edges.append(start)
+        yield from self._cursor.blanks()
+        yield from self._passage("reasoning", ends)
+        self._thought_edges.append(self._cursor.at)
+
+    def _leading_calls(self, marked: bool) -> Reading[None]:
+        if self._calls:
+            yield from self._calls.read(marked=marked)
+            if self._markup.forced and not self._markup.channels:
+                yield from self._cursor.until([])  # the start of a call that was cut short
+
+    def _passage(self, kind: Kind, ends: Sequence[str]) -> Reading[None]:
+        """Text and the calls in it, up to and past one of `ends`, less blanks before a tag."""
+        markup, cursor, blanks = self._markup, self._cursor, ""
+        # Under a grammar, a call anywhere else than at the answer's start was not checked.
+        free = not (markup.forced or markup.constrained)
+        openers = markup.dialect.openers if markup.dialect and free else ()
+
+        def write(text: str) -> None:
+            nonlocal blanks
             if words := text.rstrip():
                 self._emit(kind, blanks + words)
                 blanks = ""
             blanks += text[len(words) :]
-            if marker:
-                return marker
-        self._emit(kind, blanks + scanner.held)
-        return ""
 
-    def _accept(self, choices: Iterable[str]) -> Reading[str]:
-        """Read past blanks and the first of `choices` that comes next. If none does, read none."""
-        while True:
-            ahead = self._unread.lstrip()
-            for choice in choices:
-                if ahead.startswith(choice):
-                    self._take(len(self._unread) - len(ahead) + len(choice))
-                    return choice
-                if choice.startswith(ahead) and not self._ended:
-                    break
+        while marker := (yield from cursor.until([*ends, *openers], write)):
+            if marker in ends:
+                cursor.take(len(marker))
+                return
+            assert self._calls
+            # Reasoning may speak of calls, so there only a known function is called.
+            if (yield from self._calls.read(known_only=kind == "reasoning")):
+                blanks = ""
             else:
-                return ""
-            yield
-
-    def _skip_space(self) -> Reading[str]:
-        while not self._unread.strip() and not self._ended:
-            yield
-        return self._take(len(self._unread) - len(self._unread.lstrip()))
-
-    def _more(self) -> Reading[bool]:
-        while not self._unread and not self._ended:
-            yield
-        return bool(self._unread)
-
-    def _take(self, count: int) -> str:
-        text, self._unread = self._unread[:count], self._unread[count:]
-        if self._taken is not None:
-            self._taken.append(text)
-        return text
-
-    def _open_call(self, name: str) -> None:
-        self._taken = None
-        self._calls += 1
-        self._emit("call", name)
+                write(cursor.take(len(marker)))
+        self._emit(kind, blanks)
 
     def _emit(self, kind: Kind, text: str) -> None:
-        surplus = self._calls > 1 and not self._markup.parallel and kind in ("call", "arguments")
-        if not text or surplus:
+        if not text:
+            return
+        self._cursor.release()
+        self._call_count += kind == "call"
+        if self._call_count > 1 and not self._markup.parallel and kind in ("call", "arguments"):
             return
         if kind != "call" and self._parts and self._parts[-1][0] == kind:
             text = self._parts.pop()[1] + text
         self._parts.append((kind, text))
-
-
-def _string(written: str) -> str | None:
-    """What a JSON string says, or None for anything else."""
-    try:
-        # Encoding refuses half of a surrogate pair, which no reply could carry.
-        return str(json.loads(written).encode().decode()) if written[:1] == '"' else None
-    except ValueError:
-        return None

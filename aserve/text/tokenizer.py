@@ -34,11 +34,13 @@ class Tokenizer:
         self._inner.no_padding()
         added = self._inner.get_added_tokens_decoder()
         self.added: dict[str, int] = {token.content: id for id, token in added.items()}
-        self.special = frozenset(id for id, token in added.items() if token.special)
+        self.special_texts = {token.content: id for id, token in added.items() if token.special}
+        self.special = frozenset(self.special_texts.values())
         self.size: int = max([self._inner.get_vocab_size(False), *(id + 1 for id in added)])
         # The ordinary tokens met so far that are whole characters. Detokenizers fill and share it.
         self.whole_texts: dict[int, str] = {}
         self._bytes: dict[int, bytes] = {}
+        self._added_in: dict[tuple[str, ...], dict[str, int]] = {}
 
     def encode(self, text: str, *, add_special_tokens: bool, limit: int) -> list[int]:
         """The ids of `text`. One far beyond `limit` tokens is refused before it is all read."""
@@ -57,6 +59,18 @@ class Tokenizer:
     def id_of(self, token: str) -> int | None:
         id: int | None = self._inner.token_to_id(token)
         return id
+
+    def added_in(self, markup: tuple[str, ...]) -> dict[str, int]:
+        """The added tokens that occur in a model's markup, of which there are few kinds."""
+        if (found := self._added_in.get(markup)) is None:
+            whole = "\0".join(markup)
+            found = {token: id for token, id in self.added.items() if token in whole}
+            self._added_in[markup] = found
+        return found
+
+    def drops_first_space(self, id: int) -> bool:
+        """Whether the token loses its space at the start of a text, as SentencePiece's do."""
+        return bool(self._inner.decode([id], False).encode() != self.bytes_of(id))
 
     def spelling(self, id: int) -> str:
         """A token as the vocabulary writes it."""

@@ -4,7 +4,8 @@ import pytest
 
 from aserve.core.convert import convert
 from aserve.core.errors import RequestError
-from aserve.text.chat import Chat, ChatFormat
+from aserve.text.chat import Chat
+from aserve.text.chat_format import ChatFormat
 from tests.checkpoints import TEMPLATE
 from tests.text.folders import TEMPLATES, TOOLS, edit, write_folder
 

@@ -12,6 +12,8 @@ from tests.text.folders import TEMPLATES, TOOLS, WEATHER, write_folder
 OSLO = '{"city": "Oslo"}'
 CALL = f'{{"name": "weather", "arguments": {OSLO}}}'
 
+TAGGED = f"<tool_call>\n{CALL}\n</tool_call>"
+
 
 def schema(schema):
     return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
@@ -55,9 +57,12 @@ REFERRING = {"properties": {"city": {"$ref": "#/$defs/a"}}, "$defs": {"a": {"enu
         ({"response_format": {"type": "choice", "choices": ['"a"\n', "🦜", ""]}}, "🦜", "a"),
         ({"response_format": {"type": "grammar", "grammar": 'root ::= "a"+ "b"'}}, "aab", "b"),
         ({"response_format": {"type": "grammar", "grammar": 'start: "a"+ "b"'}}, "aab", "b"),
-        (REQUIRED, f"[{CALL}, {CALL}]", "[]"),
-        (REQUIRED, f"[{CALL}]", f'[{CALL[:-2]}, "x": 1}}}}]'),
-        (REQUIRED | {"parallel_tool_calls": False}, f"[{CALL}]", f"[{CALL}, {CALL}]"),
+        (REQUIRED, f"{TAGGED}\n{TAGGED}", ""),
+        (REQUIRED, TAGGED, TAGGED.replace('"Oslo"', '"Oslo", "x": 1')),
+        (REQUIRED | {"parallel_tool_calls": False}, TAGGED, f"{TAGGED}\n{TAGGED}"),
+        (CITY | {"tools": TOOLS}, TAGGED, "Oslo"),
+        (CITY | {"tools": TOOLS}, OSLO, OSLO + TAGGED),
+        (CITY | {"tools": TOOLS, "tool_choice": "none"}, OSLO, TAGGED),
         (
             {
                 "tools": [
@@ -66,8 +71,8 @@ REFERRING = {"properties": {"city": {"$ref": "#/$defs/a"}}, "$defs": {"a": {"enu
                 ],
                 "tool_choice": {"type": "function", "function": {"name": "weather"}},
             },
-            f"[{CALL}]",
-            '[{"name": "f", "arguments": {}}]',
+            TAGGED,
+            '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>',
         ),
     ],
 )

@@ -3,7 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aserve.text.dialects import DIALECTS
-from aserve.text.parser import Markup, ReplyParser
+from aserve.text.markup import Markup
+from aserve.text.parser import ReplyParser
 from tests.text.folders import deepseek
 
 BY_NAME = {dialect.name: dialect for dialect in DIALECTS}
@@ -31,7 +32,7 @@ WRITTEN = [
 
 
 def markup(dialect, **fields):
-    return Markup(dialect=BY_NAME.get(dialect), functions=frozenset({"weather"}), **fields)
+    return Markup(dialect=BY_NAME.get(dialect), functions={"weather": {}}, **fields)
 
 
 def parse(markup, pieces):
@@ -107,7 +108,7 @@ def test_forced_and_single_calls():
 
 
 FRAGMENTS = [
-    *{tag for dialect in DIALECTS for tag in dialect.tags}, *(text for _, text in WRITTEN),
+    *{tag for dialect in DIALECTS for tag in dialect.markup}, *(text for _, text in WRITTEN),
     *'{}[]",:;\\ \n<é', "<think>", "</think>", '"name"', '"weather"', '"arguments"', "weather",
     '{"name": "weather", "arguments": ', '"\\ud800"', "null", "x" * 250, ONE, OSLO,
 ]  # fmt: skip
