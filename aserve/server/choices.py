@@ -10,6 +10,7 @@ from aserve.core.convert import InputModel
 from aserve.core.errors import EngineError, RequestError
 from aserve.llm.prepare import Job
 from aserve.llm.reply import Reply
+from aserve.llm.results import Usage
 from aserve.server.bodies import ChoiceList, GenerationBody, StructuredOutputs, Unsupported
 from aserve.server.logprobs import LogprobWriter
 from aserve.server.translation import Translation
@@ -96,7 +97,7 @@ class ChoicesTranslation(Translation):
 
     def _chunk(self, reply: Reply, choice: dict[str, Any]) -> bytes:
         if self._running_usage:
-            usage = encode(self._usage([reply]))
+            usage = encode(_token_counts([reply.usage()], 1))
             return b'%b%b],"usage":%b}\n\n' % (self._head, encode(choice), usage)
         return b"%b%b]}\n\n" % (self._head, encode(choice))
 
@@ -105,15 +106,19 @@ class ChoicesTranslation(Translation):
         return {"id": id, "object": kind, "created": self.created, "model": self.model}
 
     def _usage(self, replies: list[Reply]) -> dict[str, Any]:
-        usages = [reply.usage() for reply in replies]
-        firsts = usages[:: self.n]  # a prompt counts once, whatever its choices
-        prompt = sum(usage.prompt_tokens for usage in firsts)
-        made = sum(usage.completion_tokens for usage in usages)
+        counts = _token_counts([reply.usage() for reply in replies], self.n)
+        # This count reads the whole reply, so it is left out of the usage in each chunk.
         reasoning = sum(reply.reasoning_tokens for reply in replies)
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": made,
-            "total_tokens": prompt + made,
-            "prompt_tokens_details": {"cached_tokens": sum(u.cached_tokens for u in firsts)},
-            "completion_tokens_details": {"reasoning_tokens": reasoning},
-        }
+        return counts | {"completion_tokens_details": {"reasoning_tokens": reasoning}}
+
+
+def _token_counts(usages: list[Usage], n: int) -> dict[str, Any]:
+    firsts = usages[::n]  # a prompt counts once, whatever its choices
+    prompt = sum(usage.prompt_tokens for usage in firsts)
+    made = sum(usage.completion_tokens for usage in usages)
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": made,
+        "total_tokens": prompt + made,
+        "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in firsts)},
+    }
