@@ -83,7 +83,7 @@ def on_gpus():
     torch.cuda.set_device(device)
     dist.init_process_group("nccl")
     rank, ranks = dist.get_rank(), dist.get_world_size()
-    placement = Placement(rank=rank, stage=0, stages=1, layers=range(1), width=ranks)
+    placement = Placement(rank=rank, tp=ranks)
     check = CollectiveCheck(dist.group.WORLD.get_group_store(), placement, [], patience=120)
     sizes = [1, 16, 128, 512, 4096]
     largest = ActivationSpec(max(sizes), WIDTH, DTYPE, device)

@@ -63,9 +63,11 @@ def main():
             ours, theirs = map(statistics.median, zip(*rounds, strict=True))
             ratios = ", ".join(f"{a / b:.2f}" for a, b in rounds)
             print(f"{name}: {ours:.1f} against {theirs:.1f} tokens/s; each round's ratio: {ratios}")
-        front = psutil.Process(server.pid)
-        sizes = [each.memory_info().rss >> 20 for each in [front, *front.children(recursive=True)]]
-        print(f"resident afterwards: the front {sizes[0]} MB, all processes {sum(sizes)} MB")
+        frontend = psutil.Process(server.pid)
+        sizes = [
+            each.memory_info().rss >> 20 for each in [frontend, *frontend.children(recursive=True)]
+        ]
+        print(f"resident afterwards: the frontend {sizes[0]} MB, all processes {sum(sizes)} MB")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""One stream's speed with and without n-gram guesses: python -m benchmarks.speculation MODEL"""
+"""One stream's speed with and without n-gram drafts: python -m benchmarks.speculation MODEL"""
 
 import statistics
 import sys

@@ -8,7 +8,6 @@ import torch
 from aserve.core.messages import Load, Submit
 from aserve.core.model_config import read_model_config
 from aserve.core.options import Options
-from aserve.core.placement import place
 from aserve.core.sampling import Sampling
 from aserve.runner.device import choose_device
 from aserve.runner.runner import Runner
@@ -22,6 +21,7 @@ class Reply:
     alternatives: list = field(default_factory=list)
     prompt_logprobs: list = field(default_factory=list)
     cached: int = 0
+    last_step: int = field(default=0, compare=False)
     failure: str | None = None
 
 
@@ -36,13 +36,14 @@ class Engine:
             options=options,
             tokenizer_size=tokenizer_size or config.vocab_size,
         )
-        self.runner = Runner(load, place(config, options, 0), choose_device(options))
+        self.runner = Runner(load, 0, choose_device(options))
         try:
             self.capacity = self.runner.start(self.runner.measure())
         except BaseException:
             self.runner.close()
             raise
-        self.scheduler = Scheduler(self.capacity, speculates=options.speculative is not None)
+        self.scheduler = Scheduler(self.capacity)
+        self.plans = []
 
     def __enter__(self):
         return self
@@ -60,9 +61,11 @@ class Engine:
         replies, pending = defaultdict(Reply), deque()
         while not self.scheduler.idle:
             while plan := self.scheduler.plan():
-                pending.append(self.runner.launch(plan))
+                self.plans.append(plan)
+                pending.append(self.runner.executor.launch(plan))
             output = self.scheduler.retire(pending.popleft().wait())
             for index, id in enumerate(output.ids):
+                replies[id].last_step = output.counters.steps
                 replies[id].tokens.append(output.tokens[index])
                 replies[id].logprobs.append(output.logprobs[index])
                 replies[id].alternatives.append(output.alternatives.get(index))

@@ -2,26 +2,32 @@
 
 from collections.abc import Sequence
 
+from rich.console import Console
+from rich.table import Column, Table
+
 from aserve.bench.figures import Point, Spread, describe_load
 
-_HEADINGS = (
-    ("", "", "", "Output", "Prompt", "First token ms", "Token gap ms", "Latency s"),
-    ("Workload", "Load", "Req/s", "tokens/s", "tokens/s", *["p50 / p90 / p99"] * 3),
+_LABELS = "Workload", "Load"
+_FIGURES = (
+    "Req/s",
+    "Output\ntokens/s",
+    "Prompt\ntokens/s",
+    *(f"{name}\np50 / p90 / p99" for name in ("First token ms", "Token gap ms", "Latency s")),
 )
-_LEFT_ALIGNED = 2
+_WIDTH = 1000  # no column is ever wrapped or cut
 _ERRORS_SHOWN = 3
 
 
 def format_table(points: Sequence[Point]) -> str:
-    rows = [*_HEADINGS, *map(_row, points)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join(
-            cell.ljust(width) if column < _LEFT_ALIGNED else cell.rjust(width)
-            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
-        )
-        for row in rows
-    )
+    figures = (Column(heading, justify="right") for heading in _FIGURES)
+    table = Table(*_LABELS, *figures, box=None, pad_edge=False)
+    for point in points:
+        table.add_row(*_row(point))
+    # A workload's name is the user's own text, so nothing in it is markup.
+    console = Console(width=_WIDTH, color_system=None, markup=False, emoji=False)
+    with console.capture() as capture:
+        console.print(table)
+    return capture.get().rstrip("\n")
 
 
 def format_remarks(point: Point) -> list[str]:

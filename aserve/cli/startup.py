@@ -2,11 +2,14 @@
 
 import sys
 import time
+from typing import TYPE_CHECKING
 
 from aserve.core.messages import Progress, Ready
 
+if TYPE_CHECKING:
+    import rich.progress
+
 MODEL_HELP = "A model's name on the Hugging Face hub, or the folder of a checkpoint."
-_BAR = 24
 
 
 class StartupDisplay:
@@ -15,20 +18,25 @@ class StartupDisplay:
     def __init__(self) -> None:
         self._began = time.monotonic()
         self._phase = ""
-        self._redraws = sys.stderr.isatty()
+        self._bar: rich.progress.Progress | None = None
 
     def show(self, progress: Progress) -> None:
-        if self._redraws:
-            filled = _BAR * progress.done // max(progress.total, 1)
-            bar = f"[{'#' * filled:{_BAR}}] {100 * progress.done // max(progress.total, 1)}%"
-            print(f"\x1b[K{progress.phase} {bar}", end="\r", file=sys.stderr, flush=True)
-        elif progress.phase != self._phase:
-            print(f"{progress.phase} ...", file=sys.stderr, flush=True)
-        self._phase = progress.phase
+        if progress.phase != self._phase:
+            self.clear()
+            self._phase = progress.phase
+            if sys.stderr.isatty():
+                self._bar = _start_bar(progress.phase)
+            else:
+                print(f"{progress.phase} ...", file=sys.stderr, flush=True)
+        if self._bar is not None:
+            self._bar.update(self._bar.task_ids[0], completed=progress.done, total=progress.total)
+            if progress.done == progress.total:  # new ranks after a failure have no summary
+                self.clear()
 
     def clear(self) -> None:
-        if self._redraws:
-            print("\x1b[K", end="", file=sys.stderr, flush=True)
+        if self._bar is not None:
+            self._bar.stop()
+        self._bar, self._phase = None, ""
 
     def summarize(self, ready: Ready) -> None:
         capacity = ready.capacity
@@ -40,8 +48,18 @@ class StartupDisplay:
         ]
         lines.append(
             f"Context of {capacity.max_model_len:,} tokens, cache of "
-            f"{capacity.pages * capacity.page_size:,}, up to {capacity.rows} requests at once."
+            f"{capacity.cache_tokens:,}, up to {capacity.rows} requests at once."
         )
         lines.append(f"Ready in {time.monotonic() - self._began:.1f} s: {phases}.")
         self.clear()
         print(*lines, sep="\n", file=sys.stderr, flush=True)
+
+
+def _start_bar(phase: str) -> "rich.progress.Progress":
+    import rich.console
+    import rich.progress
+
+    bar = rich.progress.Progress(console=rich.console.Console(stderr=True), transient=True)
+    bar.add_task(phase)
+    bar.start()
+    return bar

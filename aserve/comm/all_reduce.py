@@ -32,7 +32,7 @@ class ActivationSpec(NamedTuple):
 
 
 def choose_routes(strategy: str, ranks: int, row_bytes: int) -> list[tuple[float, str]]:
-    """Each way to reduce, after the most tokens that take it. No rank's own state comes into it."""
+    """Pairs of (most tokens, kernel), smallest first. Every rank must compute the same list."""
     always = float("inf")
     if strategy == "min_latency":
         return [(_MIN_LATENCY_TOKENS, "oneshot"), (always, "twoshot")]

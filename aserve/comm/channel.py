@@ -36,7 +36,7 @@ class Channel:
     def poll(self) -> None:
         # Sized by a probe, not posted in advance: a receiver that knows a large message is on its
         # way polls eagerly, and the message needs a call from it for every fragment.
-        while self._probe() or self._probe():  # the first may only fetch what the second finds
+        while self._world.Iprobe(MPI.ANY_SOURCE, MESSAGE_TAG, self._status):
             source, body = self._status.Get_source(), bytearray(self._status.Get_count())
             self._receives[source].append((self._world.Irecv(body, source, MESSAGE_TAG), body))
             self.posted_at = time.monotonic()
@@ -45,6 +45,3 @@ class Channel:
                 self._deliver(source, self._decode(receives.popleft()[1]))
         if self._sends:
             self._sends = [send for send in self._sends if not send[0].Test()]
-
-    def _probe(self) -> bool:
-        return self._world.Iprobe(MPI.ANY_SOURCE, MESSAGE_TAG, self._status)

@@ -4,9 +4,9 @@ from datetime import timedelta
 
 from torch.distributed import Store  # type: ignore[attr-defined]
 
+from aserve.core.collective import Collective
 from aserve.core.errors import StartupError
 from aserve.core.placement import Placement
-from aserve.core.rank_plan import Collective
 
 _END = "the end of the step"
 
@@ -18,8 +18,8 @@ class CollectiveCheck:
         self, store: Store, placement: Placement, planned: list[Collective], patience: float
     ) -> None:
         self.rank = placement.rank
-        first = placement.rank - placement.member
-        self.ranks = range(first, first + placement.width)
+        first = placement.rank - placement.tp_rank
+        self.ranks = range(first, first + placement.tp)
         self._store = store
         self._planned = [*map(str, planned), _END]
         self._patience = patience
@@ -42,11 +42,11 @@ class CollectiveCheck:
     def exchange(self, said: str, occasion: str) -> dict[int, str]:
         """What each rank says at this point."""
         self._rounds += 1
-        keys = {rank: f"roll call/{self._rounds}/{rank}" for rank in self.ranks}
+        keys = {rank: f"collective check/{self._rounds}/{rank}" for rank in self.ranks}
         self._store.set(keys[self.rank], said)
         try:
             self._store.wait([*keys.values()], timedelta(seconds=self._patience))
-        except RuntimeError:  # each kind of store has its own for a timeout
+        except RuntimeError:  # each kind of store raises its own subclass on a timeout
             if absent := [str(rank) for rank, key in keys.items() if not self._store.check([key])]:
                 raise StartupError(
                     f"Rank {', '.join(absent)} did not come to {occasion} within "

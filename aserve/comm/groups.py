@@ -52,8 +52,8 @@ class Groups:
             timeout=_TRANSFER,
         )
         self._undo.callback(dist.destroy_process_group)
-        if placement.width > 1:
-            self.stage, _ = dist.new_subgroups(placement.width, timeout=_TRANSFER)
+        if placement.tp > 1:
+            self.stage, _ = dist.new_subgroups(placement.tp, timeout=_TRANSFER)
 
     @property
     def world(self) -> dist.ProcessGroup:

@@ -8,10 +8,27 @@ log = logging.getLogger(__name__)
 
 EAGER = 0.0001  # while a transfer, or a device with nothing to do, depends on it
 RELAXED = 0.002  # while the device thread works: each look takes the GIL from it
-SLOWEST = 0.01  # the relay looks for work this often whatever the probe's period
+UNPROBED = 0.01  # on an idle rank whose probe is disabled
 
 PERIOD_VARIABLE = "ASERVE_MPI_PROGRESS_POLL_MS"
 _DEFAULT_MS, _SHORTEST_MS, _LONGEST_MS = 5.0, 0.5, 1000.0
+
+
+class Pace:
+    """What the rank's coroutines are waiting for, and so how long the pump may sleep."""
+
+    def __init__(self, *, leader: bool) -> None:
+        self.busy = 0  # start-ups and steps that the device has yet to finish
+        self.awaits_result = False  # the leader has a step in flight on other ranks
+        self.plan_likely_since = -math.inf  # when a follower last had reason to expect a plan
+        self._leader = leader
+
+    def period(self) -> float:
+        if self.busy:
+            return RELAXED
+        if self._leader:
+            return EAGER if self.awaits_result else math.inf
+        return backing_off(self.plan_likely_since)
 
 
 def backing_off(since: float) -> float:

@@ -6,14 +6,12 @@ leaves the receiver waiting too, and from three stages up such waits can close i
 
 import logging
 import os
-import time
 from collections.abc import Callable
-from typing import NoReturn
 
 from mpi4py import MPI
 
 from aserve.comm.channel import Channel
-from aserve.comm.pace import PERIOD_VARIABLE, RELAXED, SLOWEST, backing_off, probe_period
+from aserve.comm.pace import PERIOD_VARIABLE, RELAXED, UNPROBED, backing_off, probe_period
 from aserve.comm.timer import Timer
 
 log = logging.getLogger(__name__)
@@ -28,44 +26,42 @@ class Pump:
         self._channel = channel
         self._wanted = wanted
         self._timer = Timer()
-        self._probe_at = 0.0
         self.period = probe_period(os.environ.get(PERIOD_VARIABLE))  # None once disarmed
         needed = MPI.THREAD_FUNNELED if MPI.Is_thread_main() else MPI.THREAD_SERIALIZED
         if (level := MPI.Query_thread()) < needed:
             self._disarm(f"MPI's thread level is {level}, and calls from this loop need {needed}")
 
+    def drive(self) -> None:
+        """Let MPI make progress, and deliver the messages that are complete."""
+        if not self.probe():
+            self._channel.poll()  # a first poll may only fetch what a second one finds
+        self._channel.poll()
+
+    async def rest(self) -> None:
+        """Sleep until MPI needs driving again, or until `wake`."""
+        pause = min(self._wanted(), self.period or UNPROBED)
+        if self._channel.transferring:
+            pause = min(pause, backing_off(self._channel.posted_at), RELAXED)
+        await self._timer.sleep(pause)
+
     def wake(self) -> None:
         self._timer.ring()
 
-    async def run(self) -> NoReturn:
-        """Until it is cancelled, which must come before MPI is finalized."""
-        pause = idle = SLOWEST
+    def probe(self) -> bool:
+        """Whether the probe ran. It never raises."""
         try:
-            while True:
-                if pause == idle:
-                    self.probe()
-                self._channel.poll()
-                idle = min(self.period or SLOWEST, SLOWEST)
-                pause = min(self._wanted(), idle)
-                if self._channel.transferring:
-                    pause = min(pause, backing_off(self._channel.posted_at), RELAXED)
-                await self._timer.sleep(pause)
-        finally:
-            self.period = None
-            self._timer.close()
-
-    def probe(self) -> None:
-        """Never raises. Whatever becomes of the probe, the channel is still polled."""
-        if self.period is None or (now := time.monotonic()) < self._probe_at:
-            return
-        self._probe_at = now + self.period
-        try:
-            if MPI.Is_finalized():
+            if self.period is not None and MPI.Is_finalized():
                 self._disarm("MPI has been finalized")
-            else:
+            if self.period is not None:
                 self._world.Iprobe(MPI.ANY_SOURCE, RESERVED_TAG)
         except Exception as error:
             self._disarm(f"a probe failed: {error}")
+        return self.period is not None
+
+    def close(self) -> None:
+        """Call before MPI is finalized."""
+        self.period = None
+        self._timer.close()
 
     def _disarm(self, reason: str) -> None:
         log.error("The idle probe is disarmed: %s.", reason)

@@ -6,15 +6,15 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
-from aserve.core.rank_plan import Collective
+from aserve.core.collective import Collective
 from aserve.kernels.norm.reference import Norm, Normed
 from aserve.kernels.suite import Kernels
 
-Normer = Callable[[Tensor, Tensor, Norm], Normed]
+FusedNorm = Callable[[Tensor, Tensor, Norm], Normed]
 
 
 class TensorGroup:
-    """A `site` names a collective's place in the model, as the rank's plan does."""
+    """A `site` is the name of the module that issues a collective."""
 
     def __init__(self, kernels: Kernels) -> None:
         self.path: dict[str, str] = {}
@@ -24,7 +24,7 @@ class TensorGroup:
         """The sum over the ranks, with the same bits on each. It may overwrite `x`."""
         return x
 
-    def normer(self, site: str) -> Normer:
+    def fused_norm(self, site: str) -> FusedNorm:
         """A function like the kernel `add_norm`, which first sums its input over the ranks."""
         return self._kernels.add_norm
 
@@ -32,15 +32,18 @@ class TensorGroup:
         """A function that joins the ranks' columns into `width` of them."""
         return lambda x: x
 
+    def broadcast(self, x: Tensor) -> None:
+        """Overwrite `x` with the first rank's."""
+
     def exchange(self, parts: Tensor, peers: range) -> Tensor:
-        """Send one of `parts` to each of these members, and return one from each."""
+        """Send one of `parts` to each of these ranks, and return one from each."""
         return parts
 
     def announce(self, collective: Collective) -> None:
         """Call this before an `exchange`, or a kernel that talks to the others by itself."""
 
     def first_objection(self, said: str | None, topic: str) -> str | None:
-        """The first thing that any rank says, so that all decide alike."""
+        """The objection of the lowest rank that has one, so that all ranks decide alike."""
         return said
 
     def memory_obstacle(self) -> str | None:

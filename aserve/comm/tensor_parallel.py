@@ -11,10 +11,10 @@ from torch import Tensor
 from aserve.comm.all_reduce import ActivationSpec, AllReduce
 from aserve.comm.collective_check import CollectiveCheck
 from aserve.comm.symmetric import SymmetricMemory
-from aserve.comm.tensor_group import Normer, TensorGroup
+from aserve.comm.tensor_group import FusedNorm, TensorGroup
+from aserve.core.collective import Collective
 from aserve.core.options import Options
 from aserve.core.placement import Placement
-from aserve.core.rank_plan import Collective, RankPlan
 from aserve.core.sharding import split_aligned
 from aserve.kernels.norm.reference import Norm, Normed
 from aserve.kernels.suite import Kernels
@@ -29,7 +29,7 @@ class TensorParallelGroup(TensorGroup):
         kernels: Kernels,
         group: dist.ProcessGroup,
         placement: Placement,
-        plan: RankPlan,
+        planned: list[Collective],
         options: Options,
         largest: ActivationSpec,
     ) -> None:
@@ -37,9 +37,7 @@ class TensorParallelGroup(TensorGroup):
         self._group = group
         # Half the time, so that this names the culprit before the frontend sees a mere stall.
         patience = options.stall_timeout / 2
-        self._check = CollectiveCheck(
-            group.get_group_store(), placement, plan.collectives, patience
-        )
+        self._check = CollectiveCheck(group.get_group_store(), placement, planned, patience)
         self._checking = False
         self._memory = SymmetricMemory(group, largest.device)
         self._all_reduce = AllReduce(options, group, largest, kernels, self._check)
@@ -49,7 +47,7 @@ class TensorParallelGroup(TensorGroup):
         self.announce(Collective("all-reduce", site, x.shape[1]))
         return self._all_reduce(x).total
 
-    def normer(self, site: str) -> Normer:
+    def fused_norm(self, site: str) -> FusedNorm:
         def reduce_add_norm(x: Tensor, residual: Tensor, norm: Norm) -> Normed:
             self.announce(Collective("all-reduce + norm", site, x.shape[1]))
             return self._all_reduce(x, residual, norm)
@@ -67,6 +65,9 @@ class TensorParallelGroup(TensorGroup):
             return torch.cat([part[:, :n] for part, n in zip(parts, widths, strict=True)], dim=1)
 
         return torch.compiler.disable(gather)  # type: ignore[no-any-return]
+
+    def broadcast(self, x: Tensor) -> None:
+        dist.broadcast(x, self._check.ranks[0], self._group)
 
     def exchange(self, parts: Tensor, peers: range) -> Tensor:
         counts = [int(member in peers) for member in range(self._group.size())]

@@ -1,6 +1,8 @@
 """What `mpiexec` and `srun` tell a process through its environment."""
 
 import os
+import sys
+from pathlib import Path
 
 # From the process that starts ranks to the frontend, when that process is rank 0.
 RANKS_VARIABLE = "ASERVE_LAUNCHED_RANKS"
@@ -25,3 +27,8 @@ def without_launcher() -> dict[str, str]:
         for name, value in os.environ.items()
         if not name.startswith(_PREFIXES) and name not in _NAMES
     }
+
+
+def python_path() -> str:
+    """Lets a child find the packages that this process found, however it came to find them."""
+    return os.pathsep.join([*filter(None, sys.path), str(Path(__file__).parents[2])])

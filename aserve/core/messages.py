@@ -4,10 +4,11 @@ from typing import Literal
 
 from msgspec import Struct
 
+from aserve.core.capacity import Capacity
 from aserve.core.model_config import ModelConfig
 from aserve.core.options import Options
 from aserve.core.sampling import Sampling
-from aserve.core.steps import Alternatives, Capacity, PromptScores
+from aserve.core.steps import Alternatives, PromptScores
 
 FinishReason = Literal["stop", "length"]
 
@@ -51,6 +52,7 @@ class Ready(Struct, tag=True, kw_only=True):
     capacity: Capacity
     ranks: list[RankInfo]
     phase_seconds: dict[str, float]
+    warnings: list[str] = []  # for the frontend to log
 
 
 class Counters(Struct, kw_only=True):
@@ -99,6 +101,7 @@ class Span(Struct, array_like=True):
     step: int | None
     start: float
     seconds: float
+    waiter: bool = False  # on the thread that waits for the GPU, which overlaps the device thread
 
 
 class Report(Struct, tag=True, kw_only=True):

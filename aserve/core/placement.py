@@ -1,5 +1,7 @@
 """Which part of the model each rank holds."""
 
+from itertools import accumulate, pairwise
+
 from msgspec import Struct
 
 from aserve.core.errors import StartupError
@@ -9,10 +11,12 @@ from aserve.core.options import Options
 
 class Placement(Struct, frozen=True, kw_only=True):
     rank: int
-    stage: int
-    stages: int
-    layers: range
-    width: int = 1  # the ranks in each stage; they are numbered stage by stage
+    stages: int = 1
+    tp: int = 1  # the ranks in each stage; they are numbered stage by stage
+
+    @property
+    def stage(self) -> int:
+        return self.rank // self.tp
 
     @property
     def embeds(self) -> bool:
@@ -23,39 +27,40 @@ class Placement(Struct, frozen=True, kw_only=True):
         return self.stage == self.stages - 1
 
     @property
-    def member(self) -> int:
+    def tp_rank(self) -> int:
         """This rank's index within its stage."""
-        return self.rank % self.width
+        return self.rank % self.tp
 
     @property
     def reports(self) -> bool:
         """Whether this is the one rank whose results go to the scheduler."""
-        return self.samples and self.member == 0
+        return self.samples and self.tp_rank == 0
 
 
-def place(config: ModelConfig, options: Options, rank: int) -> Placement:
-    counts = layers_per_stage(config, options.pp)
-    stage = rank // options.tp
-    first = sum(counts[:stage])
-    layers = range(first, first + counts[stage])
-    return Placement(rank=rank, stage=stage, stages=options.pp, layers=layers, width=options.tp)
+def place(options: Options, rank: int) -> Placement:
+    return Placement(rank=rank, stages=options.pp, tp=options.tp)
 
 
-def layers_per_stage(config: ModelConfig, stages: int) -> list[int]:
-    """Balance the weights that a step reads: all of the head, next to none of the embedding."""
-    if stages > config.num_hidden_layers:
+def check_layout(config: ModelConfig, options: Options) -> None:
+    """Refuse, before any rank is launched, more ranks than any family could divide its work by."""
+    layers, heads = config.num_hidden_layers, config.num_attention_heads
+    if options.pp > layers:
         raise StartupError(
-            f"pp={stages} needs a layer for each stage, and this model has "
-            f"{config.num_hidden_layers}. Lower pp."
+            f"pp={options.pp} needs a layer for each stage, and this model has {layers}. Lower pp."
         )
-    heads = config.num_attention_heads + config.num_key_value_heads
-    experts = config.experts
-    inner = experts.per_token * experts.inner_size if experts else config.intermediate_size
-    layer_rows = 2 * heads * config.head_dim + 3 * inner
+    if options.tp > heads:
+        raise StartupError(
+            f"tp={options.tp} is too many: this model has {heads} attention heads. Any tp up to "
+            f"{heads} works, with any pp up to {layers}."
+        )
+
+
+def split_layers(layers: int, head_cost: float, stages: int) -> list[range]:
+    """Each stage's layers. `head_cost` is the LM head's weights, in units of an average layer's."""
     extra = [0.0] * stages
     extra[0] += 0.01  # the embedding takes memory, so the first stage loses a tie
-    extra[-1] += config.vocab_size / layer_rows / 2  # prompts skip it, and layers also attend
+    extra[-1] += head_cost / 2  # half, since prefill skips the head and layers also attend
     counts = [1] * stages
-    for _ in range(config.num_hidden_layers - stages):
+    for _ in range(layers - stages):
         counts[min(range(stages), key=lambda stage: counts[stage] + extra[stage])] += 1
-    return counts
+    return [range(*ends) for ends in pairwise(accumulate(counts, initial=0))]

@@ -1,27 +1,31 @@
-"""What a checkpoint says about its quantization. Each tensor's own type says the rest."""
+"""Which weight formats a checkpoint declares, in each quantization tool's own vocabulary."""
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
 from aserve.core.errors import StartupError
 
 FP8_BLOCK = 128  # outputs and inputs that share a scale
-FP4_BLOCK = 16  # inputs
+FP4_BLOCK = 16  # inputs that share a scale
+
+FormatName = Literal["plain", "fp8", "block fp8", "nvfp4"]
 
 
 class Quantization(Struct, frozen=True, kw_only=True):
     name: str
-    grain: int = 1  # the inputs of a linear may be divided among ranks at its multiples only
+    formats: tuple[FormatName, ...]  # a checkpoint may mix them, and leave some linears plain
     fp8_inputs: bool = False  # whether FP8 weights take FP8 activations
 
 
 _MODELOPT = {
-    "FP8": Quantization(name="ModelOpt FP8", fp8_inputs=True),
-    "FP8_PER_CHANNEL_PER_TOKEN": Quantization(name="ModelOpt FP8", fp8_inputs=True),
-    "FP8_PB_WO": Quantization(name="ModelOpt block FP8", grain=FP8_BLOCK),
-    "NVFP4": Quantization(name="ModelOpt NVFP4", grain=FP4_BLOCK),
-    "W4A16_NVFP4": Quantization(name="ModelOpt NVFP4", grain=FP4_BLOCK),
+    "FP8": Quantization(name="ModelOpt FP8", formats=("fp8",), fp8_inputs=True),
+    "FP8_PER_CHANNEL_PER_TOKEN": Quantization(
+        name="ModelOpt FP8", formats=("fp8",), fp8_inputs=True
+    ),
+    "FP8_PB_WO": Quantization(name="ModelOpt block FP8", formats=("block fp8",)),
+    "NVFP4": Quantization(name="ModelOpt NVFP4", formats=("nvfp4",)),
+    "W4A16_NVFP4": Quantization(name="ModelOpt NVFP4", formats=("nvfp4",)),
 }
 
 
@@ -32,8 +36,9 @@ def read_quantization(written: dict[str, Any]) -> Quantization | None:
         block = written.get("weight_block_size")
         if block not in (None, [FP8_BLOCK] * 2) or written.get("fmt", "e4m3") != "e4m3":
             raise _unsupported(f"fp8 as {written.get('fmt', 'e4m3')} in blocks of {block}")
-        name, grain = ("block FP8", FP8_BLOCK) if block else ("FP8", 1)
-        return Quantization(name=name, grain=grain, fp8_inputs=True)
+        if block:
+            return Quantization(name="block FP8", formats=("block fp8",), fp8_inputs=True)
+        return Quantization(name="FP8", formats=("fp8",), fp8_inputs=True)
     if method == "modelopt":
         return _modelopt(dict(written.get("quantization") or written))
     if method == "compressed-tensors":
@@ -47,7 +52,7 @@ def _modelopt(written: dict[str, Any]) -> Quantization | None:
     if (algorithm := str(written["quant_algo"]).upper()) not in _MODELOPT:
         raise _unsupported(f"ModelOpt's {algorithm}")
     known = _MODELOPT[algorithm]
-    if known.grain == FP4_BLOCK and written.get("group_size") not in (None, FP4_BLOCK):
+    if "nvfp4" in known.formats and written.get("group_size") not in (None, FP4_BLOCK):
         raise _unsupported(f"ModelOpt's {algorithm} in groups of {written['group_size']}")
     return known
 
@@ -57,24 +62,25 @@ def _compressed_tensors(written: dict[str, Any]) -> Quantization | None:
         raise _unsupported(f"compressed-tensors' {layout}")
     if written.get("transform_config"):
         raise _unsupported("compressed-tensors' transforms")
-    kinds, fp8_inputs = {}, True
+    kinds: dict[FormatName, str] = {}
+    fp8_inputs = True
     for group in dict(written.get("config_groups") or {}).values():
         weights = dict(dict(group).get("weights") or {})
         kind = f"{weights.get('type')}{weights.get('num_bits')} by {weights.get('strategy')}"
         if size := weights.get("block_structure") or weights.get("group_size"):
             kind += f" of {size}"
         if kind == f"float4 by tensor_group of {FP4_BLOCK}":
-            kinds[FP4_BLOCK] = "NVFP4"
+            kinds["nvfp4"] = "NVFP4"
             continue
         if kind == f"float8 by block of {[FP8_BLOCK] * 2}":
-            kinds[FP8_BLOCK] = "block FP8"
+            kinds["block fp8"] = "block FP8"
         elif kind in ("float8 by tensor", "float8 by channel"):
-            kinds[1] = "FP8"
+            kinds["fp8"] = "FP8"
         else:
             raise _unsupported(f"compressed-tensors' {kind}")
         fp8_inputs &= bool(group.get("input_activations"))
     name = "compressed-tensors " + " and ".join(kinds.values())
-    return Quantization(name=name, grain=max(kinds), fp8_inputs=fp8_inputs) if kinds else None
+    return Quantization(name=name, formats=(*kinds,), fp8_inputs=fp8_inputs) if kinds else None
 
 
 def _unsupported(scheme: str) -> StartupError:

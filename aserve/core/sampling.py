@@ -24,3 +24,12 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     allowed_token_ids: tuple[int, ...] = ()  # if there are any, no other token is sampled
     bad_words: tuple[tuple[int, ...], ...] = ()  # token sequences that the reply may not contain
     cache_salt: str | None = None  # requests share cached prefixes only if their salts are equal
+
+    @property
+    def masked(self) -> bool:
+        """Whether each step needs a mask of allowed tokens from the host."""
+        return self.grammar is not None or bool(self.allowed_token_ids or self.bad_words)
+
+    @property
+    def penalized(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)

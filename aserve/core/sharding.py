@@ -1,5 +1,6 @@
 """How a tensor is divided among the ranks of a stage. No size has to be a multiple of theirs."""
 
+import math
 from itertools import pairwise
 
 from msgspec import Struct
@@ -15,9 +16,14 @@ class Shard(Struct, frozen=True):
 
     @property
     def held(self) -> tuple[int, ...]:
+        """The shape of the part."""
         size = sum(map(len, self.spans)) if self.spans else self.shape[self.axis]
         shape = self.shape if self.stack is None else (len(self.stack), *self.shape[1:])
         return (*shape[: self.axis], size, *shape[self.axis + 1 :])
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.held)
 
 
 def split_evenly(size: int, parts: int) -> list[range]:
@@ -27,7 +33,7 @@ def split_evenly(size: int, parts: int) -> list[range]:
 
 
 def split_aligned(size: int, parts: int, finest: int = 1) -> list[range]:
-    """At the coarsest boundaries that stay about even: fast kernels and scales come in blocks."""
+    """Split at multiples of 128 or 16 if the parts stay about even: kernels work in such blocks."""
     for grain in 128, 16:
         blocks = -(-size // grain)
         if blocks >= 4 * parts or size % (grain * parts) == 0 or grain == finest:

@@ -1,6 +1,6 @@
 """What the scheduler and the runners say to each other: plans one way, results the other.
 
-A *row* is a running request's line in the device tables. A *page* is a run of cache slots, one
+A *row* is a running request's row in the device tables. A *page* is a run of cache slots, one
 slot a token. A *piece* is the consecutive tokens of one request that a step computes.
 """
 
@@ -9,16 +9,6 @@ from msgspec import Struct
 from aserve.core.sampling import Sampling
 
 Alternatives = list[tuple[int, float]]  # (token, logprob), likeliest first
-
-
-class Capacity(Struct, frozen=True, kw_only=True):
-    """The limits that every rank and the scheduler share."""
-
-    rows: int
-    step_tokens: int
-    max_model_len: int  # never more than `pages * page_size`
-    pages: int
-    page_size: int
 
 
 class Admission(Struct, array_like=True):
@@ -30,19 +20,24 @@ class Admission(Struct, array_like=True):
     sampling: Sampling
 
 
-class StepPlan(Struct, kw_only=True):
+class StepPlan(Struct, tag=True, kw_only=True):
     """Changes to the device tables, then the pieces to compute. Ranks run plans in order."""
 
     number: int
     admissions: list[Admission] = []
-    page_writes: list[tuple[int, int, int]] = []  # (row, index among the row's pages, page)
-    # (row, position, token). A rank that samples writes its own table, so one stage needs none.
-    token_writes: list[tuple[int, int, int]] = []
-    # One entry a piece. Pieces of one token come first, where the decode kernel takes them.
+    page_writes: list[tuple[int, int, int, int]] = []  # (row, cache group, index in the row, page)
+    # The last stage writes samples and drafts into its own table and advances its own lengths. So
+    # decodes need these two only in a pipeline, whose other stages learn the outcome this way.
+    token_writes: list[tuple[int, int, int]] = []  # (row, position, token)
+    length_writes: list[tuple[int, int]] = []  # (row, tokens in the cache)
+    # One entry a piece: first the decodes, then prefills of one token, then longer prefills.
     rows: list[int] = []
+    # A piece starts at its row's length on the device. This is an upper bound of that: exact
+    # unless a step that is still in flight rejects drafts or defers its sample.
     starts: list[int] = []
-    counts: list[int] = []
-    sampled: list[int] = []  # the pieces after whose last token the next one is sampled
+    counts: list[int] = []  # for a decode, one more than its drafts
+    drafts: int = 0  # in the whole step. A step with drafts has no prefills
+    sampled: list[int] = []  # the pieces that yield tokens
     scored: list[int] = []  # the pieces whose prompt logprobs are wanted
 
 
@@ -54,11 +49,15 @@ class PromptScores(Struct, array_like=True):
     alternatives: list[Alternatives]  # one entry a logprob
 
 
-class StepResult(Struct, kw_only=True):
+class StepResult(Struct, tag=True, kw_only=True):
     """The sample state of a step. Stages before the last give an empty one."""
 
     number: int
-    tokens: list[int] = []  # one for each entry of the plan's `sampled`
+    tokens: list[int] = []  # those that the plan's `sampled` pieces yielded, in order
+    # How many each of those pieces yielded, or nothing if each yielded one. It is more after
+    # accepted drafts, and 0 where a grammar's mask was not ready, which defers the sample.
+    yields: list[int] = []
+    drafts: dict[int, list[int]] = {}  # proposed for the next step, by index into `sampled`
     logprobs: list[float] = []  # the model's own: before penalties, temperature and filters
     alternatives: dict[int, Alternatives] = {}  # by index into `tokens`, where asked for
     prompt_scores: list[PromptScores] = []  # one for each entry of the plan's `scored`

@@ -1,12 +1,15 @@
-"""One step's tokens, as the kernels that touch the cache see them."""
+"""One step's tokens, as the layers and the attention kernels see them."""
 
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
-# A decode item is a span of one token's context: (token, row, begin, end, first, splits), where
-# the token's `splits` items lie together from index `first`.
-ITEM_FIELDS = 6
+# A decode item is one split of the context of up to VERIFY_TOKENS consecutive tokens of a request:
+# (token, row, begin, end, first, splits, count). The `splits` items of these `count` tokens lie
+# together from index `first`. After drafts the host knows only an upper bound of a position, so the
+# kernels cut `end` to the position on the device, and `begin` to the window.
+ITEM_FIELDS = 7
+VERIFY_TOKENS = 8
 # A prefill tile is consecutive tokens of one piece: (first token, row, first position, count).
 TILE_FIELDS = 4
 TILE_TOKENS = 128
@@ -17,17 +20,19 @@ class Piece:
     """Consecutive tokens of one request, for the torch reference."""
 
     tokens: slice  # where they lie in the step
-    slots: Tensor  # the cache slots of the request's tokens, up to the piece's last
+    slots: Tensor  # the cache slots of the context that they see, up to the piece's last token
 
 
 @dataclass(slots=True)
 class WorkLists:
     """What the GPU's attention does. The lengths are on the device, so that graphs can replay."""
 
-    lengths: Tensor  # how many items, and how many tiles
+    lengths: Tensor  # how many items, tiles and merges
     items: Tensor
     tiles: Tensor  # empty where the step only decodes
     arrivals: Tensor  # zeros, one for each item and KV head; the decode kernel leaves them zero
+    # Only in a step that verifies drafts. By token: (first item, splits, index within the item).
+    merges: Tensor | None = None
 
 
 @dataclass(slots=True)
@@ -35,22 +40,29 @@ class LatentWork:
     """The same for latent attention, where each token is either absorbed or in a tile."""
 
     lengths: Tensor  # of the four lists below, in the order items, tiles, tokens, contexts
-    items: Tensor  # decode items, whose token is an index into `tokens`
+    items: Tensor  # decode items of one token each, which is an index into `tokens`
     tokens: Tensor  # the absorbed ones: (token, first item, splits)
-    tiles: Tensor  # prefill tiles, with the first line of the expanded context for a row
-    contexts: Tensor  # what to expand, TILE_TOKENS lines each: (row, position, context's end)
+    tiles: Tensor  # prefill tiles, with the first row of the expanded context in place of a row
+    contexts: Tensor  # what to expand, TILE_TOKENS tokens each: (row, position, context's end)
 
 
 @dataclass(slots=True)
-class Batch:
-    """A layer's cache is [slots, 2, KV heads, head size]: keys and values side by side."""
+class AttentionMetadata:
+    """For the layers of one cache group. A layer's cache is [slots, 2, KV heads, head size]."""
 
-    rows: Tensor  # by token
-    positions: Tensor
-    slots: Tensor
+    positions: Tensor  # by token: its index in its request's context, and so in the cache
+    rotary_positions: Tensor  # by token: the position that it is rotated for
+    slots: Tensor  # by token: where its keys and values are written
     page_table: Tensor  # [rows, pages of a row]
     page_size: int
     pieces: list[Piece] = field(default_factory=list)
     work: WorkLists | None = None
     decodes: list[tuple[Tensor, Tensor, Tensor]] | None = None  # the reference groups them once
     latent_work: LatentWork | None = None
+
+
+@dataclass(slots=True)
+class Batch:
+    groups: list[AttentionMetadata]  # by cache group
+    # If given, the only tokens whose final hidden states are read. The last MLP skips the others.
+    needed: Tensor | None = None

@@ -19,5 +19,14 @@ def dependent_launch(operand: Tensor) -> dict[str, bool]:
 def await_previous(PDL: tl.constexpr):
     """Only loads of weights may come before it. Any other load, store or return would race."""
     if PDL:
-        gdc_launch_dependents()  # first, so that a product further on can fetch its weights
+        gdc_launch_dependents()  # first, so that a GEMM further on can fetch its weights
         gdc_wait()
+
+
+@triton.jit
+def prefetch_to_l2(starts, BYTES: tl.constexpr):
+    """Begin to fetch BYTES from each of these addresses. Both must be multiples of 16."""
+    tl.inline_asm_elementwise(
+        "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;", "=r,l,r",
+        [starts, tl.full(starts.shape, BYTES, tl.int32)], tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip

@@ -3,49 +3,67 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib import import_module
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from aserve.core.expert_config import ExpertConfig
 from aserve.kernels.activation import reference as activation
-from aserve.kernels.attention import reference as attention
-from aserve.kernels.batch import Batch
+from aserve.kernels.batch import AttentionMetadata
+from aserve.kernels.drafts.reference import Samples
 from aserve.kernels.experts import reference as experts
-from aserve.kernels.gemm import reference as matrix
 from aserve.kernels.gemm.cpu import WideningLinear, pack, packed_linear
 from aserve.kernels.gemm.reference import GemmInput, Matrix
-from aserve.kernels.latent_attention import reference as latent
+from aserve.kernels.latent_attention.reference import Latent
 from aserve.kernels.norm import reference as norm
-from aserve.kernels.rope import reference as rope
-from aserve.kernels.sampling import reference as sampling
+from aserve.kernels.rope.reference import HeadNorms
+from aserve.kernels.sampling.reference import SamplingState
+from aserve.kernels.step_layout.reference import RowTables, StepLayout
+
+# By folder: the functions that its `reference.py` and its `triton.py` both define.
+_OPERATIONS = {
+    "activation": ("silu_mul", "silu_mul_fp8"),
+    "attention": ("attend",),
+    "drafts": ("accept_drafts", "propose_ngrams"),
+    "experts": ("route", "mix_experts"),
+    "gemm": ("multiply",),
+    "latent_attention": ("attend_latent",),
+    "norm": ("add_norm",),
+    "rope": ("rope_write",),
+    "sampling": ("sample",),
+    "step_layout": ("lay_out_step",),
+}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Kernels:
     name: str
-    linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]
+    lay_out_step: Callable[[Tensor, Tensor, RowTables, StepLayout], None]
+    linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]  # with unquantized weights
+    multiply: Callable[[GemmInput, Matrix, Tensor | None], Tensor]  # with weights of any format
     add_norm: Callable[[Tensor, Tensor | None, norm.Norm], norm.Normed]
     silu_mul: Callable[[Tensor], Tensor]
-    rope_write: Callable[[Tensor, Tensor, Tensor, rope.HeadNorms | None, Batch], Tensor]
-    attend: Callable[[Tensor, Tensor, float, int | None, Batch], Tensor]
-    sample: Callable[[Tensor, Tensor, Tensor, sampling.SamplingState, Tensor], None]
-    multiply: Callable[[GemmInput, Matrix, Tensor | None], Tensor]
     silu_mul_fp8: Callable[[Tensor], tuple[Tensor, Tensor]]
-    attend_latent: Callable[[Tensor, Tensor, Tensor, Tensor, latent.Latent, Batch], Tensor]
-    route: Callable[[Tensor, Tensor | None, ExpertConfig, int], experts.Choices]
+    rope_write: Callable[[Tensor, Tensor, Tensor, HeadNorms | None, AttentionMetadata], Tensor]
+    attend: Callable[[Tensor, Tensor, float, int | None, AttentionMetadata], Tensor]
+    attend_latent: Callable[[Tensor, Tensor, Tensor, Tensor, Latent, AttentionMetadata], Tensor]
+    route: Callable[[Tensor, Tensor | None, experts.Routing, int], experts.Choices]
     mix_experts: Callable[[GemmInput, experts.Choices, Matrix, Matrix], Tensor]
+    sample: Callable[[Tensor, Tensor, Tensor, SamplingState, Tensor], None]
+    accept_drafts: Callable[[Samples, Tensor, Tensor, RowTables], None]
+    propose_ngrams: Callable[[Samples, Tensor, RowTables, Tensor, Tensor], None]
     gated_linear: Callable[[Tensor, Tensor], Tensor] | None = None  # `linear`, then `silu_mul`
-    pack: Callable[[Tensor], Tensor] = lambda weight: weight  # for `linear`, once
-    tiled: bool = False  # whether the products want `Matrix.tiles`
-    # Where `mix_experts` reaches other ranks' experts by itself: what it needs done to the weights.
+    pack: Callable[[Tensor], Tensor] = lambda weight: weight  # prepares a weight for `linear`
+    needs_tile_scales: bool = False  # whether the GEMMs read `Matrix.tiles`
+    # Set for Mega MoE, whose `mix_experts` also dispatches: it rearranges the two expert stacks.
     arrange_mega: Callable[[Matrix, Matrix], tuple[Matrix, Matrix]] | None = None
 
 
 def choose_kernels(device: torch.device, dtype: torch.dtype, *, compiled: bool) -> Kernels:
     kernels = triton_kernels() if device.type == "cuda" else torch_kernels()
-    if compiled:  # Inductor writes its own from the references
+    if compiled:  # Inductor generates its own kernels from the references
         return replace(
             kernels,
             name=f"{kernels.name}+inductor",
@@ -66,25 +84,19 @@ def choose_kernels(device: torch.device, dtype: torch.dtype, *, compiled: bool) 
 
 
 def torch_kernels() -> Kernels:
-    return Kernels(
-        "torch", F.linear, norm.add_norm, activation.silu_mul, rope.rope_write, attention.attend,
-        sampling.sample, matrix.multiply, activation.silu_mul_fp8, latent.attend_latent,
-        experts.route, experts.mix_experts,
-    )  # fmt: skip
+    return Kernels(name="torch", linear=F.linear, **_implementations("reference"))
 
 
 def triton_kernels() -> Kernels:
-    from aserve.kernels.activation.triton import silu_mul, silu_mul_fp8
-    from aserve.kernels.attention.triton import attend
-    from aserve.kernels.experts.triton import mix_experts, route
-    from aserve.kernels.gemm.triton import multiply
     from aserve.kernels.gemm.unquantized import gated_linear, linear
-    from aserve.kernels.latent_attention.triton import attend_latent
-    from aserve.kernels.norm.triton import add_norm
-    from aserve.kernels.rope.triton import rope_write
-    from aserve.kernels.sampling.triton import sample
 
-    return Kernels(
-        "triton", linear, add_norm, silu_mul, rope_write, attend, sample, multiply, silu_mul_fp8,
-        attend_latent, route, mix_experts, gated_linear,
-    )  # fmt: skip
+    shared = _implementations("triton")
+    return Kernels(name="triton", linear=linear, gated_linear=gated_linear, **shared)
+
+
+def _implementations(module: str) -> dict[str, Any]:
+    return {
+        name: getattr(import_module(f"aserve.kernels.{folder}.{module}"), name)
+        for folder, names in _OPERATIONS.items()
+        for name in names
+    }

@@ -1,1 +1,1 @@
-"""The blocks that model families share. Each loads its own weights."""
+"""The modules that model families are built from, and the loading of their weights."""

@@ -1,67 +1,106 @@
-"""DeepSeek's attention, whose heads all come from one cached vector a token."""
+"""Multi-head latent attention (MLA): all heads' keys and values come from one vector a token."""
 
-import math
+from collections.abc import Iterator
 
-import torch
 from torch import Tensor
 
+from aserve.core.cache_layout import PagedSpec
 from aserve.core.errors import StartupError
-from aserve.core.model_config import LatentConfig
+from aserve.core.sharding import Shard, scaled, split_evenly
 from aserve.kernels.batch import Batch
 from aserve.kernels.gemm.reference import GemmInput
 from aserve.kernels.latent_attention.reference import Latent
-from aserve.layers.attention import CacheSpec
-from aserve.layers.linear import Linear, UnpairedLinear
-from aserve.layers.norm import read_norm
-from aserve.layers.parts import Parts
+from aserve.kernels.norm.reference import Norm
+from aserve.layers.linear import (
+    ColumnParallelLinear,
+    Linear,
+    RowParallelLinear,
+    UnpairedLinear,
+    common_form,
+)
+from aserve.layers.loader import Loader
+from aserve.layers.mixer import Mixer
+from aserve.layers.module import Weight
+from aserve.layers.norm import RMSNorm
+from aserve.layers.partition import Partition
+from aserve.layers.rotary import Rotary
 
 _EPS = 1e-6  # of the two inner norms, whatever the config gives the others
 
 
-class LatentAttention:
-    def __init__(self, parts: Parts, name: str, sizes: LatentConfig) -> None:
-        rope, rank, key = parts.config.head_dim, sizes.kv_lora_rank, sizes.qk_nope_head_dim
-        if parts.weights.device.type == "cuda":
-            _refuse_odd_sizes(rope, rank, key, sizes.v_head_dim)
-        query = f"{name}.q_a_proj" if sizes.q_lora_rank else f"{name}.q_proj"
-        compress = f"{name}.kv_a_proj_with_mqa"
-        if parts.weights.cuts[f"{compress}.weight"].spans:
-            first = UnpairedLinear(parts, query) if sizes.q_lora_rank else Linear(parts, query)
-            self._inputs = [first, UnpairedLinear(parts, compress)]
-        else:
-            self._inputs = [Linear(parts, query, compress)]
-        self.takes = {form for linear in self._inputs for form in linear.takes}
+class LatentAttention(Mixer):
+    def __init__(
+        self,
+        name: str,
+        partition: Partition,
+        rotary: Rotary,
+        *,
+        hidden: int,
+        heads: int,
+        query_rank: int | None,  # None where queries are projected directly
+        kv_rank: int,
+        key_size: int,  # without the rotated part
+        value_size: int,
+        scale: float,
+        interleaved: bool,
+    ) -> None:
+        self._cached = kv_rank + rotary.size
+        super().__init__(PagedSpec("mla", (1, 1, self._cached), None), rotary)
+        own = split_evenly(heads, partition.tp)[partition.rank]
+
+        def by_head(size: int) -> tuple[int, range]:
+            return heads * size, scaled(own, size)
+
+        queries = by_head(key_size + rotary.size)
+        self._down: list[Linear] = [
+            ColumnParallelLinear(hidden, {f"{name}.q_proj": queries})
+            if query_rank is None
+            else UnpairedLinear(f"{name}.q_a_proj", hidden, query_rank, partition),
+            UnpairedLinear(f"{name}.kv_a_proj_with_mqa", hidden, self._cached, partition),
+        ]
+        if not partition.shard_unpaired:  # neither needs an all-gather, so they can be one GEMM
+            self._down = [Linear([weight for each in self._down for weight in each.weights()])]
         self._query_up = None
-        if sizes.q_lora_rank:
-            self._query_up = Linear(parts, f"{name}.q_b_proj")
-            self._query_norm = read_norm(parts, f"{name}.q_a_layernorm", _EPS, self._query_up.takes)
-        self._output = Linear(parts, f"{name}.o_proj")
-        scaling, scale = parts.config.rope, (key + rope) ** -0.5
-        if scaling.rope_type != "default" and scaling.mscale_all_dim:
-            scale *= (1 + 0.1 * scaling.mscale_all_dim * math.log(max(scaling.factor, 1))) ** 2
-        up = parts.matrices.wide(f"{name}.kv_b_proj").view(-1, key + sizes.v_head_dim, rank)
-        norm = read_norm(parts, f"{name}.kv_a_layernorm", _EPS, {"plain"})
-        self._latent = Latent(up, key, norm, scale, sizes.rope_interleave)
-        self._kernels = parts.kernels
-        self._width = rank + rope
-        self.spec = CacheSpec((1, 1, self._width), None, parts.cache_dtype)
-        self.cache = self.angles = torch.empty(0)  # until the runner has sized them
+        if query_rank is not None:
+            self._query_norm = RMSNorm(f"{name}.q_a_layernorm", query_rank, _EPS)
+            self._query_up = ColumnParallelLinear(query_rank, {f"{name}.q_b_proj": queries})
+        self._kv_norm = RMSNorm(f"{name}.kv_a_layernorm", kv_rank, _EPS)
+        size, span = by_head(key_size + value_size)
+        self._kv_up = Weight(f"{name}.kv_b_proj.weight", Shard((size, kv_rank), 0, (span,)))
+        self._output = RowParallelLinear(f"{name}.o_proj", *by_head(value_size), hidden, bias=False)
+        self._sizes = rotary.size, kv_rank, key_size, value_size
+        self._scale, self._interleaved = scale, interleaved
+
+    def weights(self) -> Iterator[Weight]:
+        yield from super().weights()
+        yield self._kv_up
+
+    def load(self, loader: Loader) -> None:
+        if loader.checkpoint.device.type == "cuda":
+            _refuse_odd_sizes(*self._sizes)
+        super().load(loader)
+        self.takes = common_form(*(linear.takes for linear in self._down))
+        self._kernels = loader.kernels
+        _, kv_rank, key_size, value_size = self._sizes
+        up = loader.read_dequantized(self._kv_up).view(-1, key_size + value_size, kv_rank)
+        norm = Norm(self._kv_norm.weight, _EPS)
+        self._latent = Latent(up, key_size, norm, self._scale, self._interleaved)
 
     def __call__(self, x: GemmInput, batch: Batch) -> Tensor:
-        queries = self._inputs[0](x)
-        if len(self._inputs) == 1:
-            queries, compressed = queries[:, : -self._width], queries[:, -self._width :]
+        queries = self._down[0](x)
+        if len(self._down) == 1:
+            queries, compressed = queries[:, : -self._cached], queries[:, -self._cached :]
         else:
-            compressed = self._inputs[1](x)
+            compressed = self._down[1](x)
         if self._query_up is not None:
-            normed = self._kernels.add_norm(queries.contiguous(), None, self._query_norm)
-            queries = self._query_up(GemmInput(normed.plain, normed.fp8, normed.scales))
-        return self._output(GemmInput(self.mix(queries, compressed, batch)))
+            normed = self._query_norm.normalize(queries.contiguous(), self._query_up.takes)
+            queries = self._query_up(normed)
+        return self._output(GemmInput(self.uncompiled(queries, compressed, batch)))
 
-    def mix(self, queries: Tensor, compressed: Tensor, batch: Batch) -> Tensor:
-        """All that depends on positions and the cache, and that torch.compile must leave alone."""
+    def uncompiled(self, queries: Tensor, compressed: Tensor, batch: Batch) -> Tensor:
+        """Rotate, write the cache and attend."""
         return self._kernels.attend_latent(
-            queries, compressed, self.cache, self.angles, self._latent, batch
+            queries, compressed, self._cache, self._angles, self._latent, batch.groups[self._group]
         )
 
 

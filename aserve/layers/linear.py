@@ -1,55 +1,117 @@
-"""Linear layers. How each is sharded is in the rank's plan, not here."""
+"""Linear layers, by the way in which tensor parallelism divides them."""
+
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
-from aserve.kernels.gemm.reference import GemmInput
-from aserve.layers.parts import Parts
+from aserve.core.collective import Collective
+from aserve.core.sharding import Shard
+from aserve.kernels.gemm.reference import GemmInput, Matrix
+from aserve.kernels.norm.reference import InputForm
+from aserve.layers.formats import FORMATS
+from aserve.layers.loader import Loader
+from aserve.layers.module import Module, Weight
+from aserve.layers.partition import Partition
 
 
-class Linear:
-    """Projections of the same input, named as in the checkpoint and fused into one product."""
+class Linear(Module):
+    """One GEMM. Several weights of the same input are fused, and their outputs lie side by side."""
 
-    def __init__(self, parts: Parts, *names: str, wide: bool = False) -> None:
-        """A `wide` one is never quantized."""
-        matrices = parts.matrices
-        matrix = matrices.plain(matrices.wide(*names)) if wide else matrices.fused(*names)
-        biases = [f"{name}.bias" for name in names]
-        self._bias = parts.weights.read(*biases) if biases[0] in parts.weights.cuts else None
-        self._linear, self._multiply = parts.kernels.linear, parts.kernels.multiply
-        self._plain = matrix.form == "plain"
-        self._matrix = matrix.apply(parts.kernels.pack) if self._plain else matrix
-        self.takes = {"fp8" if matrix.fp8_inputs else "plain"}
+    takes: InputForm  # known once the weights are loaded
+
+    def __init__(self, matrices: Sequence[Weight], biases: Sequence[Weight] = ()) -> None:
+        self._declared = tuple(matrices)
+        self._declared_biases = tuple(biases)
+
+    def weights(self) -> Iterator[Weight]:
+        yield from self._declared
+        yield from self._declared_biases
+
+    def load(self, loader: Loader) -> None:
+        if self._declared[0].quantizable:
+            matrix = loader.finish(loader.read_fused(self._declared))
+        else:
+            matrix = Matrix.plain(loader.read_dequantized(*self._declared))
+        biases = self._declared_biases
+        self._bias = loader.checkpoint.read(*biases) if biases else None
+        self._kernels = loader.kernels
+        self._format = FORMATS[matrix.format]
+        self._matrix = self._format.prepare(loader.kernels, matrix)
+        self.takes = "fp8" if matrix.fp8_inputs else "plain"
 
     def __call__(self, x: GemmInput) -> Tensor:
-        if self._plain:
-            assert x.plain is not None
-            return self._linear(x.plain, self._matrix.values, self._bias)
-        return self._multiply(x, self._matrix, self._bias)
+        return self._format.multiply(self._kernels, x, self._matrix, self._bias)
 
 
-class GatedLinear(Linear):
-    """The gate and up projections of a SwiGLU block."""
+class ColumnParallelLinear(Linear):
+    """Each rank computes a share of the outputs."""
 
-    def __init__(self, parts: Parts, gate: str, up: str) -> None:
-        super().__init__(parts, gate, up)
-        self._fused = parts.kernels.gated_linear if self._plain and self._bias is None else None
-        self._silu_mul = parts.kernels.silu_mul
+    def __init__(
+        self, inputs: int, outputs: dict[str, tuple[int, range]], *, bias: bool = False
+    ) -> None:
+        """`outputs` gives, for each linear's name, its size and this rank's share of it."""
+        matrices, biases = [], []
+        for name, (size, own) in outputs.items():
+            matrices.append(Weight(f"{name}.weight", Shard((size, inputs), 0, (own,)), True))
+            biases.append(Weight(f"{name}.bias", Shard((size,), 0, (own,))))
+        super().__init__(matrices, biases if bias else ())
 
-    def activated(self, x: GemmInput) -> Tensor:
-        if self._fused is None:
-            return self._silu_mul(self(x))
-        assert x.plain is not None
-        return self._fused(x.plain, self._matrix.values)
+
+class RowParallelLinear(Linear):
+    """Each rank takes a share of the inputs, and gives a partial sum. The next norm reduces it."""
+
+    def __init__(self, name: str, inputs: int, own: range, outputs: int, *, bias: bool) -> None:
+        matrix = Weight(f"{name}.weight", Shard((outputs, inputs), 1, (own,)), True)
+        adds_bias = bias and own.start == 0  # on one rank only, or the sum would repeat it
+        super().__init__([matrix], [Weight(f"{name}.bias", Shard((outputs,)))] if adds_bias else ())
 
 
 class UnpairedLinear(Linear):
-    """Gives every rank the whole result, whether its weight is replicated or sharded."""
+    """A linear whose whole output every rank needs: replicated, or sharded and then gathered."""
 
-    def __init__(self, parts: Parts, name: str, *, wide: bool = False) -> None:
-        super().__init__(parts, name, wide=wide)
-        cut = parts.weights.cuts[f"{name}.weight"]
-        self._gather = parts.group.gatherer(name, cut.shape[0]) if cut.spans else None
+    def __init__(
+        self,
+        name: str,
+        inputs: int,
+        outputs: int,
+        partition: Partition,
+        *,
+        quantizable: bool = True,
+    ) -> None:
+        self._name = name
+        self._replicated = not partition.shard_unpaired
+        self._outputs = outputs
+        spans = () if self._replicated else (partition.outputs(outputs),)
+        shard = Shard((outputs, inputs), 0, spans)
+        super().__init__([Weight(f"{name}.weight", shard, quantizable)])
+
+    def collectives(self) -> Iterator[Collective]:
+        if not self._replicated:
+            yield Collective("all-gather", self._name, self._outputs)
+
+    def load(self, loader: Loader) -> None:
+        super().load(loader)
+        self._gather = (
+            None if self._replicated else loader.group.gatherer(self._name, self._outputs)
+        )
 
     def __call__(self, x: GemmInput) -> Tensor:
         own = Linear.__call__(self, x)
         return own if self._gather is None else self._gather(own)
+
+
+class GateUpLinear(ColumnParallelLinear):
+    """The gate and up projections of an MLP."""
+
+    def swiglu(self, x: GemmInput) -> Tensor:
+        """silu(gate) * up, inside the GEMM where there is a kernel for that."""
+        fused = self._kernels.gated_linear
+        if fused is None or self._matrix.format != "plain" or self._bias is not None:
+            return self._kernels.silu_mul(self(x))
+        assert x.plain is not None
+        return fused(x.plain, self._matrix.values)
+
+
+def common_form(*forms: InputForm) -> InputForm:
+    """The form of an input that several linears take."""
+    return forms[0] if len(set(forms)) == 1 else "both"

@@ -1,30 +1,55 @@
-"""The norm at the start of each block, which also adds the block before it to the residual."""
+"""RMSNorm, fused with the all-reduce and the residual add before it and the quantization after."""
 
-from typing import Literal
+from collections.abc import Iterator
 
 from torch import Tensor
 
+from aserve.core.collective import Collective
+from aserve.core.sharding import Shard
 from aserve.kernels.gemm.reference import GemmInput
-from aserve.kernels.norm.reference import Norm
-from aserve.layers.parts import Parts
+from aserve.kernels.norm.reference import InputForm, Norm
+from aserve.layers.loader import Loader
+from aserve.layers.module import Module, Weight
 
 
-class AddNorm:
-    def __init__(self, parts: Parts, name: str, forms: set[str]) -> None:
-        """`forms` are those in which the next block takes its input."""
-        self._add_norm = parts.kernels.add_norm
-        self._reduce_add_norm = parts.group.normer(name)
-        self._norm = read_norm(parts, name, parts.config.rms_norm_eps, forms)
+class RMSNorm(Module):
+    """The norm of an input that is whole on every rank."""
 
-    def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[GemmInput, Tensor]:
-        """Beside a residual, `x` is this rank's term of a sum. Without one it is whole."""
+    def __init__(self, name: str, size: int, eps: float) -> None:
+        self.eps = eps
+        self._declared = Weight(f"{name}.weight", Shard((size,)))
+
+    def weights(self) -> Iterator[Weight]:
+        yield self._declared
+
+    def load(self, loader: Loader) -> None:
+        self.weight = loader.checkpoint.read(self._declared)
+        self._add_norm = loader.kernels.add_norm
+
+    def normalize(self, x: Tensor, form: InputForm) -> GemmInput:
+        """`form` is the one that the next GEMM takes."""
+        out = self._add_norm(x, None, Norm(self.weight, self.eps, form))
+        return GemmInput(out.plain, out.fp8, out.scales)
+
+
+class ResidualNorm(RMSNorm):
+    """The norm before a block. It first adds the previous block's output to the residual stream."""
+
+    starts_stage = False  # then there is no previous block on this rank, and nothing to reduce
+
+    def collectives(self) -> Iterator[Collective]:
+        if not self.starts_stage:
+            yield Collective("all-reduce + norm", self._declared.stem, self._declared.shard.numel)
+
+    def load(self, loader: Loader) -> None:
+        super().load(loader)
+        self._reduce_add_norm = loader.group.fused_norm(self._declared.stem)
+
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, form: InputForm
+    ) -> tuple[GemmInput, Tensor]:
+        """The block's input and the new residual. Beside a residual, `x` is a partial sum."""
         if residual is None:
-            out = self._add_norm(x, None, self._norm)
-        else:
-            out = self._reduce_add_norm(x, residual, self._norm)
+            return self.normalize(x, form), x
+        out = self._reduce_add_norm(x, residual, Norm(self.weight, self.eps, form))
         return GemmInput(out.plain, out.fp8, out.scales), out.total
-
-
-def read_norm(parts: Parts, name: str, eps: float, forms: set[str]) -> Norm:
-    output: Literal["plain", "fp8", "both"] = "fp8" if "fp8" in forms else "plain"
-    return Norm(parts.weights.read(f"{name}.weight"), eps, "both" if len(forms) > 1 else output)

@@ -5,7 +5,21 @@ import math
 import torch
 from torch import Tensor
 
-from aserve.core.model_config import RopeConfig
+from aserve.core.rope_config import RopeConfig
+
+
+class Rotary:
+    """A rotary embedding. The layers that are given the same one share its table."""
+
+    def __init__(self, config: RopeConfig, size: int) -> None:
+        self.config = config
+        self.size = size  # of the rotated part of a head
+        self._table = torch.empty(0)
+
+    def table(self, positions: int, device: torch.device) -> Tensor:
+        if len(self._table) != positions:
+            self._table = angle_table(self.config, self.size, positions, device)
+        return self._table
 
 
 def angle_table(rope: RopeConfig, head_size: int, positions: int, device: torch.device) -> Tensor:

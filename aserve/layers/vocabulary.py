@@ -1,49 +1,81 @@
 """The two ends of a model: ids to vectors, and vectors to logits. Ranks split the vocabulary."""
 
+from collections.abc import Iterator
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from aserve.core.rank_plan import EMBEDDING, HEAD
-from aserve.layers.norm import AddNorm
-from aserve.layers.parts import Parts
+from aserve.core.collective import Collective
+from aserve.core.sharding import Shard
+from aserve.layers.loader import Loader
+from aserve.layers.module import Module, Weight
+from aserve.layers.partition import Partition
 
 
-class Embedding:
-    def __init__(self, parts: Parts) -> None:
-        self.weight = parts.weights.read(f"{EMBEDDING}.weight")
-        self._first = parts.weights.cuts[f"{EMBEDDING}.weight"].spans[0].start
-        self._whole = len(self.weight) == parts.config.vocab_size
-        self._multiplier = parts.config.embedding_multiplier
-        self._group = parts.group
+class Embedding(Module):
+    def __init__(self, name: str, vocabulary: int, hidden: int, partition: Partition) -> None:
+        self._own = partition.outputs(vocabulary)
+        self._whole = len(self._own) == vocabulary
+        self.declared = Weight(f"{name}.weight", Shard((vocabulary, hidden), 0, (self._own,)))
+        self.tied_to: Weight | None = None  # a tied pair may be stored under either name
+        self.table: Tensor | None = None
+
+    def weights(self) -> Iterator[Weight]:
+        yield self.declared
+
+    def collectives(self) -> Iterator[Collective]:
+        yield Collective("all-reduce", self.declared.stem, self.declared.shard.shape[1])
+
+    def load(self, loader: Loader) -> None:
+        stored, tied = self.declared, self.tied_to
+        if tied and stored.name not in loader.checkpoint and tied.name in loader.checkpoint:
+            stored = tied
+        self.table = loader.checkpoint.read(stored)
+        self._group = loader.group
 
     def __call__(self, ids: Tensor) -> Tensor:
+        assert self.table is not None
         if self._whole:
-            vectors = F.embedding(ids, self.weight)
+            vectors = F.embedding(ids, self.table)
         else:
-            ids = ids - self._first
-            own = ids.clamp(0, len(self.weight) - 1)
-            vectors = F.embedding(own, self.weight) * (own == ids)[:, None]
-        vectors = self._group.reduce(vectors, EMBEDDING)
-        return vectors if self._multiplier == 1 else vectors * self._multiplier
+            ids = ids - self._own.start
+            own = ids.clamp(0, len(self.table) - 1)
+            vectors = F.embedding(own, self.table) * (own == ids)[:, None]
+        return self._group.reduce(vectors, self.declared.stem)
 
 
-class Head:
-    def __init__(self, parts: Parts, embedding: Embedding | None) -> None:
-        """`embedding` is this rank's, if it has one: a tied head shares it, unless it is packed."""
-        config = parts.config
-        self._norm = AddNorm(parts, "model.norm", {"plain"})
-        self._linear = parts.kernels.linear
-        self._gather = parts.group.gatherer(HEAD, config.vocab_size)
-        self._divisor = config.logits_scaling
-        if config.tie_word_embeddings and embedding is not None:
-            weight = embedding.weight
-        else:
-            weight = parts.matrices.wide(EMBEDDING if config.tie_word_embeddings else HEAD)
-        self._weight = parts.kernels.pack(weight)
+class LMHead(Module):
+    def __init__(self, name: str, embedding: Embedding, *, tied: bool) -> None:
+        self.declared = Weight(f"{name}.weight", embedding.declared.shard)
+        self._embedding = embedding if tied else None
+        if tied:
+            embedding.tied_to = self.declared
 
-    def __call__(self, hidden: Tensor) -> Tensor:
+    def children(self) -> Iterator[Module]:
+        return iter(())  # the embedding belongs to the first stage, which may be another
+
+    def weights(self) -> Iterator[Weight]:
+        yield self._embedding.declared if self._embedding else self.declared
+
+    def collectives(self) -> Iterator[Collective]:
+        yield Collective("all-gather", self.declared.stem, self.declared.shard.shape[0])
+
+    def load(self, loader: Loader) -> None:
+        self._linear = loader.kernels.linear
+        self._gather = loader.group.gatherer(self.declared.stem, self.declared.shard.shape[0])
+        self._weight = loader.kernels.pack(self._read(loader))
+
+    def __call__(self, x: Tensor) -> Tensor:
         """Every rank gets all the logits, so each samples the same token with no message."""
-        normed, _ = self._norm(hidden, None)
-        assert normed.plain is not None
-        logits = self._gather(self._linear(normed.plain, self._weight, None))
-        return logits if self._divisor == 1 else logits / self._divisor
+        return self._gather(self._linear(x, self._weight, None))
+
+    def _read(self, loader: Loader) -> Tensor:
+        """A stored head wins over tying, as in transformers: merged fine-tunes keep the flag."""
+        if self._embedding is None:
+            return loader.read_dequantized(self.declared)
+        table = self._embedding.table  # None unless this is the first stage too
+        if self.declared.name in loader.checkpoint:
+            stored = loader.read_dequantized(self.declared)
+            return table if table is not None and torch.equal(stored, table) else stored
+        return loader.read_dequantized(self._embedding.declared) if table is None else table

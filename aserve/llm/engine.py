@@ -28,8 +28,7 @@ from aserve.core.messages import (
 )
 from aserve.core.model_config import ModelConfig, read_model_config
 from aserve.core.options import Options
-from aserve.core.placement import place
-from aserve.core.rank_plan import plan_rank
+from aserve.core.placement import check_layout
 from aserve.core.sampling import Sampling
 from aserve.llm.generation import Generation
 from aserve.llm.prepare import Preparer
@@ -86,10 +85,7 @@ class Engine:
             return self._checkpoint
         folder = fetch_checkpoint(self.model)
         config = read_model_config(folder)
-        # These refuse an impossible layout before its ranks are launched.
-        placement = place(config, self._options, 0)
-        if self._options.tp > 1:
-            plan_rank(config, self._options, placement)
+        check_layout(config, self._options)
         self._checkpoint = folder, config
         return self._checkpoint
 
@@ -166,7 +162,6 @@ class Engine:
     def status(self) -> dict[str, Any]:
         counters, ready = self._counters, self.ready
         busy = itertools.chain(counters.busy_seconds, itertools.repeat(0.0))
-        page_size = ready.capacity.page_size if ready else 0
         return {
             "model": self.model,
             "state": self.state,
@@ -178,8 +173,8 @@ class Engine:
             "running": counters.running,
             "waiting": max(0, len(self.open) - counters.running),
             "max_model_len": ready.capacity.max_model_len if ready else None,
-            "cache_tokens": ready.capacity.pages * page_size if ready else 0,
-            "free_cache_tokens": counters.free_pages * page_size,
+            "cache_tokens": ready.capacity.cache_tokens if ready else 0,
+            "free_cache_tokens": ready.capacity.tokens_in(counters.free_pages) if ready else 0,
             **self._totals,
         }
 

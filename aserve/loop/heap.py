@@ -26,7 +26,7 @@ def without_collections(importer: Callable[[], T]) -> T:
 
 
 def settle() -> None:
-    """Or a full collection would walk the whole model between two steps."""
+    """Freeze the heap: a full garbage collection would walk every tensor and stall a step."""
     gc.collect()
     gc.freeze()
 

@@ -11,7 +11,7 @@ import psutil
 
 from aserve.core.messages import Report, report_period
 from aserve.core.options import Options
-from aserve.loop.device import DeviceThread
+from aserve.loop.threads import JobThread
 from aserve.pp.timeline import Activity, Timeline
 
 _WORKING = 0.05  # of a core: a thread that only sleeps and checks uses less
@@ -23,7 +23,7 @@ class Heartbeat:
         self,
         rank: int,
         options: Options,
-        device: DeviceThread,
+        device: JobThread,
         timeline: Timeline,
         send: Callable[[Report], None],
     ) -> None:
@@ -39,6 +39,7 @@ class Heartbeat:
         self._beat_at = self._advanced_at = time.monotonic()
 
     def watch(self, awaited: Callable[[], str]) -> None:
+        """From now on the model serves. `awaited` says what the loop waits for, if anything."""
         self._awaited, self._serving = awaited, True
 
     async def run(self) -> NoReturn:

@@ -20,8 +20,11 @@ import uvloop
 from aserve.comm.world import join_world, leave_world
 from aserve.core.errors import StartupError
 from aserve.loop import heap
+from aserve.loop.coroutines import run_rank
 from aserve.loop.frontend import STOP_SIGNALS, dial_frontend, start_frontend
-from aserve.loop.rank import Rank
+from aserve.loop.mailbox import Mailbox
+from aserve.loop.steps import RankThreads
+from aserve.loop.threads import JobThread
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -76,7 +79,12 @@ def _live(stage_type: "Callable[[], type[Stage]]", way: str, *arguments: str) ->
         connection, frontend = start_frontend(list(arguments[1:]), int(arguments[0]))
 
     async def serve() -> bool:
-        return await Rank(world, stage_type).run(connection)
+        threads = RankThreads(JobThread("device"), JobThread("GPU waiter"))
+        imported = threads.device.call(heap.without_collections, stage_type)
+        mailbox = Mailbox(world)
+        await mailbox.connect(connection)
+        await run_rank(mailbox, threads, imported)
+        return await mailbox.take_leave()
 
     parted = uvloop.run(serve())
     if world is None:

@@ -1,135 +1,89 @@
-"""The step loop. Every rank runs plans in order; rank 0 also makes them and streams the tokens."""
+"""A model's steps on one rank: launched in order on the device thread, and awaited on another.
+
+The second thread only waits for CUDA events, so that no launch queues behind a wait for the GPU.
+"""
 
 import asyncio
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NamedTuple
 
-from msgspec import Struct
-
-from aserve.comm.pace import EAGER, RELAXED, backing_off
-from aserve.core.errors import RequestError
-from aserve.core.messages import Abort, Output, Submit
+from aserve.comm.pace import Pace
+from aserve.core.errors import EngineError
+from aserve.core.placement import Placement
 from aserve.core.steps import StepPlan, StepResult
-from aserve.loop.device import DeviceThread
-from aserve.pp.relay import Relay, Run, Sampled
-from aserve.sched.scheduler import Scheduler
+from aserve.loop.threads import JobThread
+from aserve.pp.timeline import Kind, Timeline
 
 if TYPE_CHECKING:
-    from aserve.pp.stage import Stage
+    from aserve.runner.pending import PendingStep
+    from aserve.runner.runner import Runner
 
 
-class Follower:
-    """A rank's steps, from the plan's arrival to the result's departure."""
-
-    def __init__(self, stage: "Stage", device: DeviceThread, relay: Relay) -> None:
-        self.began = False  # every rank gets every plan, so they agree on this once they stop
-        self.stopped = False
-        self._stage = stage
-        self._device = device
-        self._relay = relay
-        self._launched: asyncio.Queue[asyncio.Future[Any]] = asyncio.Queue()
-        self._unfinished = 0
-        self._planned_at = self._finished_at = time.monotonic()
-
-    def receive(self, message: Struct) -> None:
-        assert isinstance(message, Run)
-        self._launch(message.plan)
-
-    async def run(self) -> NoReturn:
-        try:
-            while True:
-                outcome = await (await self._launched.get())
-                # The wait is queued this late so that the next step's launch is ahead of it.
-                if not isinstance(outcome, StepResult):
-                    outcome = await self._device.call(self._stage.wait, outcome)
-                self._unfinished -= 1
-                self._finished_at = time.monotonic()
-                if self._stage.placement.reports:
-                    self._report(outcome)
-                self._relay.wake()
-        finally:
-            while not self._launched.empty():
-                if not (launch := self._launched.get_nowait()).cancel():
-                    launch.exception()  # or asyncio logs it, beside the failure that caused it
-
-    def awaited(self) -> str:
-        """What the loop waits for while the device thread has nothing to do."""
-        return ""
-
-    def poll_period(self) -> float:
-        """How soon to look for messages. Only a device with nothing to do is kept waiting."""
-        if self._unfinished:
-            return RELAXED
-        # After the first stage a plan comes well before its activations, and eager polling would
-        # only take a core from the rank that is waking to receive this one's.
-        return backing_off(self._finished_at if self._stage.placement.embeds else self._planned_at)
-
-    def _launch(self, plan: StepPlan) -> None:
-        self.began = True
-        self._unfinished += 1
-        self._planned_at = time.monotonic()
-        self._launched.put_nowait(self._device.call(self._stage.launch, plan))
-
-    def _report(self, result: StepResult) -> None:
-        self._relay.send([0], Sampled(result))
+class RankThreads(NamedTuple):
+    device: JobThread  # does all CUDA work
+    waiter: JobThread
 
 
-class Leader(Follower):
+class LaunchedStep(NamedTuple):
+    launcher: "StepLauncher"
+    launch: "asyncio.Future[PendingStep | StepResult]"
+
+    def abandon(self) -> None:
+        """Without this, asyncio would log its failure beside the earlier one that caused it."""
+        if not self.launch.cancel():
+            self.launch.exception()
+
+
+class StepLauncher:
     def __init__(
         self,
-        stage: "Stage",
-        device: DeviceThread,
-        relay: Relay,
-        scheduler: Scheduler,
-        emit: Callable[[Output], None],
+        runner: "Runner",
+        placement: Placement,
+        threads: RankThreads,
+        timeline: Timeline,
+        pace: Pace,
+        *,
+        compiled: bool,
     ) -> None:
-        super().__init__(stage, device, relay)
-        self._scheduler = scheduler
-        self._emit = emit
-        self._news = asyncio.Event()
-        self._refused: dict[int, str] = {}
+        self.placement = placement
+        self._runner = runner
+        self._threads = threads
+        self._timeline = timeline
+        self._pace = pace
+        self._launch_kind: Kind = "cpu" if compiled else "gpu"  # a new shape may compile
+        self._launched = 0
 
-    def receive(self, message: Struct) -> None:
-        match message:
-            case Sampled():
-                return self._report(message.result)
-            case Abort():
-                self._scheduler.abort(message.id)
-            case Submit():
-                try:
-                    self._scheduler.submit(message)
-                except RequestError as error:
-                    self._refused[message.id] = str(error)
-        self._news.set()
+    def launch(self, plan: StepPlan) -> LaunchedStep:
+        self._pace.busy += 1
+        self._pace.plan_likely_since = time.monotonic()
+        return LaunchedStep(self, self._threads.device.call(self._launch, plan))
 
-    async def admit(self) -> NoReturn:
-        """Plan once for all the requests that came in one read."""
-        while True:
-            self._emit(Output(failed=self._refused, counters=self._scheduler.counters()))
-            self._refused = {}
-            await self._news.wait()
-            self._news.clear()
-            self._plan()
+    async def result(self, step: LaunchedStep) -> StepResult:
+        outcome = await step.launch
+        if not isinstance(outcome, StepResult):
+            outcome = await self._threads.waiter.call(self._wait, outcome)
+        self._pace.busy -= 1
+        # Only the first stage idles for want of a plan. Later stages get theirs well before the
+        # activations, and polling eagerly would take a core from the rank that is to receive them.
+        if self.placement.embeds:
+            self._pace.plan_likely_since = time.monotonic()
+        return outcome
 
-    def awaited(self) -> str:
-        if (step := self._scheduler.oldest_in_flight) is None:
-            return ""
-        return f"wait for the last stage's result of step {step}"
+    def _launch(self, plan: StepPlan) -> "PendingStep | StepResult":
+        # Peers still wait for a failed step's tensors, and would take this step's for them.
+        if plan.number != self._launched:
+            raise EngineError(f"Step {plan.number} cannot run, for step {self._launched} failed.")
+        executor = self._runner.executor
+        outcome: PendingStep | StepResult
+        if executor.asynchronous:
+            with self._timeline.doing("launch", self._launch_kind, plan.number):
+                outcome = executor.launch(plan)
+        else:
+            with self._timeline.doing("compute", "cpu", plan.number):
+                outcome = executor.launch(plan).wait()
+        self._launched += 1
+        return outcome
 
-    def poll_period(self) -> float:
-        if self._unfinished:
-            return RELAXED
-        return float("inf") if self._scheduler.idle else EAGER
-
-    def _report(self, result: StepResult) -> None:
-        output = self._scheduler.retire(result)
-        self._plan()  # first, because the device is waiting and the frontend is not
-        self._emit(output)
-
-    def _plan(self) -> None:
-        # `admit` may already be due when it is cancelled, and no other rank would run its plan.
-        while not self.stopped and (plan := self._scheduler.plan()):
-            self._launch(plan)
-            if self._relay.followers:
-                self._relay.send(self._relay.followers, Run(plan))
+    def _wait(self, pending: "PendingStep") -> StepResult:
+        with self._timeline.doing("wait for the GPU", "gpu", pending.number, waiter=True):
+            return pending.wait()

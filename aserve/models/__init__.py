@@ -1,1 +1,1 @@
-"""One short file for each kind of model."""
+"""One file for each model family. It reads its own config and builds its modules."""

@@ -1,43 +1,59 @@
-"""Llama's decoder layer. The other families differ only in the blocks that their config names."""
+"""Llama: pre-norm layers of grouped-query attention and a SwiGLU MLP."""
 
 from torch import Tensor
 
 from aserve.kernels.batch import Batch
 from aserve.layers.attention import Attention
-from aserve.layers.latent_attention import LatentAttention
+from aserve.layers.mixer import Mixer
 from aserve.layers.mlp import GatedMLP
-from aserve.layers.norm import AddNorm
-from aserve.layers.parts import Parts
-from aserve.moe.block import ExpertBlock
+from aserve.layers.module import Module
+from aserve.layers.norm import ResidualNorm
+from aserve.models.decoder import Decoder, DecoderConfig
+from aserve.moe.block import MoEBlock
 
 
-class LlamaLayer:
-    def __init__(self, parts: Parts, index: int) -> None:
-        config, name = parts.config, f"model.layers.{index}"
-        self.attention: Attention | LatentAttention
-        if config.latent is None:
-            self.attention = Attention(parts, f"{name}.self_attn", config.windows[index])
-        else:
-            self.attention = LatentAttention(parts, f"{name}.self_attn", config.latent)
-        self.mlp: GatedMLP | ExpertBlock
-        if (rule := config.experts) and parts.experts and index in rule.layers:
-            self.mlp = ExpertBlock(parts, f"{name}.{rule.block}", rule, parts.experts)
-        else:
-            self.mlp = GatedMLP(parts, f"{name}.mlp")
-        self._attention_norm = AddNorm(parts, f"{name}.input_layernorm", self.attention.takes)
-        self._mlp_norm = AddNorm(parts, f"{name}.post_attention_layernorm", self.mlp.takes)
-        self._damping = config.residual_multiplier
+class LlamaConfig(DecoderConfig, frozen=True, kw_only=True):
+    attention_bias: bool = False
+    mlp_bias: bool = False
+
+
+class LlamaLayer(Module):
+    """h = x + attention(norm(x)), then h + mlp(norm(h)). Many families put their blocks in it."""
+
+    def __init__(
+        self, name: str, config: DecoderConfig, attention: Mixer, mlp: GatedMLP | MoEBlock
+    ) -> None:
+        hidden, eps = config.hidden_size, config.rms_norm_eps
+        self.attention_norm = ResidualNorm(f"{name}.input_layernorm", hidden, eps)
+        self.attention = attention
+        self.mlp_norm = ResidualNorm(f"{name}.post_attention_layernorm", hidden, eps)
+        self.mlp = mlp
 
     def __call__(
-        self, x: Tensor, residual: Tensor | None, batch: Batch, kept: Tensor | None
+        self, x: Tensor, residual: Tensor | None, batch: Batch, needed: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """The layer's output is the sum of the two: the next norm adds them, over all ranks."""
-        rows, residual = self._attention_norm(x, residual)
-        x = self._damp(self.attention(rows, batch))
-        if kept is not None:
-            x, residual = x[kept], residual[kept]
-        rows, residual = self._mlp_norm(x, residual)
-        return self._damp(self.mlp(rows)), residual
+        normed, residual = self.attention_norm(x, residual, self.attention.takes)
+        x = self.attention(normed, batch)
+        if needed is not None:
+            x, residual = x[needed], residual[needed]
+        normed, residual = self.mlp_norm(x, residual, self.mlp.takes)
+        return self.mlp(normed), residual
 
-    def _damp(self, x: Tensor) -> Tensor:
-        return x if self._damping == 1 else x * self._damping
+
+class LlamaForCausalLM(Decoder[LlamaConfig]):
+    Config = LlamaConfig
+
+    def build_layer(self, name: str, index: int) -> Module:
+        config, partition = self.config, self.partition
+        attention = Attention(
+            f"{name}.self_attn",
+            partition,
+            self.rotary,
+            *config.attention_sizes,
+            window=config.window(index),
+            qkv_bias=config.attention_bias,
+            output_bias=config.attention_bias,
+        )
+        hidden, inner = config.hidden_size, config.intermediate_size
+        mlp = GatedMLP(f"{name}.mlp", hidden, inner, partition, bias=config.mlp_bias)
+        return LlamaLayer(name, config, attention, mlp)

@@ -1,4 +1,4 @@
-"""Choose what multiplies the experts, and say why."""
+"""Choose the kernels for experts and block FP8 GEMMs, and say why faster ones were passed over."""
 
 from dataclasses import replace
 from typing import Any
@@ -10,20 +10,23 @@ from aserve.comm.tensor_group import TensorGroup
 from aserve.core.errors import StartupError
 from aserve.core.messages import Load
 from aserve.core.quantization import FP8_BLOCK
-from aserve.core.rank_plan import ExpertShare
 from aserve.kernels.suite import Kernels
+from aserve.moe.block import MoEBlock
 
 _MEGA_HIDDEN, _MEGA_INNER, _MEGA_MOST_INNER = 1024, 512, 4096  # its kernel's limits
 
 
 def choose_backend(
     load: Load,
-    share: ExpertShare | None,
+    block: MoEBlock | None,
     kernels: Kernels,
     group: TensorGroup,
     largest: ActivationSpec,
 ) -> tuple[Kernels, str]:
-    """The kernels with that back end in them, and its description. Every rank takes part."""
+    """The kernels with that back end in them, and its description. Every rank must call this.
+
+    `block` is any of the model's MoE blocks, which all have the same sizes.
+    """
     asked = load.options.moe_backend
     if largest.device.type != "cuda":
         _refuse(asked, "it needs a GPU", ("triton", "deep_gemm", "mega"))
@@ -32,45 +35,45 @@ def choose_backend(
         return kernels, "triton"
     from aserve.kernels.deep_gemm import backend as deep
 
-    library = _deep_obstacle(load, largest) or deep.import_deep_gemm()
+    library = _deep_obstacle(load, block, largest) or deep.import_deep_gemm()
     if obstacle := group.first_objection(library if isinstance(library, str) else None, "DeepGEMM"):
         _refuse(asked, obstacle, ("deep_gemm", "mega"))
         return kernels, f"triton ({obstacle})"
-    products: Any = deep.DeepGemmKernels(library)
-    multiply = (
-        torch.compiler.disable(products.multiply) if load.options.compile else products.multiply
+    gemms: Any = deep.DeepGemmKernels(library)
+    multiply = torch.compiler.disable(gemms.multiply) if load.options.compile else gemms.multiply
+    kernels = replace(
+        kernels, multiply=multiply, mix_experts=gemms.mix_experts, needs_tile_scales=True
     )
-    kernels = replace(kernels, multiply=multiply, mix_experts=products.mix_experts, tiled=True)
     description = "deep_gemm, with triton for small steps"
     if asked == "deep_gemm":
         return kernels, description
-    obstacle = _mega_obstacle(load, library) or group.memory_obstacle()
+    obstacle = _mega_obstacle(load, block, library) or group.memory_obstacle()
     if asked == "auto" and load.options.ep == 1:
         obstacle = "it gains only with ep"
     if obstacle:
         _refuse(asked, obstacle, ("mega",))
         return kernels, f"{description} (not mega: {obstacle})"
-    rule, ranks = load.config.experts, load.options.ep
-    assert rule is not None and share is not None
+    assert block is not None
+    routing, ranks, shared = block.routing, load.options.ep, block.fused_shared
     mega = deep.Mega(
-        library, lambda size: group.shared_bytes(size, largest.device), rank=share.place,
-        ranks=ranks, tokens=-(-largest.tokens // ranks), experts=rule.count + share.folded,
-        choices=rule.per_token + share.folded, hidden=largest.width, inner=rule.inner_size,
+        library, lambda size: group.shared_bytes(size, largest.device), rank=block.share.ep_rank,
+        ranks=ranks, tokens=-(-largest.tokens // ranks), experts=routing.count + shared,
+        choices=routing.per_token + shared, hidden=largest.width, inner=block.inner,
     )  # fmt: skip
     return replace(kernels, mix_experts=mega.mix_experts, arrange_mega=mega.arrange), "mega"
 
 
-def _deep_obstacle(load: Load, largest: ActivationSpec) -> str | None:
+def _deep_obstacle(load: Load, block: MoEBlock | None, largest: ActivationSpec) -> str | None:
     config, options = load.config, load.options
     if (stored := config.quantization) is not None:
-        if stored.grain != FP8_BLOCK or not stored.fp8_inputs:
+        if "block fp8" not in stored.formats or not stored.fp8_inputs:
             return f"DeepGEMM takes block FP8 with FP8 activations, and this is {stored.name}"
-    elif options.quantization is None or config.experts is None:
+    elif options.quantization is None or block is None:
         return "DeepGEMM takes a block FP8 checkpoint, or experts with quantization=fp8"
-    if rule := config.experts:
-        # Quantized at load, the ranks' parts are cut before there are blocks to respect.
+    if block is not None:
+        # Experts that are quantized at load are sharded first, with no regard for FP8 blocks.
         grain = FP8_BLOCK * (1 if stored else options.tp // options.ep)
-        if config.hidden_size % FP8_BLOCK or rule.inner_size % grain:
+        if block.hidden % FP8_BLOCK or block.inner % grain:
             return f"a rank's experts are not whole blocks of {FP8_BLOCK}, as DeepGEMM's are"
     if largest.dtype != torch.bfloat16:
         return "DeepGEMM computes in bfloat16 only"
@@ -79,16 +82,16 @@ def _deep_obstacle(load: Load, largest: ActivationSpec) -> str | None:
     return None
 
 
-def _mega_obstacle(load: Load, library: Any) -> str | None:
-    rule, options = load.config.experts, load.options
-    if rule is None:
+def _mega_obstacle(load: Load, block: MoEBlock | None, library: Any) -> str | None:
+    options = load.options
+    if block is None:
         return "the model has no experts"
     if not hasattr(library, "fp8_mega_moe"):
         return "this build of DeepGEMM has no Mega MoE for Hopper, which sgl-deep-gemm has"
-    if options.ep != options.tp or rule.count % options.ep:
-        return f"ep must equal tp and divide the {rule.count} experts"
-    inner = rule.inner_size
-    if load.config.hidden_size % _MEGA_HIDDEN or inner % _MEGA_INNER or inner > _MEGA_MOST_INNER:
+    if options.ep != options.tp or block.routing.count % options.ep:
+        return f"ep must equal tp and divide the {block.routing.count} experts"
+    inner = block.inner
+    if block.hidden % _MEGA_HIDDEN or inner % _MEGA_INNER or inner > _MEGA_MOST_INNER:
         return (
             f"the hidden size must be a multiple of {_MEGA_HIDDEN}, and an expert's a multiple of "
             f"{_MEGA_INNER} up to {_MEGA_MOST_INNER}"

@@ -1,7 +1,8 @@
 """Expert parallelism: a rank sends its slice of the tokens to the experts, and gets their sums.
 
-Every message has a line for each token of the slice, taken or not. So its size follows from the
-step's alone: no rank waits for counts, and graphs can replay it.
+Every message has a row for each token of the slice, whether or not the token chose an expert on the
+receiving rank. Its size therefore depends only on the step's size: no rank has to wait for counts,
+and a CUDA graph can replay the exchange.
 """
 
 from collections.abc import Callable
@@ -11,9 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from aserve.comm.tensor_group import TensorGroup
-from aserve.core.rank_plan import Collective, ExpertShare
+from aserve.core.collective import Collective
 from aserve.kernels.experts.reference import Choices
 from aserve.kernels.gemm.reference import GemmInput
+from aserve.moe.share import ExpertShare
 
 Experts = Callable[[GemmInput, Choices], Tensor]
 
@@ -25,7 +27,7 @@ class Dispatcher:
         self._group, self._name, self._share = group, name, share
 
     def by_all_to_all(self, x: Tensor, choices: Choices, experts: Experts) -> Tensor:
-        """`experts` are this rank's."""
+        """Exchange tokens and results around `experts`, which runs this rank's experts."""
         rows, (chosen, shares) = self._own(x, choices)
         messages = []
         for held in self._share.spread:
@@ -44,7 +46,7 @@ class Dispatcher:
         return self._placed(terms.sum(0), len(x))
 
     def through_mega(self, x: Tensor, choices: Choices, experts: Experts) -> Tensor:
-        """`experts` are all ranks'."""
+        """`experts` is the Mega MoE kernel, which reaches every rank's experts by itself."""
         rows, choices = self._own(x, choices)
         self._announce("dispatch", x)
         self._announce("combine", x)
@@ -63,7 +65,7 @@ class Dispatcher:
 
     def _slice(self, tokens: int) -> tuple[slice, int]:
         length = -(-tokens // len(self._share.peers))
-        start = self._share.place * length
+        start = self._share.ep_rank * length
         return slice(min(start, tokens), min(start + length, tokens)), length
 
     def _announce(self, phase: str, x: Tensor) -> None:

@@ -16,8 +16,8 @@ class Activations:
         self._group = group  # its own methods skip much Python that `dist.isend` runs
         self._placement = placement
         self._timeline = timeline
-        self._source = placement.rank - placement.width
-        self._target = placement.rank + placement.width
+        self._source = placement.rank - placement.tp
+        self._target = placement.rank + placement.tp
         self._sending: deque[dist.Work] = deque()
 
     def greet(self, device: torch.device) -> None:

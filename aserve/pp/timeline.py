@@ -1,5 +1,6 @@
-"""What a rank's device thread is doing, for stall reports, busy time and the trace."""
+"""What a rank's device thread and GPU waiter are doing, for stall reports, busy time and traces."""
 
+import threading
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -20,36 +21,45 @@ class Activity(NamedTuple):
 
 
 class Timeline:
-    """The device thread writes, the loop reads."""
+    """The two threads write, and the loop reads."""
 
     def __init__(self, traced: bool) -> None:
-        self.current: Activity | None = None
         self.advances = 0
-        self.busy_seconds = 0.0
-        self._waited = 0.0  # for peers, within the current step
+        self.busy_seconds = 0.0  # in which either thread had a step, and was not waiting for a peer
+        self._activities: list[Activity | None] = [None, None]  # the device thread's, the waiter's
+        self._changed_at = 0.0
+        self._lock = threading.Lock()
         self._traced = traced
         self._spans: deque[Span] = deque()
         self._epoch = time.time() - time.monotonic()
 
+    @property
+    def current(self) -> Activity | None:
+        return self._activities[0] or self._activities[1]
+
     @contextmanager
-    def doing(self, name: str, kind: Kind, step: int | None = None) -> Iterator[None]:
-        outer, since = self.current, time.monotonic()
+    def doing(
+        self, name: str, kind: Kind, step: int | None = None, *, waiter: bool = False
+    ) -> Iterator[None]:
+        outer, since = self._activities[waiter], time.monotonic()
         if outer and step is None:
             step = outer.step
-        self.current = Activity(name, kind, step, since)
+        self._change(waiter, Activity(name, kind, step, since))
         try:
             yield
         finally:
-            self.current = outer
+            self._change(waiter, outer)
             self.advances += 1
-            seconds = time.monotonic() - since
-            if step is not None and outer is None:
-                self.busy_seconds += seconds - self._waited
-                self._waited = 0.0
-            elif step is not None:
-                self._waited += seconds
             if self._traced:
-                self._spans.append(Span(name, step, self._epoch + since, seconds))
+                seconds = time.monotonic() - since
+                self._spans.append(Span(name, step, self._epoch + since, seconds, waiter))
 
     def take_spans(self) -> list[Span]:
         return [self._spans.popleft() for _ in range(len(self._spans))]
+
+    def _change(self, thread: int, activity: Activity | None) -> None:
+        with self._lock:
+            now, (device, waiter) = time.monotonic(), self._activities
+            if waiter or (device and device.kind in ("cpu", "gpu")):
+                self.busy_seconds += now - self._changed_at
+            self._activities[thread], self._changed_at = activity, now

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from aserve.core.cache_layout import CacheLayout
 from aserve.core.errors import StartupError
 from aserve.core.model_config import ModelConfig
 from aserve.core.options import Options
@@ -29,11 +30,13 @@ def choose_device(options: Options, local_rank: int = 0, local_ranks: int = 1) -
     return device
 
 
-def check_capability(options: Options, config: ModelConfig, capability: tuple[int, int]) -> None:
+def check_capability(
+    options: Options, config: ModelConfig, layout: CacheLayout, capability: tuple[int, int]
+) -> None:
     """Refuse before the weights are read what Triton would fail to compile after it."""
     narrow = config.quantization or options.quantization or options.kv_cache_dtype == "fp8"
     for used, feature, least in (
-        (config.latent, "Latent attention", (9, 0)),
+        (any(group.kind == "mla" for group in layout.groups), "Latent attention", (9, 0)),
         (narrow, "FP8 or NVFP4", (8, 9)),
     ):
         if used and capability < least:
@@ -56,7 +59,7 @@ def choose_cache_dtype(options: Options, dtype: torch.dtype) -> torch.dtype:
     return torch.float8_e4m3fn if options.kv_cache_dtype == "fp8" else dtype
 
 
-def untouched(*shape: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def lazy_zeros(*shape: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Zeros that on the CPU take memory only once they are written."""
     if device.type != "cpu":
         return torch.zeros(shape, dtype=dtype, device=device)

@@ -1,26 +1,8 @@
-"""CUDA graphs: one for each padded size of a step."""
+"""CUDA graphs: one for each padded size of a forward pass, and of a tail."""
 
-from bisect import bisect_left
 from collections.abc import Callable, Hashable
 
 import torch
-
-
-class Buckets:
-    """The sizes to which counts are padded. Without graphs, a count is its own size."""
-
-    def __init__(self, smallest: int, largest: int, grain: int, *, padded: bool) -> None:
-        self._padded = padded
-        self.sizes = []
-        size = smallest
-        while size < largest:
-            self.sizes.append(size)
-            # Doubling up to the grain, and from then on an eighth more at most.
-            size += max(min(size, grain), 1 << size.bit_length() >> 4)
-        self.sizes.append(largest)
-
-    def fit(self, count: int) -> int:
-        return self.sizes[bisect_left(self.sizes, count)] if self._padded and count else count
 
 
 class Graphs:

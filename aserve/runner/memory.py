@@ -1,10 +1,13 @@
-"""Fit the cache, and with it the context length, to the device's memory."""
+"""Fit the KV cache, and with it the context length, to the device's memory."""
 
 import torch
+from msgspec.structs import replace
 
+from aserve.core.cache_layout import CacheLayout
+from aserve.core.capacity import Capacity
 from aserve.core.errors import StartupError
 from aserve.core.messages import Load
-from aserve.core.steps import Capacity
+from aserve.core.options import Options
 
 GIB = 1 << 30
 _PAGE_SIZE = {"cpu": 16, "cuda": 128}  # on a GPU, a block of the attention kernels
@@ -13,59 +16,62 @@ _CPU_CACHE = 4 * GIB  # unless a single request needs more
 _CUDA_CONTEXT = GIB  # what the driver, the libraries and the graphs take outside torch's allocator
 
 
-def wanted_window(load: Load) -> int:
-    asked, limit = load.options.max_model_len, load.config.context_length
-    if asked is not None and asked > limit:
+def wanted_capacity(load: Load, device: torch.device, layout: CacheLayout) -> Capacity:
+    """The limits that the options ask for, with no pages yet."""
+    options, limit = load.options, load.config.context_length
+    if (options.max_model_len or 0) > limit:
         raise StartupError(
-            f"max_model_len={asked} is more than the {limit} tokens that this model was made for. "
-            "Lower it, or set rope_scaling in the model's config.json."
-        )
-    return asked or limit
-
-
-def step_tokens(load: Load, device: torch.device) -> int:
-    return load.options.max_num_batched_tokens or _STEP_TOKENS[device.type]
-
-
-def fit_capacity(load: Load, device: torch.device, cache_tokens: int) -> Capacity:
-    options, page_size = load.options, _PAGE_SIZE[device.type]
-    pages = -(-cache_tokens // page_size)
-    if (options.max_model_len or 0) > pages * page_size:
-        remedy = "kv_cache_tokens" if options.kv_cache_tokens else "the memory that aserve may use"
-        raise StartupError(
-            f"max_model_len={options.max_model_len} does not fit: the cache holds "
-            f"{pages * page_size} tokens. Lower it, leave it out, or raise {remedy}."
+            f"max_model_len={options.max_model_len} is more than the {limit} tokens that this "
+            "model was made for. Lower it, or set rope_scaling in the model's config.json."
         )
     return Capacity(
         rows=options.max_num_seqs,
-        step_tokens=step_tokens(load, device),
-        max_model_len=min(wanted_window(load), pages * page_size),
-        pages=pages,
-        page_size=page_size,
+        step_tokens=options.max_num_batched_tokens or _STEP_TOKENS[device.type],
+        max_model_len=options.max_model_len or limit,
+        pages=0,
+        page_size=_PAGE_SIZE[device.type],
+        windows=layout.windows,
+        asked_tokens=options.kv_cache_tokens,
     )
 
 
-def cache_tokens(load: Load, device: torch.device, room: int, token_bytes: int) -> int:
-    """How many tokens to cache, given `room` bytes for them."""
-    options, page_size = load.options, _PAGE_SIZE[device.type]
-    fit = max(room // token_bytes // page_size - 1, 0) * page_size  # padding takes a page
-    if fit < (options.kv_cache_tokens or 1):
+def count_pages(wanted: Capacity, device: torch.device, room: int, slot_bytes: int) -> int:
+    """How many pages this rank would allocate, given `room` bytes for them."""
+    page_bytes, asked, rows = slot_bytes * wanted.page_size, wanted.asked_tokens, wanted.rows
+    fit = max(room // page_bytes - 1, 0)  # padding tokens take a page
+    if fit < wanted.pages_for(asked or 1, rows):
         remedy = (
             "Raise gpu_memory_utilization, lower max_num_seqs or max_num_batched_tokens"
             if device.type == "cuda"
             else "Free some"
         )
-        asked = options.kv_cache_tokens
         raise StartupError(
-            f"Too little memory on {device}: beside the weights there is room to cache {fit} "
-            + (f"tokens, not kv_cache_tokens={asked}. Lower it." if asked else "tokens.")
+            f"Too little memory on {device}: beside the weights there is room to cache "
+            + f"{wanted.tokens_in(fit)} tokens"
+            + (f", not kv_cache_tokens={asked}. Lower it." if asked else ".")
             + f" {remedy}, or use a smaller model."
         )
-    window = -(-wanted_window(load) // page_size) * page_size
+    if asked:
+        return wanted.pages_for(asked, rows)
+    one_request = wanted.pages_for(wanted.max_model_len, 1)
     if device.type == "cpu":
-        fit = min(fit, max(_CPU_CACHE // token_bytes, window))
-    # Twice what all rows can use at once leaves as much again for prefixes.
-    return options.kv_cache_tokens or min(fit, 2 * options.max_num_seqs * window)
+        fit = min(fit, max(_CPU_CACHE // page_bytes, one_request))
+    # Twice what all rows can use at once leaves as much again for the prefix cache.
+    return min(fit, 2 * rows * one_request)
+
+
+def fit_capacity(wanted: Capacity, pages: int, options: Options) -> Capacity:
+    """Cut the context length to what one request can reach in a pool of this size."""
+    longest = wanted.tokens_in(pages, requests=1)
+    if asked := wanted.asked_tokens:
+        longest = min(longest, wanted.pages_of(asked) * wanted.page_size)
+    if (options.max_model_len or 0) > longest:
+        remedy = "kv_cache_tokens" if asked else "the memory that aserve may use"
+        raise StartupError(
+            f"max_model_len={options.max_model_len} does not fit: the cache holds "
+            f"{longest} tokens. Lower it, leave it out, or raise {remedy}."
+        )
+    return replace(wanted, pages=pages, max_model_len=min(wanted.max_model_len, longest))
 
 
 def free_gpu_memory(utilization: float, sharers: int) -> int:

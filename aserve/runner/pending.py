@@ -1,6 +1,6 @@
 """A step that has been queued, and the reading of its results."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -35,42 +35,66 @@ class ScoredPiece(NamedTuple):
 
 @dataclass(slots=True)
 class PendingStep:
+    """A piece with k drafts has k + 1 samples. The indices here count samples, accepted or not."""
+
     number: int
     done: torch.cuda.Event | None = None
     fault: Callable[[], None] | None = None  # raises if a collective of the step gave up
-    picks: Tensor | None = None  # as the sampling kernel writes them
     samples: int = 0
-    wanted: dict[int, int] = field(default_factory=dict)  # alternatives, by sample
+    firsts: Sequence[int] = ()  # each sampled piece's first sample
+    picks: Tensor | None = None  # by sample: tokens, the bits of their logprobs, accepted drafts
+    proposals: Tensor | None = None
+    deferred: set[int] = field(default_factory=set)  # void, because their masks were not ready
+    failures: dict[int, str] = field(default_factory=dict)
+    wanted: dict[int, int] = field(default_factory=dict)  # how many alternatives
     ranking: Ranking | None = None  # a line for each of `wanted`
     scored: list[ScoredPiece] = field(default_factory=list)
-    failures: dict[int, str] = field(default_factory=dict)
 
-    def token(self, index: int) -> int:
+    def token(self, sample: int) -> int:
         self._finish()
         assert self.picks is not None
-        return int(self.picks[0, index])
+        return int(self.picks[0, sample])
 
     def wait(self) -> StepResult:
         self._finish()
         result = StepResult(number=self.number)
         if self.picks is not None:
-            tokens, bits = self.picks.numpy()[:, : self.samples]
-            logprobs = bits.view(np.float32)
-            result.tokens = tokens.tolist()
-            result.logprobs = logprobs.tolist()
-            void = np.flatnonzero(np.isnan(logprobs)).tolist()
-            result.failures = dict.fromkeys(void, NO_TOKEN) | self.failures
-        if self.ranking is not None:
-            lines = zip(self.wanted.items(), self.ranking.read(), strict=True)
-            result.alternatives = {index: line[:count] for (index, count), line in lines}
+            self._read_samples(self.picks.numpy(), result)
+        if self.proposals is not None:
+            lines = enumerate(self.proposals.numpy()[self.firsts].tolist())
+            result.drafts = {piece: line[1 : 1 + line[0]] for piece, line in lines if line[0]}
         result.prompt_scores = [
             PromptScores(piece.start, piece.logprobs.tolist(), piece.ranking.read())
             for piece in self.scored
         ]
         return result
 
+    def _read_samples(self, picks: np.ndarray, result: StepResult) -> None:
+        kept: Sequence[int] = self.firsts
+        if self.deferred or self.samples > len(self.firsts):
+            result.yields = [0 if f in self.deferred else int(picks[2, f]) + 1 for f in self.firsts]
+            runs = zip(self.firsts, result.yields, strict=True)
+            kept = [first + later for first, count in runs for later in range(count)]
+            picks = picks.take(kept, axis=1)
+        logprobs = picks[1, : len(kept)].view(np.float32)
+        result.tokens, result.logprobs = picks[0, : len(kept)].tolist(), logprobs.tolist()
+        void = np.flatnonzero(np.isnan(logprobs)).tolist()
+        result.failures = {index: self.failures.get(kept[index], NO_TOKEN) for index in void}
+        if self.ranking is None:
+            return
+        lines = dict(zip(self.wanted, self.ranking.read(), strict=True))
+        for index, sample in enumerate(kept):
+            if sample in lines:
+                result.alternatives[index] = line = lines[sample][: self.wanted[sample]]
+                # The sampler sums its softmax in another order. A token must have one logprob.
+                result.logprobs[index] = dict(line).get(
+                    result.tokens[index], result.logprobs[index]
+                )
+
     def _finish(self) -> None:
         if self.done is not None:
+            # On a thread that has chosen no GPU, CUDA would create a context on the first one.
+            torch.cuda.set_device(self.done.device)
             self.done.synchronize()
         if self.fault is not None:
             self.fault()

@@ -1,53 +1,53 @@
 """One rank's share of a model, from loading its weights to freeing them."""
 
 import gc
-import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
-from msgspec.structs import replace
 from torch.distributed import ProcessGroup
 
 from aserve.comm.all_reduce import ActivationSpec
 from aserve.comm.tensor_group import TensorGroup
 from aserve.comm.tensor_parallel import TensorParallelGroup
+from aserve.core.capacity import Capacity
 from aserve.core.errors import StartupError
 from aserve.core.host_memory import free_host_memory
 from aserve.core.messages import Load
-from aserve.core.placement import Placement
-from aserve.core.rank_plan import plan_rank
-from aserve.core.steps import Capacity, StepPlan
-from aserve.kernels.suite import choose_kernels
-from aserve.layers.matrices import Matrices
-from aserve.layers.parts import Parts
-from aserve.layers.weights import Weights
-from aserve.models.stage import ModelStage
+from aserve.kernels.suite import Kernels, choose_kernels
+from aserve.layers.checkpoint import Checkpoint
+from aserve.layers.loader import Loader
+from aserve.models.sharded import ShardedModel
 from aserve.moe.backends import choose_backend
 from aserve.runner import memory
 from aserve.runner.device import check_capability, choose_cache_dtype, choose_dtype
 from aserve.runner.executor import Executor
 from aserve.runner.link import StageLink
 from aserve.runner.logprobs import SCORED_AT_ONCE
-from aserve.runner.pending import PendingStep
+
+_UNUSED_SHOWN = 3
 
 
 class Runner:
-    """Call `measure`, then `start`, then `launch` for each plan, and at last `close`."""
+    """Call `measure`, then `start`. `executor` then runs steps, until `close`."""
+
+    executor: Executor
 
     def __init__(
         self,
         load: Load,
-        placement: Placement,
+        rank: int,
         device: torch.device,
         *,
         link: StageLink | None = None,
         group: ProcessGroup | None = None,
-        sharers: int = 1,
+        sharers: int = 1,  # the ranks on this device
         progress: Callable[[str, int, int], None] = lambda phase, done, total: None,
     ) -> None:
-        self.asynchronous = device.type == "cuda"
+        self.path = {"device": str(device)}  # what runs here, for the status
+        self.warnings: list[str] = []
         self._load = load
         self._device = device
         self._link = link
@@ -55,121 +55,122 @@ class Runner:
         self._progress = progress
         self._undo = ExitStack()
         self._undo.callback(self._return_memory)
-        self._undo.callback(vars(self).pop, "_parts", None)
-        self._undo.callback(vars(self).pop, "_model", None)
+        self._undo.callback(vars(self).pop, "_loader", None)
+        self._undo.callback(vars(self).pop, "_sharded", None)
         try:
+            self._sharded = ShardedModel(load.config, load.options, rank)
+            self.layers = self._sharded.layers
+            self._wanted = memory.wanted_capacity(load, device, self._sharded.cache_layout)
             with self._memory_errors("the weights"):
-                self._load_model(placement, group)
+                self._loader = self._prepare_loader(group)
+                self._load_weights()
         except BaseException:
             self.close()
             raise
 
     def measure(self) -> int:
-        """How many tokens this rank can cache."""
-        load, device = self._load, self._device
-        slot = sum(math.prod(spec.slot) for spec in self._model.cache_specs)
-        if device.type == "cpu":
+        """How many KV cache pages this rank would allocate. All ranks then take the fewest."""
+        if self._device.type == "cpu":
             room = free_host_memory() // 2 // self._sharers
         else:
             with self._memory_errors("the largest step"):
                 working = self._working_memory()
-            room = memory.free_gpu_memory(load.options.gpu_memory_utilization, self._sharers)
-            room -= working
-        return memory.cache_tokens(load, device, room, slot * self._parts.cache_dtype.itemsize)
+            utilization = self._load.options.gpu_memory_utilization
+            room = memory.free_gpu_memory(utilization, self._sharers) - working
+        slot_bytes = self._sharded.cache_layout.numbers_per_slot * self._cache_dtype.itemsize
+        return memory.count_pages(self._wanted, self._device, room, slot_bytes)
 
-    def start(self, cache_tokens: int) -> Capacity:
-        capacity = memory.fit_capacity(self._load, self._device, cache_tokens)
-        with self._memory_errors("the cache and the graphs"), torch.no_grad():
-            self._undo.callback(vars(self).pop, "_executor", None)
-            self._executor = Executor(self._load, self._parts, self._model, capacity)
-            self._executor.rehearse(largest=False)
-            if self._executor.graphs is not None:
-                self._executor.capture(lambda done, total: self._progress("graphs", done, total))
-                self.path["graphs"] = str(len(self._executor.graphs))
-        if self.asynchronous:
-            torch.cuda.current_stream().synchronize()
+    def start(self, pages: int) -> Capacity:
+        capacity = memory.fit_capacity(self._wanted, pages, self._load.options)
+        with self._memory_errors("the cache and the graphs"):
+            self._undo.callback(vars(self).pop, "executor", None)
+            self.executor = Executor(self._load, self._sharded, self._loader, capacity, self._link)
+            self._undo.callback(self.executor.close)
+            self.executor.run_dummy_steps(largest=False)
+            if self._device.type == "cuda":
+                self.executor.prepare_shapes(partial(self._progress, "graphs"))
+                self.path["graphs"] = str(len(self.executor.graphs or ()))
+                torch.cuda.current_stream().synchronize()
         return capacity
-
-    def launch(self, plan: StepPlan) -> PendingStep:
-        with torch.no_grad():
-            return self._executor.launch(plan, self._link)
 
     def close(self) -> None:
         self._undo.close()
 
-    def _load_model(self, placement: Placement, group: ProcessGroup | None) -> None:
-        load, device = self._load, self._device
-        memory.wanted_window(load)  # refuse before the weights are read
-        dtype = choose_dtype(load.options, load.config, device)
-        if self.asynchronous:
-            check_capability(load.options, load.config, torch.cuda.get_device_capability(device))
+    def _prepare_loader(self, group: ProcessGroup | None) -> Loader:
+        """Choose the kernels and the collectives. What cannot run is refused before any weight."""
+        load, device, sharded = self._load, self._device, self._sharded
+        options, dtype = load.options, choose_dtype(load.options, load.config, device)
+        self._cache_dtype = choose_cache_dtype(options, dtype)
+        if device.type == "cuda":
+            capability = torch.cuda.get_device_capability(device)
+            check_capability(options, load.config, sharded.cache_layout, capability)
             # Graphs cannot be captured on the default stream, and one stream keeps all in order.
             self._undo.callback(torch.cuda.set_stream, torch.cuda.current_stream())
             torch.cuda.set_stream(torch.cuda.Stream())
-        kernels = choose_kernels(device, dtype, compiled=load.options.compile)
-        self.path = {
-            "device": str(device),
-            "dtype": str(dtype).removeprefix("torch."),
-            "kernels": kernels.name,
-            "graphs": "0",
-        }
-        plan = plan_rank(load.config, load.options, placement)
-        weights = Weights(Path(load.folder), plan.cuts, device, dtype)
-        peers = TensorGroup(kernels)
-        largest = ActivationSpec(
-            memory.step_tokens(load, device), load.config.hidden_size, dtype, device
-        )
+        kernels = choose_kernels(device, dtype, compiled=options.compile)
+        self.path |= {"dtype": _name(dtype), "kernels": kernels.name, "graphs": "0"}
+        checkpoint = Checkpoint(Path(load.folder), device, dtype)
+        hidden = sharded.model.carry["hidden"]
+        largest = ActivationSpec(self._wanted.step_tokens, hidden, dtype, device)
+        peers = self._join_peers(kernels, group, largest)
+        kernels, backend = choose_backend(load, sharded.moe_block, kernels, peers, largest)
+        if sharded.moe_block is not None or kernels.needs_tile_scales:
+            self.path["moe_backend"] = backend
+        to_fp8 = options.quantization is not None
+        return Loader(checkpoint, kernels, peers, load.config.quantization, to_fp8)
+
+    def _join_peers(
+        self, kernels: Kernels, group: ProcessGroup | None, largest: ActivationSpec
+    ) -> TensorGroup:
+        peers, sharded = TensorGroup(kernels), self._sharded
         if group is not None:
-            peers = TensorParallelGroup(kernels, group, placement, plan, load.options, largest)
-            self.path["replicated"] = ", ".join(plan.replicated) or "none"
+            peers = TensorParallelGroup(
+                kernels, group, sharded.placement, sharded.collectives, self._load.options, largest
+            )
+            self.path["replicated"] = ", ".join(sharded.replicated) or "none"
         self._undo.callback(peers.close)
-        if self.asynchronous:  # no kernel may be using the workspaces when they go
+        if self._device.type == "cuda":  # no kernel may be using the workspaces when they go
             self._undo.callback(torch.cuda.synchronize)
         self.path |= peers.path
-        kernels, backend = choose_backend(load, plan.experts, kernels, peers, largest)
-        if plan.experts is not None or kernels.tiled:
-            self.path["moe_backend"] = backend
-        to_fp8 = load.options.quantization is not None
-        matrices = Matrices(weights, load.config.quantization, to_fp8=to_fp8, tiled=kernels.tiled)
-        cache_dtype = choose_cache_dtype(load.options, dtype)
-        self._parts = Parts(
-            load.config, weights, kernels, peers, matrices, cache_dtype, plan.experts
-        )
-        layers = len(placement.layers)
+        return peers
+
+    def _load_weights(self) -> None:
+        loader, sharded, layers = self._loader, self._sharded, len(self.layers)
         try:
-            self._model = ModelStage(
-                self._parts, placement, lambda done: self._progress("weights", done, layers)
-            )
+            sharded.model.load_stage(loader, lambda done: self._progress("weights", done, layers))
         finally:
-            weights.close_files()
-        self.path["weights"] = ", ".join(sorted(matrices.forms))
-        self.path["cache"] = str(cache_dtype).removeprefix("torch.")
-        if load.options.compile:
+            loader.checkpoint.close_files()
+        self.path["weights"] = ", ".join(sorted(loader.bytes_by_format))
+        self.path["cache"] = _name(self._cache_dtype)
+        if sharded.placement.rank == 0 and (unused := sharded.unused_tensors(loader.checkpoint)):
+            shown = ", ".join(sorted(unused)[:_UNUSED_SHOWN])
+            self.warnings.append(
+                f"{len(unused)} of the checkpoint's tensors are not used, such as {shown}. Check "
+                "that config.json describes these weights."
+            )
+        if self._load.options.compile:
             self._undo.callback(torch.compiler.reset)
-            self._model.compile()
+            sharded.model.compile()
 
     def _working_memory(self) -> int:
         """What serving takes beside weights and cache, found by running the largest step."""
-        load = self._load
         torch.cuda.empty_cache()  # what stacking and quantizing left would hide the step's needs
         torch.cuda.reset_peak_memory_stats()
         before, used = torch.cuda.memory_reserved(), torch.cuda.memory_allocated()
-        capacity = memory.fit_capacity(load, self._device, memory.wanted_window(load))
-        trial = Executor(load, self._parts, self._model, replace(capacity, pages=0))
+        trial = Executor(self._load, self._sharded, self._loader, self._wanted)
         tables = torch.cuda.memory_reserved() - before
-        with torch.no_grad():
-            trial.rehearse(largest=True)
+        trial.run_dummy_steps(largest=True)
         peaks = torch.cuda.max_memory_reserved() - before, torch.cuda.max_memory_allocated() - used
         step = max(peaks) - tables
         del trial
         torch.cuda.empty_cache()
-        logprobs = 12 * max(SCORED_AT_ONCE, capacity.rows) * load.config.vocab_size
-        return int(tables + 2 * step + logprobs)  # the graphs' pool, and again outside it
+        logprobs = 12 * max(SCORED_AT_ONCE, self._wanted.rows) * self._load.config.vocab_size
+        return int(tables + 2 * step + logprobs)  # a step in the graphs' pool, and one outside it
 
     def _return_memory(self) -> None:
         gc.unfreeze()
         gc.collect()
-        if self.asynchronous:
+        if self._device.type == "cuda":
             torch.cuda.synchronize()
             torch._C._cuda_clearCublasWorkspaces()  # one for each stream that was ever used
             torch.cuda.empty_cache()
@@ -184,3 +185,7 @@ class Runner:
                 "max_num_seqs or max_num_batched_tokens, spread the model over more devices, or "
                 "use a smaller one."
             ) from None
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

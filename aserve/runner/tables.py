@@ -1,13 +1,14 @@
-"""The running requests' state on the device: a row each, changed only by step plans."""
+"""The running requests' state on the device: one row each."""
 
 import numpy as np
 import torch
 
-from aserve.core.sampling import Sampling
-from aserve.core.steps import Admission, Capacity, StepPlan
+from aserve.core.capacity import Capacity
+from aserve.core.steps import Admission, StepPlan
 from aserve.kernels.sampling import reference as columns
 from aserve.kernels.sampling.reference import SamplingState
-from aserve.runner.device import untouched, upload
+from aserve.kernels.step_layout.reference import RowTables
+from aserve.runner.device import lazy_zeros, upload
 
 _COLDEST = 1e-5  # a lower temperature is greedy, which it would be but for overflow
 
@@ -19,22 +20,29 @@ class Tables:
         """A stage that does not sample has a `vocabulary` of 0."""
         self._device = device
         self.spare_row = capacity.rows
-        rows = capacity.rows + 1
-        # Tokens, pages and settings lie side by side, so that a plan is a single scatter.
+        rows, groups = capacity.rows + 1, len(capacity.windows)
+        # A row's tokens, page tables, settings and length lie side by side in one tensor, so that
+        # a plan's changes are a single scatter.
         self._pages_at = _aligned(capacity.max_model_len)
-        self._settings_at = self._pages_at + _aligned(self._pages_at // capacity.page_size + 1)
-        self._width = self._settings_at + _aligned(columns.SETTINGS)
-        self._cells = untouched(rows, self._width, dtype=torch.int32, device=device)
-        self.tokens = self._cells[:, : self._pages_at]
-        self.pages = self._cells[:, self._pages_at : self._settings_at]
-        self.pages[self.spare_row, 0] = capacity.pages
+        self._row_pages = _aligned(self._pages_at // capacity.page_size + 1)
+        self._settings_at = self._pages_at + groups * self._row_pages
+        self._length_at = self._settings_at + _aligned(columns.SETTINGS)
+        self._width = _aligned(self._length_at + 1)
+        self._cells = cells = lazy_zeros(rows, self._width, dtype=torch.int32, device=device)
+        self.rows = RowTables(
+            lengths=cells[:, self._length_at],
+            tokens=cells[:, : self._pages_at],
+            pages=cells[:, self._pages_at : self._settings_at].unflatten(1, (groups, -1)),
+            page_size=capacity.page_size,
+        )
+        self.rows.pages[self.spare_row] = capacity.pages
         width = max(vocabulary, 1)
         self.sampling = SamplingState(
-            tokens=self.tokens,
-            settings=self._cells[:, self._settings_at :][:, : columns.SETTINGS],
-            history=untouched(rows, width, dtype=torch.int32, device=device),
-            bias=untouched(rows, width, dtype=torch.float32, device=device),
-            allowed=untouched(rows, -(-width // 32), dtype=torch.int32, device=device),
+            tokens=self.rows.tokens,
+            settings=cells[:, self._settings_at :][:, : columns.SETTINGS],
+            history=lazy_zeros(rows, width, dtype=torch.int32, device=device),
+            bias=lazy_zeros(rows, width, dtype=torch.float32, device=device),
+            allowed=lazy_zeros(rows, -(-width // 32), dtype=torch.int32, device=device),
             vocabulary=vocabulary,
         )
 
@@ -47,11 +55,15 @@ class Tables:
             if self.sampling.vocabulary:
                 places.append(start + self._settings_at + np.arange(columns.SETTINGS))
                 values.append(self._prepare_sampling(admission))
-        for offset, writes in ((self._pages_at, plan.page_writes), (0, plan.token_writes)):
-            if writes:
-                rows, indices, written = np.array(writes).T
-                places.append(rows * self._width + offset + indices)
-                values.append(written)
+        for writes, first, strides in (
+            (plan.page_writes, self._pages_at, (self._width, self._row_pages, 1)),
+            (plan.token_writes, 0, (self._width, 1)),
+            (plan.length_writes, self._length_at, (self._width,)),
+        ):
+            if writes:  # each is its indices, and then its value
+                table = np.array(writes)
+                places.append(first + table[:, :-1] @ strides)
+                values.append(table[:, -1])
         if places:
             both = upload(np.concatenate(places + values, dtype=np.int64), self._device).view(2, -1)
             self._cells.view(-1).index_copy_(0, both[0], both[1].int())
@@ -61,10 +73,10 @@ class Tables:
         sampling, vocabulary = admission.sampling, self.sampling.vocabulary
         temperature = sampling.temperature if sampling.temperature >= _COLDEST else 0.0
         top_k = sampling.top_k if 0 < sampling.top_k < vocabulary else 0
-        flags = columns.MASKED if sampling.grammar is not None else 0
+        flags = columns.MASKED if sampling.masked else 0
         if temperature and (top_k or sampling.top_p < 1 or sampling.min_p):
             flags |= columns.FILTERED
-        if _needs_history(sampling):
+        if sampling.penalized or sampling.min_tokens:
             flags |= columns.TRACKED
             history = upload(_history(admission, vocabulary), self._device)
             self.sampling.history[admission.row] = history
@@ -85,13 +97,8 @@ class Tables:
 
 
 def _aligned(count: int) -> int:
-    """Triton compiles anew for another alignment, so every window gets the same."""
+    """Triton compiles anew for another alignment, so every context length gets the same one."""
     return -(-count // 16) * 16
-
-
-def _needs_history(sampling: Sampling) -> bool:
-    penalized = sampling.presence_penalty or sampling.frequency_penalty
-    return bool(penalized or sampling.repetition_penalty != 1 or sampling.min_tokens)
 
 
 def _history(admission: Admission, vocabulary: int) -> np.ndarray:

@@ -1,95 +1,72 @@
-"""The cache's pages: who holds them, and which prefixes they can supply again."""
+"""The pool of KV cache pages that all cache groups share."""
 
 from collections import OrderedDict
-from itertools import count
+from enum import IntEnum
 
-# A full page is known by its own tokens and by the serial number of the prefix before it. Serials
-# are never reused and the tokens are compared, so no page can be taken for another prompt's.
-Key = tuple[int, tuple[int, ...]]
-EMPTY_PREFIX = 0
+from aserve.sched.prefixes import Prefix
 
 
-class Lease:
-    """The pages of one request, in order."""
+class Worth(IntEnum):
+    """Of an idle page. The least worth is evicted first, and within one the least recently used."""
 
-    __slots__ = ("pages", "prefix", "published")
-
-    def __init__(self) -> None:
-        self.pages: list[int] = []
-        self.published = 0  # how many of them the index has been told of
-        self.prefix = EMPTY_PREFIX  # the serial of the tokens in those
+    LOW = 0
+    USUAL = 1
+    HIGH = 2
 
 
 class PagePool:
-    """A page is blank, held by one lease or more, or idle: held by none but still indexed."""
+    """A page is blank, held by one request or more, or idle: held by none, but still cached."""
 
-    def __init__(self, pages: int, page_size: int) -> None:
-        self._page_size = page_size
+    def __init__(self, pages: int) -> None:
         self._holders = [0] * pages
         # A stack, so that memory that was never needed is never touched.
         self._blank = list(reversed(range(pages)))
-        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._index: dict[Key, tuple[int, int]] = {}  # to (page, serial)
-        self._keys: dict[int, Key] = {}
-        self._serials = count(EMPTY_PREFIX + 1)
+        self._idle: dict[int, Worth] = {}
+        self._queues: list[OrderedDict[int, None]] = [OrderedDict() for _ in Worth]
+        self._cached: dict[int, tuple[Prefix, int]] = {}  # a page's prefix and cache group
 
     @property
     def free(self) -> int:
         return len(self._blank) + len(self._idle)
 
-    def lease(self, tokens: list[int], *, reuse: bool, spare: int) -> Lease | None:
-        """Pages for all of `tokens`, if `spare` more stay free. Those `published` are computed."""
-        lease = Lease()
-        # The last token is always computed, because its logits are needed.
-        while reuse and (lease.published + 1) * self._page_size < len(tokens):
-            hit = self._index.get(self._next_key(lease, tokens))
-            if hit is None:
-                break
-            page, lease.prefix = hit
-            lease.pages.append(page)
-            lease.published += 1
-        missing = -(-len(tokens) // self._page_size) - lease.published
-        if missing + sum(page in self._idle for page in lease.pages) + spare > self.free:
-            return None
-        for page in lease.pages:
-            self._idle.pop(page, None)
-            self._holders[page] += 1
-        for _ in range(missing):
-            self.extend(lease)
-        return lease
+    def is_idle(self, page: int) -> bool:
+        return page in self._idle
 
-    def extend(self, lease: Lease) -> int:
-        """Add a page to the lease. One must be free."""
+    def allocate(self) -> int:
+        """Hold a blank page, evicting a cached one if need be. One must be free."""
         if self._blank:
             page = self._blank.pop()
         else:
-            page, _ = self._idle.popitem(last=False)
-            del self._index[self._keys.pop(page)]
-        self._holders[page] = 1
-        lease.pages.append(page)
+            page = next(iter(next(filter(None, self._queues))))
+            prefix, group = self._cached.pop(page)
+            del prefix.pages[group]
+        self.hold(page)
         return page
 
-    def publish(self, lease: Lease, tokens: list[int], computed: int) -> None:
-        """Offer the full pages among the first `computed` tokens to later requests."""
-        for page in lease.pages[lease.published : computed // self._page_size]:
-            key = self._next_key(lease, tokens)
-            owner, lease.prefix = self._index.setdefault(key, (page, next(self._serials)))
-            if owner == page:
-                self._keys[page] = key
-            lease.published += 1
+    def hold(self, page: int) -> None:
+        if page in self._idle:
+            del self._queues[self._idle.pop(page)][page]
+        self._holders[page] += 1
 
-    def release(self, lease: Lease) -> None:
-        # Last page first: the end of a prefix is of no use once its start is evicted.
-        while lease.pages:
-            page = lease.pages.pop()
-            self._holders[page] -= 1
-            if self._holders[page]:
-                continue
-            if page in self._keys:
-                self._idle[page] = None
-            else:
-                self._blank.append(page)
+    def cache(self, page: int, prefix: Prefix, group: int) -> None:
+        """Offer a full page to later requests, unless another already has the same contents."""
+        if prefix.pages.setdefault(group, page) == page:
+            self._cached[page] = prefix, group
 
-    def _next_key(self, lease: Lease, tokens: list[int]) -> Key:
-        start = lease.published * self._page_size
-        return lease.prefix, tuple(tokens[start : start + self._page_size])
+    def drop(self, page: int, worth: Worth = Worth.USUAL) -> bool:
+        """Whether that was the page's last holder."""
+        self._holders[page] -= 1
+        if self._holders[page]:
+            return False
+        if page in self._cached:
+            self._idle[page] = worth
+            self._queues[worth][page] = None
+        else:
+            self._blank.append(page)
+        return True
+
+    def demote(self, page: int) -> None:
+        """Take back the `HIGH` worth of a page, if it still has that."""
+        if self._idle.get(page) is Worth.HIGH:
+            self.hold(page)
+            self.drop(page)

@@ -7,29 +7,29 @@ oldest always advances. Steps retire in the order in which they were planned.
 from collections import OrderedDict, deque
 from itertools import chain
 
+from aserve.core.capacity import Capacity
 from aserve.core.errors import RequestError
 from aserve.core.messages import Counters, Output, Submit
-from aserve.core.steps import Admission, Capacity, StepPlan, StepResult
-from aserve.sched import drafts
-from aserve.sched.pages import PagePool
-from aserve.sched.request import Request, Step
+from aserve.core.steps import Admission, StepPlan, StepResult
+from aserve.sched.drafts import add_drafts
+from aserve.sched.kv_cache import KVCacheManager
+from aserve.sched.request import RequestState, StepInFlight
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity, stages: int = 1, *, speculates: bool = False) -> None:
-        self._speculates = speculates
+    def __init__(self, capacity: Capacity, stages: int = 1) -> None:
         self._capacity = capacity
         self._stages = stages
         # A lone stage finds its own samples in its token table, so a request can be planned again
         # at once. In a pipeline it waits until its token has come back from the last stage.
-        self._looks_ahead = stages == 1
-        self._pool = PagePool(capacity.pages, capacity.page_size)
+        self._overlaps = stages == 1
+        self._cache = KVCacheManager(capacity)
         self._free_rows = list(reversed(range(capacity.rows)))
-        self._waiting: OrderedDict[int, Request] = OrderedDict()
-        self._running: dict[int, Request] = {}  # oldest first
-        self._prefilling: list[Request] = []  # running, with known tokens still to plan
-        self._decodable: list[Request] = []  # due a decode, unless they have stopped running
-        self._in_flight: deque[Step] = deque()
+        self._waiting: OrderedDict[int, RequestState] = OrderedDict()
+        self._running: dict[int, RequestState] = {}  # oldest first
+        self._prefilling: RequestState | None = None  # the youngest, if its prompt is half planned
+        self._decodable: list[RequestState] = []  # due a decode, unless they have stopped running
+        self._in_flight: deque[StepInFlight] = deque()
         self._retired = 0
         self._preemptions = 0
 
@@ -45,13 +45,13 @@ class Scheduler:
         return Counters(
             running=len(self._running),
             waiting=len(self._waiting),
-            free_pages=self._pool.free,
+            free_pages=self._cache.free_pages,
             steps=self._retired,
             preemptions=self._preemptions,
         )
 
     def submit(self, submit: Submit) -> None:
-        request = Request(submit, self._capacity.max_model_len, self._speculates)
+        request = RequestState(submit, self._capacity.max_model_len)
         if not 0 < len(request.tokens) < request.limit:  # it would block the queue for ever
             raise RequestError(
                 f"A request of {len(request.tokens)} tokens cannot be continued: "
@@ -67,19 +67,20 @@ class Scheduler:
         """The next step, or None until a request arrives or a step retires."""
         if len(self._in_flight) > self._stages:  # one for each stage, and one queued
             return None
-        step = Step(self._retired + len(self._in_flight))
+        step = StepInFlight(self._retired + len(self._in_flight))
         plan = StepPlan(number=step.number)
         self._plan_decodes(step, plan)
         if self._prefilling or self._waiting:
             self._plan_prefills(step, plan)
-        elif self._speculates:
-            self._plan_guesses(step, plan)
+        elif step.decodes:
+            add_drafts(plan, step, self._cache, self._capacity, len(self._running))
         if not plan.rows:
             return None
         self._in_flight.append(step)
-        if self._looks_ahead:
-            sure = (each for each in step.sampled if each not in step.drafted)
-            self._decodable += [each for each in sure if each.planned + 1 < each.limit]
+        if self._overlaps:
+            self._decodable += [each for each in step.sampled if each.planned + 1 < each.limit]
+        else:
+            self._relay_samples(step, plan)
         return plan
 
     def retire(self, result: StepResult) -> Output:
@@ -90,12 +91,13 @@ class Scheduler:
         for request, scores in zip(step.scored, result.prompt_scores, strict=True):
             if not request.ended and (fresh := request.unreported(scores)):
                 output.prompt_scores[request.id] = fresh
-        self._take_tokens(step, result, output)
-        for request, first in step.drafted.items():
-            assert request.drafter is not None
-            request.drafter.learn(request.planned - first)
-        waited = step.drafted if self._looks_ahead else dict.fromkeys(step.sampled)
-        self._decodable += [each for each in waited if each.running]
+        self._take_tokens(self._correct_lengths(step, result), result, output)
+        for index, request in enumerate(step.sampled):
+            request.drafts = result.drafts.get(index, ())
+        if not self._overlaps:
+            self._decodable += [each for each in step.sampled if each.running]
+        if self._cache.frees_early:
+            self._free_behind_windows(step)
         self._in_flight.popleft()
         self._retired += 1
         for request in step.leaving:
@@ -103,14 +105,23 @@ class Scheduler:
         output.counters = self.counters()
         return output
 
-    def _take_tokens(self, step: Step, result: StepResult, output: Output) -> None:
-        for index, (request, token) in enumerate(zip(step.sampled, result.tokens, strict=True)):
+    def _correct_lengths(self, step: StepInFlight, result: StepResult) -> list[RequestState]:
+        """Take back the tokens that were planned but not yielded. Returns each token's request."""
+        if not result.yields:
+            return step.sampled
+        owners = []
+        for request, count in zip(step.sampled, result.yields, strict=True):
+            owners += [request] * count
+            was_last = request.planned + 1 >= request.limit
+            request.planned -= 1 + step.drafts.get(request, 0) - count
+            if self._overlaps and was_last and request.planned + 1 < request.limit:
+                self._decodable.append(request)
+        return owners
+
+    def _take_tokens(self, owners: list[RequestState], result: StepResult, output: Output) -> None:
+        for index, (request, token) in enumerate(zip(owners, result.tokens, strict=True)):
             if request.ended:
                 continue
-            if index in step.guesses:
-                if step.guesses[index] != (len(request.tokens) - 1, request.tokens[-1]):
-                    continue
-                request.planned += 1
             if index in result.failures:
                 output.failed[request.id] = result.failures[index]
                 self._end(request)
@@ -125,15 +136,22 @@ class Scheduler:
                 output.finished[request.id] = "stop" if token in request.stops else "length"
                 self._end(request)
 
-    def _plan_decodes(self, step: Step, plan: StepPlan) -> None:
+    def _free_behind_windows(self, step: StepInFlight) -> None:
+        size = self._capacity.page_size
+        for request in step.sampled[: step.decodes]:
+            # Groups free whole pages, so only a step that may have finished one can free any.
+            if request.running and request.computed % size <= step.drafts.get(request, 0):
+                self._cache.retire(request, request.computed)
+        for request, end in step.prefill_ends.items():
+            if request.running:
+                self._cache.retire(request, min(end, request.computed))
+
+    def _plan_decodes(self, step: StepInFlight, plan: StepPlan) -> None:
         due = self._decodable = [each for each in self._decodable if each.running]
         share = min(self._decode_share(), self._capacity.step_tokens)
         batch, self._decodable = due[:share], due[share:]
-        size = self._capacity.page_size
-        if full := [each for each in batch if each.planned == len(each.lease.pages) * size]:
+        if full := [each for each in batch if each.planned == each.reserved]:
             batch = self._grow(batch, full, plan)
-        if not self._looks_ahead:
-            plan.token_writes = [(each.row, each.planned, each.tokens[-1]) for each in batch]
         plan.rows = [each.row for each in batch]
         plan.starts = [each.planned for each in batch]
         plan.counts = [1] * len(batch)
@@ -144,36 +162,19 @@ class Scheduler:
         step.sampled = batch
         step.decodes = len(batch)
 
-    def _plan_guesses(self, step: Step, plan: StepPlan) -> None:
-        """Fill a small step with guesses. They count as planned only once they prove right."""
-        capacity, decodes = self._capacity, step.sampled.copy()
-        spare = min(drafts.MOST_TOKENS, capacity.rows, capacity.step_tokens) - len(decodes)
-        for request in decodes if spare >= len(decodes) else ():
-            if request.drafter is None:
-                continue
-            first, lease = request.planned, request.lease
-            most = min(spare // len(decodes), request.limit - 1 - first)
-            guesses = request.drafter.guess(request.tokens, first - len(request.tokens), most)
-            for position, token in enumerate(guesses, first):
-                if position == len(lease.pages) * capacity.page_size:
-                    if self._pool.free <= len(self._running):
-                        break
-                    plan.page_writes.append(
-                        (request.row, len(lease.pages), self._pool.extend(lease))
-                    )
-                step.drafted[request] = first
-                step.guesses[len(step.sampled)] = position, token
-                step.sampled.append(request)
-                plan.token_writes.append((request.row, position, token))
-                plan.sampled.append(len(plan.rows))
-                plan.rows.append(request.row)
-                plan.starts.append(position)
-                plan.counts.append(1)
+    def _relay_samples(self, step: StepInFlight, plan: StepPlan) -> None:
+        """Tell every stage what the last one decided: each decode's length, token and drafts."""
+        for request, start in zip(step.sampled[: step.decodes], plan.starts, strict=False):
+            plan.length_writes.append((request.row, start))
+            plan.token_writes.append((request.row, start, request.tokens[-1]))
+        for request, count in step.drafts.items():
+            drafts = enumerate(request.drafts[:count], len(request.tokens))
+            plan.token_writes += [(request.row, position, token) for position, token in drafts]
 
     def _decode_share(self) -> int:
         """How many decodes this step takes, so that they form one even batch for each stage."""
         due = len(self._decodable)
-        if self._looks_ahead:
+        if self._overlaps:
             return due
         batches = [step.decodes for step in self._in_flight if step.decodes]
         if len(batches) >= self._stages:
@@ -181,45 +182,55 @@ class Scheduler:
         even = -(-(due + sum(batches)) // self._stages)
         return min(even, -(-due // (self._stages - len(batches))))
 
-    def _grow(self, batch: list[Request], full: list[Request], plan: StepPlan) -> list[Request]:
-        """Give a page to each request in `full`. Returns what is left of the batch."""
-        # Pages that are about to come back are worth a step's wait; a preemption costs more.
-        while self._pool.free < len(full) and not any(step.leaving for step in self._in_flight):
+    def _grow(
+        self, batch: list[RequestState], full: list[RequestState], plan: StepPlan
+    ) -> list[RequestState]:
+        """Give another page to each request in `full`. Returns what is left of the batch."""
+        # Pages that are about to come back are worth a step's wait; a preemption costs more. A
+        # request that runs alone always fits, once its steps in flight have retired.
+        while (
+            self._cache.can_grow < len(full)
+            and len(self._running) > 1
+            and not any(step.leaving for step in self._in_flight)
+        ):
             self._preempt_youngest()
             full = [each for each in full if each.running]
-        served, unserved = full[: self._pool.free], full[self._pool.free :]
-        for request in served:
-            index = len(request.lease.pages)
-            plan.page_writes.append((request.row, index, self._pool.extend(request.lease)))
-        self._decodable = [each for each in unserved + self._decodable if each.running]
-        skipped = set(unserved)
-        return [each for each in batch if each.running and each not in skipped]
+        served = self._cache.can_grow
+        for request in full[:served]:
+            self._cache.reserve(request, request.planned + 1, 0, plan)
+        self._decodable = [each for each in full[served:] + self._decodable if each.running]
+        return [each for each in batch if each.running and each.planned < each.reserved]
 
-    def _plan_prefills(self, step: Step, plan: StepPlan) -> None:
+    def _plan_prefills(self, step: StepInFlight, plan: StepPlan) -> None:
         budget = min(self._prefill_share(), self._capacity.step_tokens - step.decodes)
-        pieces: list[tuple[Request, int]] = []
-        while budget and (len(pieces) < len(self._prefilling) or self._admit(step, plan)):
-            request = self._prefilling[len(pieces)]
-            count = min(budget, len(request.tokens) - request.planned)
-            pieces.append((request, count))
-            budget -= count
-        for request, count in sorted(pieces, key=lambda piece: piece[1] > 1):
-            start = request.planned
-            request.planned += count
+        pieces: list[tuple[RequestState, int]] = []
+        while budget and (request := self._prefilling or self._admit(step, plan)):
+            start, wanted = request.planned, min(request.planned + budget, len(request.tokens))
+            end = self._cache.reserve(request, wanted, len(self._running) - 1, plan)
+            request.planned = end
+            if end > start:
+                pieces.append((request, start))
+                budget -= end - start
+                # A layer writes the whole step's keys before it attends, so even a request that
+                # is admitted to this same step may read these pages.
+                self._cache.publish(request, end)
+            if end < len(request.tokens):
+                break
+            self._prefilling = None
+        for request, start in sorted(pieces, key=lambda piece: piece[0].planned - piece[1] > 1):
+            end = step.prefill_ends[request] = request.planned
             request.last_step = step.number
-            step.prefill_tokens += count
-            if request.planned == len(request.tokens):
+            step.prefill_tokens += end - start
+            if end == len(request.tokens):
                 plan.sampled.append(len(plan.rows))
                 step.sampled.append(request)
-                self._prefilling.remove(request)
-            if max(request.scored, start + 1) < min(request.planned + 1, request.prompt_length):
+            if max(request.scored, start + 1) < min(end + 1, request.prompt_length):
                 plan.scored.append(len(plan.rows))
                 step.scored.append(request)
+            plan.length_writes.append((request.row, start))
             plan.rows.append(request.row)
             plan.starts.append(start)
-            plan.counts.append(count)
-            # Steps run in order, so any later one may read these pages.
-            self._pool.publish(request.lease, request.tokens, request.planned)
+            plan.counts.append(end - start)
 
     def _prefill_share(self) -> int:
         """How many prompt tokens this step takes, so that even one prompt fills every stage."""
@@ -227,34 +238,27 @@ class Scheduler:
         if self._stages == 1:
             return most
         backlog = sum(step.prefill_tokens for step in self._in_flight)
-        for request in chain(self._prefilling, self._waiting.values()):
+        for request in chain(filter(None, [self._prefilling]), self._waiting.values()):
             backlog += len(request.tokens) - (request.planned if request.running else 0)
             if backlog >= most * self._stages:
                 break
         # Every step reads all the weights, which a very small chunk does not repay.
         return max(-(-backlog // self._stages), most // 8)
 
-    def _admit(self, step: Step, plan: StepPlan) -> bool:
+    def _admit(self, step: StepInFlight, plan: StepPlan) -> RequestState | None:
         request = next(iter(self._waiting.values()), None)
         if request is None or not self._free_rows or request.last_step >= self._retired:
-            return False
-        # A spare page for each running request, or admitting would soon mean preempting.
-        reuse = request.sampling.prompt_logprobs is None
-        lease = self._pool.lease(request.tokens, reuse=reuse, spare=len(self._running))
-        if lease is None:
-            return False
-        row = request.row = self._free_rows.pop()
-        request.lease = lease
-        request.planned = lease.published * self._capacity.page_size
+            return None
+        if not self._cache.admit(request, self._free_rows[-1], len(self._running), plan):
+            return None
+        row = self._free_rows.pop()
         request.running = True
         if request.planned and request.last_step < 0:
             step.cached_tokens[request.id] = min(request.planned, request.prompt_length)
-        self._running[request.id] = self._waiting.pop(request.id)
-        self._prefilling.append(request)
+        self._prefilling = self._running[request.id] = self._waiting.pop(request.id)
         tokens = request.tokens.copy()
         plan.admissions.append(Admission(row, tokens, request.prompt_length, request.sampling))
-        plan.page_writes += [(row, index, page) for index, page in enumerate(lease.pages)]
-        return True
+        return request
 
     def _preempt_youngest(self) -> None:
         request = next(reversed(self._running.values()))
@@ -263,25 +267,23 @@ class Scheduler:
         self._waiting.move_to_end(request.id, last=False)
         self._preemptions += 1
 
-    def _end(self, request: Request) -> None:
+    def _end(self, request: RequestState) -> None:
         request.ended = True
         if request.running:
             self._stop_running(request)
         else:
             del self._waiting[request.id]
 
-    def _stop_running(self, request: Request) -> None:
+    def _stop_running(self, request: RequestState) -> None:
         request.running = False
         del self._running[request.id]
-        if request in self._prefilling:
-            self._prefilling.remove(request)
+        if request is self._prefilling:
+            self._prefilling = None
         if request.last_step < self._retired:
             self._release(request)
         else:
             self._in_flight[request.last_step - self._retired].leaving.append(request)
 
-    def _release(self, request: Request) -> None:
-        computed = min(request.planned, len(request.tokens))
-        self._pool.publish(request.lease, request.tokens, computed)
-        self._pool.release(request.lease)
+    def _release(self, request: RequestState) -> None:
+        self._cache.release(request, request.computed)
         self._free_rows.append(request.row)

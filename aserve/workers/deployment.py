@@ -20,7 +20,7 @@ from aserve.core.messages import (
     Unload,
     Unloaded,
 )
-from aserve.core.placement import place
+from aserve.core.placement import check_layout
 from aserve.core.wire import Wire
 from aserve.workers.pool import Workers
 from aserve.workers.trace import TraceFile
@@ -73,7 +73,7 @@ class Deployment:
         on_progress: Callable[[Progress], None],
     ) -> Self:
         """Returns when a request would be served. Raises `StartupError`, having cleaned up."""
-        place(load.config, load.options, 0)  # refuse an impossible layout before any rank tries it
+        check_layout(load.config, load.options)
         deployment = cls(load, workers, on_output, on_progress)
         try:
             await deployment._load(load)
@@ -130,6 +130,8 @@ class Deployment:
                 self._take_report(message)
             case Ready():
                 self.ready = message
+                for warning in message.warnings:
+                    log.warning("%s", warning)
                 self._watchdog.begin_serving()
                 self._started.set()
             case Failed():

@@ -4,8 +4,8 @@ import os
 import sys
 
 from aserve.core.errors import StartupError
-from aserve.core.launchers import RANKS_VARIABLE, launched_size
-from aserve.workers.launcher import Launcher, python_path
+from aserve.core.launchers import RANKS_VARIABLE, launched_size, python_path
+from aserve.workers.launcher import Launcher
 
 RANK_PROGRAM = (sys.executable, "-P", "-m", "aserve.loop")
 

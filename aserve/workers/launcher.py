@@ -8,15 +8,13 @@ import select
 import signal
 import socket
 import subprocess
-import sys
 import time
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
 import psutil
 
 from aserve.core.errors import StartupError
-from aserve.core.launchers import without_launcher
+from aserve.core.launchers import python_path, without_launcher
 from aserve.core.wire import same_user
 from aserve.workers.mpiexec import FORKER, SETTINGS, find_mpiexec
 from aserve.workers.processes import Pauses, kill, kill_on_close, status, until_dead
@@ -194,8 +192,3 @@ class Launcher:
                 child = psutil.Process(self._child.pid)
                 found |= {child, *child.children(recursive=True)}
         return list(found)
-
-
-def python_path() -> str:
-    """Ranks find the packages that this process found, however it came to find them."""
-    return os.pathsep.join([*filter(None, sys.path), str(Path(__file__).parents[2])])

@@ -10,6 +10,7 @@ from aserve.core.errors import StartupError
 from aserve.core.messages import Span
 
 _END = b"\n]\n"
+_WAITER_TRACK = 1 << 16  # waits for the GPU overlap launches, so they get a track of their own
 
 
 class TraceFile:
@@ -35,7 +36,7 @@ class TraceFile:
                 "ph": "X",
                 "name": span.name,
                 "pid": rank,
-                "tid": rank,
+                "tid": rank + _WAITER_TRACK * span.waiter,
                 "ts": round(span.start * 1e6),
                 "dur": round((span.start + span.seconds) * 1e6) - round(span.start * 1e6),
                 "args": {} if span.step is None else {"step": span.step},

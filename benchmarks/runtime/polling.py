@@ -15,8 +15,9 @@ from mpi4py import MPI
 from aserve.comm.channel import MESSAGE_TAG, Channel
 from aserve.comm.pace import EAGER, RELAXED
 from aserve.comm.pump import Pump
-from aserve.loop.device import DeviceThread
+from aserve.loop.coroutines import pump_mpi
 from aserve.loop.main import SWITCH_SECONDS
+from aserve.loop.threads import JobThread
 
 ROUNDS = 15
 world = MPI.COMM_WORLD
@@ -30,7 +31,7 @@ def small_calls():
 
 
 async def main():
-    device, channel = DeviceThread(), Channel(world, bytes, print)
+    device, channel = JobThread("device"), Channel(world, bytes, print)
 
     async def spin():
         while True:
@@ -53,7 +54,7 @@ async def main():
     def pump(wanted, send=False):
         if send:  # to a rank that is slow to take it
             channel.send([1], bytes(2**22))
-        return Pump(world, channel, lambda: wanted).run()
+        return pump_mpi(Pump(world, channel, lambda: wanted))
 
     pollers = {
         "a step in flight": lambda: pump(RELAXED),

@@ -2,7 +2,8 @@
 
 import time
 
-from aserve.core.steps import Capacity, StepResult
+from aserve.core.capacity import Capacity
+from aserve.core.steps import StepResult
 from aserve.loop.main import main
 
 HIDDEN = 576  # as in SmolLM2-135M
@@ -18,15 +19,13 @@ class SleepingRunner:
         self.placement, self.link = placement, link
         self.hidden = torch.zeros(2048, HIDDEN, dtype=torch.bfloat16)
         self.clock = self.hidden.view(torch.float32).numpy()[0]
-        self.path = {}
+        self.path, self.warnings, self.layers, self.executor = {}, [], range(1), self
 
     def measure(self):
-        return 2**22
+        return 2**18
 
-    def start(self, tokens):
-        return Capacity(
-            rows=256, step_tokens=2048, max_model_len=2**16, pages=tokens // 16, page_size=16
-        )
+    def start(self, pages):
+        return Capacity(rows=256, step_tokens=2048, max_model_len=2**16, pages=pages, page_size=16)
 
     def launch(self, plan):
         hidden = self.hidden[: sum(plan.counts)]

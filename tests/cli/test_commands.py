@@ -26,9 +26,9 @@ def test_serving_a_real_model_and_draining(smollm):
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="secret")
         with pytest.raises(openai.AuthenticationError):
             client.with_options(api_key="wrong").models.list()
-        front = psutil.Process(server.pid)
-        assert not any("torch" in each.path for each in front.memory_maps())
-        ranks = front.children(recursive=True)
+        frontend = psutil.Process(server.pid)
+        assert not any("torch" in each.path for each in frontend.memory_maps())
+        ranks = frontend.children(recursive=True)
         stream = client.chat.completions.create(
             model="smol", messages=[{"role": "user", "content": FRANCE}], temperature=0, stream=True
         )

@@ -14,6 +14,7 @@ from mpi4py import MPI  # noqa: E402
 
 from aserve.comm.channel import Channel  # noqa: E402
 from aserve.comm.pump import RESERVED_TAG, Pump  # noqa: E402
+from aserve.loop.coroutines import pump_mpi  # noqa: E402
 
 
 class Watched:
@@ -35,7 +36,7 @@ async def main():
         MPI.Finalize()
         pump.probe()
         return {"probes": watched.probes, "armed": pump.period is not None}
-    pumping = asyncio.create_task(pump.run())
+    pumping = asyncio.create_task(pump_mpi(pump))
     for _ in range(10):
         await asyncio.sleep(0.01)
         MPI.COMM_WORLD.Isend(

@@ -15,7 +15,8 @@ from mpi4py import MPI
 
 from aserve.comm.channel import Channel
 from aserve.comm.pump import Pump
-from aserve.loop.device import DeviceThread
+from aserve.loop.coroutines import pump_mpi
+from aserve.loop.threads import JobThread
 
 world = MPI.COMM_WORLD
 rank, size = world.Get_rank(), world.Get_size()
@@ -26,9 +27,9 @@ PAYLOAD = bytes(2**20)
 
 async def with_pump():
     pump = Pump(world, channel, lambda: float("inf"))
-    pumping = asyncio.create_task(pump.run())
+    pumping = asyncio.create_task(pump_mpi(pump))
     channel.send([(rank + 1) % size], PAYLOAD)
-    in_time = await DeviceThread().call(arrived.wait, 30)
+    in_time = await JobThread("device").call(arrived.wait, 30)
     pumping.cancel()
     return in_time
 

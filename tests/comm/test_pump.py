@@ -1,9 +1,12 @@
 import json
+import random
 import sys
 
 import pytest
 
+from aserve import EngineError, Workers
 from aserve.comm.pace import PERIOD_VARIABLE, probe_period
+from tests.workers.harness import real_load, serving
 from tests.workers.launching import launcher, running
 
 # A transport that copies straight from the sender's memory would hide the stall.
@@ -22,6 +25,26 @@ def test_large_messages_move_while_every_device_thread_is_blocked(ranks):
     ring = [*launcher("mpich"), "-n", ranks, sys.executable, "-m", "tests.comm.ring"]
     assert outcome(*ring, "control", **NO_SINGLE_COPY)[0] == [False] * ranks
     assert outcome(*ring, "pump", **NO_SINGLE_COPY)[0] == [True] * ranks
+
+
+class UnpumpedWorkers(Workers):
+    _program = (sys.executable, "-m", "tests.comm.unpumped_rank")
+
+
+async def test_the_engine_needs_the_pump_for_a_large_plan(checkpoint, monkeypatch):
+    """Rank 0 waits in an all-reduce for a rank that has yet to receive the step's plan."""
+    monkeypatch.setenv(*next(iter(NO_SINGLE_COPY.items())))
+    monkeypatch.setenv("OMPI_MCA_btl_vader_single_copy_mechanism", "none")
+    folder = checkpoint(max_position_embeddings=16384, num_hidden_layers=1)
+    prompt = random.Random(0).choices(range(128, 259), k=9000)
+    load = real_load(folder, tp=2, kv_cache_tokens=10_000, stall_timeout=4)
+    async with serving(load, None) as client:
+        assert len(await client.generate(prompt, 4)) == 4
+    with UnpumpedWorkers(2) as workers:
+        async with serving(load, workers) as client:
+            assert len(await client.generate(prompt[:9], 4)) == 4  # a small plan is sent at once
+            with pytest.raises(EngineError, match=r"No progress .* `compute in step 4`"):
+                await client.generate(prompt, 4)
 
 
 @pytest.mark.parametrize(

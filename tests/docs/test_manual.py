@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 
 import aserve
 from aserve.cli.main import COMMANDS, parse
-from aserve.core.model_config import FAMILY_DEFAULTS
+from aserve.core.families import FAMILIES
 from aserve.core.options import Options
 from aserve.llm.params import Params
 from aserve.server.options import ServerOptions
@@ -84,7 +84,7 @@ def test_names_parameters_and_families_are_those_of_the_code():
     public = re.search(r"The public names are(.*?)\.", read("docs/python-api.md"), re.S)[1]
     assert quoted(public) == set(aserve.__all__)
     assert first_column("docs/python-api.md", "## Sampling") == set(Params.model_fields)
-    assert first_column("docs/models.md", "## Families") == set(FAMILY_DEFAULTS)
+    assert first_column("docs/models.md", "## Families") == set(FAMILIES)
 
 
 def test_the_flags_that_carry_over_from_vllm_are_the_ones_that_exist():

@@ -4,8 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from aserve.kernels.attention.work_lists import decode_items, latent_work, prefill_tiles
-from aserve.kernels.batch import Batch, LatentWork, Piece, WorkLists
+from aserve.kernels.attention.work_lists import (
+    decode_items,
+    latent_work,
+    prefill_tiles,
+    verify_items,
+)
+from aserve.kernels.batch import AttentionMetadata, LatentWork, Piece, WorkLists
 from aserve.kernels.gemm.reference import FP8, Matrix
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -30,7 +35,7 @@ def assert_near(got, wanted):
     assert (error <= BOUNDS[got.dtype] * wanted.double().flatten(1).norm(dim=1)).all()
 
 
-def scattered_batch(decodes, prefills, page_size, kv_heads, splits=8):
+def scattered_batch(decodes, prefills, page_size, kv_heads, splits=8, window=None):
     """A step on shuffled pages, and how many slots its cache needs.
 
     `decodes` holds positions, and `prefills` holds (start, count).
@@ -45,18 +50,29 @@ def scattered_batch(decodes, prefills, page_size, kv_heads, splits=8):
         rows += [row] * count
         positions += range(start, start + count)
     rows, positions, n = ints(rows), ints(positions), len(decodes)
-    items = decode_items(np.arange(n, dtype=np.int32), np.array(decodes, np.int32), splits)
+    items = decode_items(np.arange(n, dtype=np.int32), np.array(decodes, np.int32), splits, window)
     starts, counts = [s for s, _ in prefills], [c for _, c in prefills]
     tiles = prefill_tiles(n, list(range(n, len(spans))), starts, counts)
     padded = np.concatenate([items, np.full((n + splits - len(items), items.shape[1]), -1)])
     work = WorkLists(
-        lengths=ints([len(items), len(tiles)]),
+        lengths=ints([len(items), len(tiles), 0]),
         items=ints(padded),
         tiles=ints(tiles),
         arrivals=ints([0] * len(padded) * kv_heads),
     )
     slots = table[rows, positions // page_size] * page_size + positions % page_size
-    return Batch(rows, positions, slots, table, page_size, pieces, work), table.numel() * page_size
+    batch = AttentionMetadata(positions, positions, slots, table, page_size, pieces, work)
+    return batch, table.numel() * page_size
+
+
+def verify_batch(spans, kv_heads, window, overestimate):
+    """Decodes with drafts, whose starts the host believes to be `overestimate` later."""
+    batch, slots = scattered_batch([], spans, 128, kv_heads)
+    starts, counts = [start + overestimate for start, _ in spans], [count for _, count in spans]
+    items, merges = verify_items([*range(len(spans))], starts, counts, 12, window)
+    lengths = ints([len(items), 0, len(merges)])
+    batch.work = WorkLists(lengths, ints(items), ints([]), batch.work.arrivals, ints(merges))
+    return batch, slots
 
 
 def latent_batch(spans, splits, room):
@@ -74,11 +90,12 @@ def matrix_in(form, *shape, dtype=HALF):
     size = inputs**-0.5
     scales = size * (normal(*lines).abs() + 0.5)
     if form == "plain":
-        return Matrix((size * normal(*shape)).to(dtype), None, None, dtype)
+        return Matrix.plain((size * normal(*shape)).to(dtype))
     if form == "nvfp4":
         codes = (1e4 * normal(*lines, inputs // 2)).int().to(torch.uint8)
-        return Matrix(codes, scales / 4, (normal(*lines, inputs // 16).abs() + 0.5).to(FP8), dtype)
+        blocks = (normal(*lines, inputs // 16).abs() + 0.5).to(FP8)
+        return Matrix(form, codes, scales / 4, blocks, dtype)
     if form == "block fp8":
         blocks = size * (normal(*lines, -(-inputs // 128)).abs() + 0.5)
-        return Matrix(normal(*shape, dtype=FP8), None, blocks, dtype, True)
-    return Matrix(normal(*shape, dtype=FP8), scales, None, dtype, form == "fp8")
+        return Matrix(form, normal(*shape, dtype=FP8), None, blocks, dtype, True)
+    return Matrix("fp8", normal(*shape, dtype=FP8), scales, None, dtype, form == "fp8")

@@ -6,16 +6,26 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from aserve.core.expert_config import ExpertConfig
-from aserve.core.steps import Capacity
+from aserve.core.capacity import Capacity
 from aserve.kernels.all_reduce.triton import Workspace, all_reduce
+from aserve.kernels.drafts.reference import Samples
+from aserve.kernels.experts.reference import Routing
 from aserve.kernels.gemm.reference import FP8, GemmInput
 from aserve.kernels.latent_attention.reference import Latent
 from aserve.kernels.norm.reference import Norm
 from aserve.kernels.rope.reference import HeadNorms
+from aserve.kernels.step_layout.reference import StepLayout
 from aserve.kernels.suite import triton_kernels
 from aserve.runner.tables import Tables
-from tests.kernels.cases import DEVICE, ints, latent_batch, matrix_in, normal, scattered_batch
+from tests.kernels.cases import (
+    DEVICE,
+    ints,
+    latent_batch,
+    matrix_in,
+    normal,
+    scattered_batch,
+    verify_batch,
+)
 
 launch = triton.JITFunction.run
 
@@ -39,8 +49,14 @@ def call_each_kernel(dtype, size, window):
     queries = kernels.rope_write(x, cache, normal(8, size), HeadNorms(x[0], x[1], 1e-5), batch)
     kernels.attend(queries, cache, 0.1, window, batch)
     capacity = Capacity(rows=3, step_tokens=3, max_model_len=16, pages=1, page_size=16)
-    state = Tables(capacity, x.shape[1] - 5, torch.device(DEVICE)).sampling
-    kernels.sample(x, batch.rows, batch.positions, state, ints([[0] * 3] * 2))
+    kernels.attend(queries, cache, 0.1, window, verify_batch([(0, 3)], 8, window, 0)[0])
+    tables = Tables(capacity, x.shape[1] - 5, torch.device(DEVICE))
+    three, picks = batch.positions, ints([[0] * 3] * 3)
+    samples = Samples(*[three] * 4)
+    kernels.lay_out_step(picks, picks, tables.rows, StepLayout(three, three, picks[:1], three))
+    kernels.sample(x, three, three, tables.sampling, picks)
+    kernels.accept_drafts(samples, three, picks, tables.rows)
+    kernels.propose_ngrams(samples, three, tables.rows, picks, picks)
 
 
 def call_latent_kernels(stored):
@@ -55,8 +71,8 @@ def call_latent_kernels(stored):
 
 def call_expert_kernels(form, tokens):
     kernels, x = triton_kernels(), normal(tokens, 1024).bfloat16()
-    sizes = dict(count=8, per_token=3, inner_size=512, layers=(), groups=4, groups_per_token=2)
-    choices = kernels.route(x, normal(8), ExpertConfig(**sizes, sigmoid=True), 1)
+    sizes = dict(count=8, per_token=3, groups=4, groups_per_token=2)
+    choices = kernels.route(x, normal(8), Routing(**sizes, sigmoid=True), 1)
     stacks = (matrix_in(form, 9, 1024, inputs, dtype=x.dtype) for inputs in (1024, 512))
     kernels.mix_experts(GemmInput(x), choices, *stacks)
     if form != "plain":

@@ -7,7 +7,7 @@ from tests.engine import Engine
 
 
 @pytest.mark.gpu
-def test_launching_early_changes_no_bit(checkpoint, monkeypatch):
+def test_dependent_launch_changes_no_bit(checkpoint, monkeypatch):
     """A kernel that ran ahead of its input would race silently."""
     folder = checkpoint("qwen3", head_dim=128, hidden_size=1024, intermediate_size=4096)
     rng, runs = random.Random(0), []
@@ -15,6 +15,6 @@ def test_launching_early_changes_no_bit(checkpoint, monkeypatch):
     for since in dependent_launch.SINCE, (99, 0):
         monkeypatch.setattr(dependent_launch, "SINCE", since)
         with Engine(folder, device="cuda", dtype="bfloat16", kv_cache_tokens=4096) as engine:
-            steps = prompts, prompts[1:2]  # a lone token's products load before they wait
+            steps = prompts, prompts[1:2]  # a lone token's GEMVs load before they wait
             runs.append([engine.generate(each, max_tokens=400, temperature=1.0) for each in steps])
     assert runs[0] == runs[1]

@@ -1,8 +1,7 @@
 import pytest
 import torch
 
-from aserve.core.expert_config import ExpertConfig
-from aserve.kernels.experts.reference import Choices
+from aserve.kernels.experts.reference import Choices, Routing
 from aserve.kernels.gemm.reference import GemmInput
 from aserve.kernels.norm.reference import quantize_rows
 from aserve.kernels.suite import torch_kernels, triton_kernels
@@ -16,17 +15,13 @@ RULES = [
 ]
 
 
-def rule(**fields):
-    return ExpertConfig(inner_size=1, layers=(), **fields)
-
-
 @pytest.mark.parametrize("fields", RULES)
 def test_route(fields):
     logits = normal(12, fields["count"])
     logits[-3:] = torch.tensor([torch.nan, torch.inf, -torch.inf])[:, None]  # as padding may be
     bias = 0.3 * normal(fields["count"]) - 1 if fields.get("sigmoid") else None
     got, wanted = (
-        kernels.route(logits, bias, rule(**fields), 2) for kernels in (TRITON, REFERENCE)
+        kernels.route(logits, bias, Routing(**fields), 2) for kernels in (TRITON, REFERENCE)
     )
     assert torch.equal(got.experts[:-3], wanted.experts[:-3])
     assert torch.allclose(got.shares[:-3], wanted.shares[:-3], atol=1e-6)
@@ -37,7 +32,7 @@ def test_route(fields):
 def case(form, tokens, count=5, hidden=160, inner=144):
     """Some choices are none, and the last expert has no token."""
     experts, shares = REFERENCE.route(
-        normal(tokens, count - 1), None, rule(count=4, per_token=3), 0
+        normal(tokens, count - 1), None, Routing(count=4, per_token=3), 0
     )
     experts[::3, 1] = -1
     stacks = matrix_in(form, count, 2 * inner, hidden), matrix_in(form, count, hidden, inner)

@@ -27,16 +27,17 @@ def test_attend_latent(dtype, stored, heads, sizes, interleaved, short):
     key, rope, value, rank = sizes
     spans = [(0, 1), (127, 1), (2300, 1), (0, 131), (250, 140), (300, 3), (0, short)]
     batch, slots = latent_batch(spans, splits=60, room=6)
+    batch.rotary_positions = 2399 - batch.positions  # they need not be the places in the cache
     items, tiles, absorbed, contexts = batch.latent_work.lengths.tolist()
     assert (tiles, contexts) == (4, 6) and items > absorbed == 6 + short  # the last finds no room
-    cache = torch.full((slots, 1, 1, rank + rope), torch.nan, device=batch.rows.device)
+    cache = torch.full((slots, 1, 1, rank + rope), torch.nan, device=batch.slots.device)
     for piece in batch.pieces:
         cache[piece.slots] = normal(len(piece.slots), 1, 1, rank + rope)
     cache, expected = cache.to(stored), cache.to(stored, copy=True)
     up = normal(heads, key + value, rank, dtype=dtype) * rank**-0.5
     latent = Latent(up, key, Norm(normal(rank, dtype=dtype), 1e-6), key**-0.5 / 2, interleaved)
     widths = [heads * (key + rope), rank + rope]
-    inputs = normal(len(batch.rows), sum(widths), dtype=dtype).split(widths, dim=1)
+    inputs = normal(len(batch.slots), sum(widths), dtype=dtype).split(widths, dim=1)
     turns = normal(2400, rope // 2)
     angles = torch.cat([turns.cos(), turns.sin()], dim=1)
     got = TRITON.attend_latent(*inputs, cache, angles, latent, batch)
@@ -60,7 +61,7 @@ def test_each_token_takes_one_route_over_its_whole_context(spans, room):
     assert len(contexts) <= room and len(items) <= len(wanted) + 20
     got = []
     for token, first, splits in tokens:
-        _, row, _, end, _, _ = items[first + splits - 1]
+        _, row, _, end, *_ = items[first + splits - 1]
         got.append((token, (row, end - 1)))
     for token, line, first, count in tiles:
         row, position, end = contexts[(line + first + count - 1) // 128]

@@ -9,7 +9,7 @@ from aserve.kernels.gemm.cpu import WideningLinear
 from aserve.kernels.norm.reference import Norm
 from aserve.kernels.rope.reference import HeadNorms
 from aserve.kernels.suite import torch_kernels, triton_kernels
-from tests.kernels.cases import DTYPES, assert_near, normal, scattered_batch
+from tests.kernels.cases import DTYPES, assert_near, normal, scattered_batch, verify_batch
 
 REFERENCE, TRITON = torch_kernels(), triton_kernels()
 
@@ -38,6 +38,7 @@ def test_silu_mul(dtype):
 )
 def test_rope_write(dtype, heads, kv_heads, size, normed):
     batch, slots = scattered_batch([0, 40], [(14, 5)], 16, kv_heads)
+    batch.rotary_positions = 60 - batch.positions  # they need not be the places in the cache
     qkv = normal(7, (heads + 2 * kv_heads) * size, dtype=dtype)
     norms = HeadNorms(*normal(2, size, dtype=dtype), 1e-6) if normed else None
     angles, cache = normal(64, size), normal(slots, 2, kv_heads, size, dtype=dtype)
@@ -61,15 +62,36 @@ def test_rope_write(dtype, heads, kv_heads, size, normed):
 )
 def test_attention(dtype, heads, kv_heads, size, page_size, window):
     prefills = [(0, 131), (500, 140), (127, 2), (5, 3), (0, 2), (256, 9)]
-    batch, slots = scattered_batch([0, 127, 128, 1500], prefills, page_size, kv_heads, splits=12)
+    decodes = [0, 127, 128, 1500]
+    batch, slots = scattered_batch(decodes, prefills, page_size, kv_heads, 12, window)
     assert batch.work.lengths[0] > 4  # the long context is split
-    cache = torch.full((slots, 2, kv_heads, size), torch.nan, dtype=dtype, device=batch.rows.device)
+    cache = torch.full(
+        (slots, 2, kv_heads, size), torch.nan, dtype=dtype, device=batch.slots.device
+    )
     for piece in batch.pieces:
         cache[piece.slots] = normal(len(piece.slots), 2, kv_heads, size, dtype=dtype)
-    queries = normal(len(batch.rows), heads, size, dtype=dtype)
+    queries = normal(len(batch.slots), heads, size, dtype=dtype)
     arguments = (cache, 2 * size**-0.5, window, batch)
     assert_near(TRITON.attend(queries, *arguments), REFERENCE.attend(queries.float(), *arguments))
     assert not batch.work.arrivals.any()
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "window"), [(4, 1, 128, None), (6, 2, 24, 200), (2, 2, 64, 3)]
+)
+@pytest.mark.parametrize("overestimate", [0, 31])
+def test_attention_with_drafts(dtype, heads, kv_heads, size, window, overestimate):
+    spans = [(1500, 5), (0, 2), (126, 1), (120, 19), (380, 8)]
+    batch, slots = verify_batch(spans, kv_heads, window, overestimate)
+    cache = torch.full(
+        (slots, 2, kv_heads, size), torch.nan, dtype=dtype, device=batch.slots.device
+    )
+    for piece in batch.pieces:
+        cache[piece.slots] = normal(len(piece.slots), 2, kv_heads, size, dtype=dtype)
+    queries = normal(len(batch.slots), heads, size, dtype=dtype)
+    arguments = (cache, 2 * size**-0.5, window, batch)
+    assert_near(TRITON.attend(queries, *arguments), REFERENCE.attend(queries.float(), *arguments))
 
 
 @pytest.mark.gpu
@@ -91,7 +113,7 @@ def test_decode_items_cover_each_context_once(positions, target):
     assert len(items) <= len(positions) + target
     for token, position in enumerate(positions):
         indices = np.flatnonzero(items[:, 0] == token)
-        _, row, begin, end, first, splits = items[indices].T
+        _, row, begin, end, first, splits, _ = items[indices].T
         assert {*row} == {rows[token]} and {*first} == {indices[0]} and {*splits} == {len(indices)}
         assert [0, *end] == [*begin, position + 1] and (begin < end).all()
 

@@ -12,9 +12,9 @@ from tests.kernels.cases import HALF, assert_near, matrix_in, normal
 
 @pytest.fixture
 def launched(monkeypatch):
-    """The names of the product kernels that have run."""
+    """The names of the GEMM kernels that have run."""
     names = []
-    for kernel in gemv._skinny, gemm_triton._multiply, unquantized._gated:
+    for kernel in gemv._gemv, gemm_triton._multiply, unquantized._gated:
         hooks = [lambda *_, name=kernel.fn.__name__, **__: names.append(name)]
         monkeypatch.setattr(kernel, "pre_run_hooks", hooks)
     return names
@@ -23,7 +23,7 @@ def launched(monkeypatch):
 @pytest.mark.parametrize("outputs, inputs", [(67, 100), (130, 512), (5, 9000)])
 @pytest.mark.parametrize(
     "tokens, kernels",
-    [(1, ["_skinny"]), (2, ["_skinny"]), (3, ["_multiply"]), (32, ["_multiply"]), (33, [])],
+    [(1, ["_gemv"]), (2, ["_gemv"]), (3, ["_multiply"]), (32, ["_multiply"]), (33, [])],
 )
 def test_linear(tokens, kernels, outputs, inputs, launched):
     x, bias = normal(tokens, inputs, dtype=HALF), normal(outputs, dtype=HALF)
@@ -35,9 +35,9 @@ def test_linear(tokens, kernels, outputs, inputs, launched):
 
 @pytest.mark.parametrize(
     "form, tokens, kernel",
-    [("fp8", 1, "_skinny"), ("fp8", 2, "_multiply"), ("block fp8", 1, "_multiply")],
+    [("fp8", 1, "_gemv"), ("fp8", 2, "_multiply"), ("block fp8", 1, "_multiply")],
 )
-def test_a_single_token_of_fp8_takes_the_skinny_kernel(form, tokens, kernel, launched):
+def test_a_single_token_of_fp8_takes_the_gemv(form, tokens, kernel, launched):
     x, matrix = normal(tokens, 384, dtype=HALF), matrix_in(form, 70, 384)
     rows = GemmInput(x, *quantize_rows(x))
     assert_near(gemm_triton.multiply(rows, matrix, None), multiply(rows, matrix, None))
@@ -51,7 +51,7 @@ def test_a_single_token_of_fp8_takes_the_skinny_kernel(form, tokens, kernel, lau
         (2200, 136, 72, HALF, ["_gated"]),  # a last band, strip and depth that are all partial
         (1024, 12, 64, HALF, []),
         (1024, 16, 64, torch.float32, []),
-        (1, 136, 72, HALF, ["_skinny"]),
+        (1, 136, 72, HALF, ["_gemv"]),
     ],
 )
 def test_gated_linear(tokens, outputs, inputs, dtype, kernels, launched):

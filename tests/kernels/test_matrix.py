@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from aserve.kernels.activation.triton import quantize_rows
-from aserve.kernels.gemm.reference import GemmInput, quantize, widen
+from aserve.kernels.gemm.reference import GemmInput, dequantize, quantize
 from aserve.kernels.norm import reference as norm
 from aserve.kernels.suite import torch_kernels, triton_kernels
 from tests.kernels.cases import DEVICE, HALF, assert_near, matrix_in, normal, scattered_batch
@@ -36,14 +36,14 @@ def test_quantizing_keeps_small_blocks_beside_large_ones(blockwise):
     weight = normal(256, 384)
     weight[128:] *= 1e-6
     matrix = quantize(weight, blockwise=blockwise)
-    assert matrix.form == ("block fp8" if blockwise else "fp8")
-    assert ((widen(matrix) - weight).norm(dim=1) < 0.04 * weight.norm(dim=1)).all()
+    assert matrix.format == ("block fp8" if blockwise else "fp8")
+    assert ((dequantize(matrix) - weight).norm(dim=1) < 0.04 * weight.norm(dim=1)).all()
 
 
 def test_attention_reads_an_fp8_cache():
     batch, slots = scattered_batch([0, 300], [(200, 131)], 128, 2)
     cache = normal(slots, 2, 2, 64, dtype=torch.float8_e4m3fn)
-    queries = normal(len(batch.rows), 4, 64, dtype=HALF)
+    queries = normal(len(batch.slots), 4, 64, dtype=HALF)
     arguments = (cache, 0.2, None, batch)
     assert_near(TRITON.attend(queries, *arguments), REFERENCE.attend(queries.float(), *arguments))
 

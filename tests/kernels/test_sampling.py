@@ -4,8 +4,9 @@ import pytest
 import torch
 from transformers import generation
 
+from aserve.core.capacity import Capacity
 from aserve.core.sampling import Sampling
-from aserve.core.steps import Admission, Capacity, StepPlan
+from aserve.core.steps import Admission, StepPlan
 from aserve.kernels.suite import torch_kernels, triton_kernels
 from aserve.runner.tables import Tables
 from tests.kernels.cases import DEVICE, ints, normal
@@ -30,7 +31,7 @@ def sample(kernels, logits, settings, vocabulary=None, allowed=None):
     picks = ints([[-1] * count] * 2)
     logits = logits.expand(count, -1).contiguous()
     kernels.sample(logits, ints(range(count)), ints([POSITION] * count), tables.sampling, picks)
-    assert torch.equal(tables.tokens[:count, POSITION], picks[0])
+    assert torch.equal(tables.rows.tokens[:count, POSITION], picks[0])
     return picks[0].tolist(), picks[1].view(torch.float32), tables
 
 

@@ -18,15 +18,18 @@ def faulting_stage():
     import torch
 
     from aserve.pp.stage import Stage
+    from aserve.runner.executor import Executor
 
-    class FaultingStage(Stage):
-        def launch(self, plan):
-            if plan.number == 10 and not (marker := Path(os.environ["FAULT_MARKER"])).exists():
-                marker.touch()
-                stray[(1,)](torch.zeros(1, device="cuda"), 1 << 42)
-            return super().launch(plan)
+    launch = Executor.launch
 
-    return FaultingStage
+    def fault_and_launch(executor, plan):
+        if plan.number == 10 and not (marker := Path(os.environ["FAULT_MARKER"])).exists():
+            marker.touch()
+            stray[(1,)](torch.zeros(1, device="cuda"), 1 << 42)
+        return launch(executor, plan)
+
+    Executor.launch = fault_and_launch
+    return Stage
 
 
 if __name__ == "__main__":

@@ -13,16 +13,16 @@ def hung_kernel():
 
 def hanging_stage():
     from aserve.pp.stage import Stage
-    from aserve.runner.runner import Runner
+    from aserve.runner.executor import Executor
 
-    launch = Runner.launch
+    launch = Executor.launch
 
-    def launch_or_hang(runner, plan):
+    def launch_or_hang(executor, plan):
         if plan.number == 10 and Path(os.environ["VICTIM_FILE"]).read_text() == str(os.getpid()):
             hung_kernel()
-        return launch(runner, plan)
+        return launch(executor, plan)
 
-    Runner.launch = launch_or_hang
+    Executor.launch = launch_or_hang
     return Stage
 
 

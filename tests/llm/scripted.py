@@ -10,9 +10,10 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
+from aserve.core.capacity import Capacity
 from aserve.core.errors import EngineError, StartupError
 from aserve.core.messages import Counters, Output, RankInfo, Ready, Submit
-from aserve.core.steps import Capacity, PromptScores
+from aserve.core.steps import PromptScores
 from aserve.text.tokenizer import Tokenizer
 
 

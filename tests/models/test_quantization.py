@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 from aserve import StartupError
 from aserve.core.model_config import read_model_config
 from aserve.core.options import Options
+from aserve.models.sharded import ShardedModel
 from aserve.runner.device import check_capability
 from tests.engine import Engine, Oracle
 from tests.models.quantized import EXPERTS, SCHEMES, SIZES, compressed_tensors, write_quantized
@@ -77,7 +78,7 @@ def test_weights_stay_narrow(checkpoint, tmp_path, scheme, share):
     sizes = []
     for folder in write_quantized(checkpoint("llama", head_dim=64, **SIZES), tmp_path, scheme):
         with Engine(folder, dtype="bfloat16", **SMALL) as engine:
-            sizes.append(engine.runner._parts.matrices.forms.total())
+            sizes.append(engine.runner._loader.bytes_by_format.total())
     assert sizes[0] <= share * sizes[1]
 
 
@@ -139,7 +140,7 @@ def test_each_familys_experts_load_quantized_from_a_file_opened_once(
 ):
     narrow, wide = write_quantized(checkpoint(family), tmp_path, "compressed fp8 weights")
     opened = Mock(wraps=safe_open)
-    monkeypatch.setattr("aserve.layers.weights.safe_open", opened)
+    monkeypatch.setattr("aserve.layers.checkpoint.safe_open", opened)
     (prompt,) = random_prompts(20)
     got, path = scores(narrow, prompt)
     assert path["weights"] == "fp8" and opened.call_count == 2  # the other lists its tensors
@@ -156,9 +157,10 @@ def test_each_familys_experts_load_quantized_from_a_file_opened_once(
 )
 def test_a_gpu_that_is_too_old_is_named(checkpoint, family, options, capability, why):
     config = read_model_config(checkpoint(family))
-    check_capability(Options(**options), config, (9, 0))
+    layout = ShardedModel(config, Options(), 0).cache_layout
+    check_capability(Options(**options), config, layout, (9, 0))
     with pytest.raises(StartupError, match=why):
-        check_capability(Options(**options), config, capability)
+        check_capability(Options(**options), config, layout, capability)
 
 
 def test_narrow_weights_that_the_config_does_not_declare_are_refused(checkpoint, tmp_path):

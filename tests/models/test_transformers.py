@@ -43,7 +43,7 @@ def test_alone_batched_and_on_a_prefix_hit(folder, oracle, device):
     with Engine(folder, device=device, kv_cache_tokens=2048, max_num_seqs=8) as engine:
         path = engine.runner.path
         assert path["kernels"] == {"cpu": "torch", "cuda": "triton"}[device]
-        assert (path["graphs"] != "0") == (device == "cuda")
+        assert (path["graphs"] != "0") == (device == "cuda") and not engine.runner.warnings
         (alone,) = engine.generate(prompts[:1])
         batched = engine.generate(prompts)
     assert alone.cached == 0 and batched[0].cached >= 128
@@ -119,3 +119,4 @@ def test_alternatives_are_the_likeliest_tokens(checkpoint):
         got = torch.tensor(replies[index].alternatives)
         assert got[..., 0].tolist() == best.indices.tolist()
         assert torch.allclose(got[..., 1], best.values, atol=1e-3)
+        assert replies[index].logprobs == [line[0][1] for line in replies[index].alternatives]

@@ -99,7 +99,7 @@ def test_teardown_keeps_its_order_past_a_failure(checkpoint, monkeypatch, failin
         runner.close()
     runner.close()
     assert ran == ["compiler", "group", "memory"]
-    assert not {"_executor", "_model", "_parts"} & vars(runner).keys()
+    assert not {"executor", "_sharded", "_loader"} & vars(runner).keys()
 
 
 def test_a_view_that_cannot_be_emptied_spares_no_other():

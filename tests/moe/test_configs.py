@@ -5,15 +5,14 @@ import pytest
 from aserve import StartupError
 from aserve.core.model_config import read_model_config
 from aserve.core.options import Options
-from aserve.core.placement import place
-from aserve.core.rank_plan import plan_rank
+from aserve.models.sharded import ShardedModel
 
 
 def test_sharding_the_latent_projections_adds_their_gathers(checkpoint):
     config, sites = read_model_config(checkpoint("deepseek_v3")), []
     for sharded in False, True:
         options = Options(tp=2, shard_all_unprocessed=sharded)
-        plan = plan_rank(config, options, place(config, options, 0))
+        plan = ShardedModel(config, options, 0)
         sites.append({each.site.rpartition(".")[2] for each in plan.collectives})
     assert sites[1] - sites[0] == {"q_a_proj", "kv_a_proj_with_mqa", "gate"}
 
@@ -34,4 +33,4 @@ def test_a_config_that_cannot_be_followed_is_refused(checkpoint, tmp_path, chang
     written = json.loads((checkpoint("deepseek_v3") / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(written | change))
     with pytest.raises(StartupError, match=why):
-        read_model_config(tmp_path)
+        ShardedModel(read_model_config(tmp_path), Options(), 0)

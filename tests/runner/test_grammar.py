@@ -1,10 +1,12 @@
 import re
+import signal
 
 import pytest
 from llguidance import LLMatcher
 from tokenizers import Tokenizer
 
 from tests.engine import Engine
+from tests.workers.harness import real_load, serving
 
 PATTERN = "[a-f]{20}-[0-9]{1,4}"
 STOP = 2
@@ -35,3 +37,59 @@ def test_a_grammar_that_cannot_be_followed_fails_its_own_request_only(checkpoint
         broken, stuck, sound = engine.run([([5, 6], sampling) for sampling in requests])
     assert "grammar" in broken.failure and "rule out" in stuck.failure
     assert len(sound.tokens) == 3 and sound.failure is None
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_allowed_tokens_and_bad_words(checkpoint, device):
+    few = dict(allowed_token_ids=(40, 41, 42), temperature=50.0, max_tokens=120)
+    requests = [few, few | dict(bad_words=((42,), (40, 40), (41, 40, 41)))]
+    with Engine(checkpoint(), device=device, kv_cache_tokens=1024, max_num_seqs=2) as engine:
+        replies = engine.run([([5, 6], sampling) for sampling in requests])
+    free, held = ("".join("abc"[token - 40] for token in reply.tokens) for reply in replies)
+    assert len(free) == 120 and all(word in free for word in ("c", "aa", "bab"))
+    # Only "ba" leaves no token that is allowed, and that fails the request.
+    assert re.fullmatch("a?b+a", held) and "rule out" in replies[1].failure
+
+
+def held_and_free():
+    held = dict(grammar=LLMatcher.grammar_from_regex(PATTERN), stop_token_ids=(STOP,))
+    free = dict(temperature=1.0, max_tokens=30)
+    return [([5, 6], free | held), ([7, 8], free)]
+
+
+def test_a_late_mask_delays_its_own_request_alone_and_changes_no_token(checkpoint, monkeypatch):
+    with Engine(checkpoint(), tokenizer_size=259) as engine:
+        wanted = engine.run(held_and_free())
+        began, retire = engine.scheduler.counters().steps, engine.scheduler.retire
+        worker = engine.runner.executor._masks._worker._process
+
+        def resume_once_the_other_has_finished(result):
+            if (output := retire(result)).finished:
+                worker.send_signal(signal.SIGCONT)
+            return output
+
+        monkeypatch.setattr(engine.scheduler, "retire", resume_once_the_other_has_finished)
+        worker.send_signal(signal.SIGSTOP)
+        held, free = engine.run(held_and_free())
+    assert [held.tokens, free.tokens] == [reply.tokens for reply in wanted]
+    assert free.last_step == began + 30 and held.last_step >= free.last_step + len(held.tokens)
+    assert worker.poll() is not None
+
+
+def test_a_dead_mask_worker_fails_only_requests_that_it_had(checkpoint):
+    with Engine(checkpoint(), tokenizer_size=259) as engine:
+        wanted = engine.run(held_and_free())
+        engine.runner.executor._masks._worker._process.kill()
+        held, free = engine.run(held_and_free())
+        again, _ = engine.run(held_and_free())
+    assert "has died" in held.failure and free.tokens == wanted[1].tokens
+    assert again.tokens == wanted[0].tokens
+
+
+async def test_ranks_that_share_a_stage_defer_the_same_samples(checkpoint):
+    with Engine(checkpoint(), tokenizer_size=259) as engine:
+        wanted = engine.run(held_and_free())
+    async with serving(real_load(checkpoint(), tp=2, pp=2), None) as client:
+        ids = [client.submit(prompt, **sampling) for prompt, sampling in held_and_free()]
+        await client.until(lambda: len(client.ended) == 2)
+    assert [client.tokens[id] for id in ids] == [reply.tokens for reply in wanted]

@@ -8,9 +8,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from aserve.core.errors import StartupError
-from aserve.layers import weights
+from aserve.layers import checkpoint as weights
 from aserve.runner import runner
-from tests.engine import Engine
+from tests.engine import Engine, Oracle
+from tests.workers.harness import real_load, serving
 
 PROMPT = list(range(10, 90))
 TOKEN_BYTES = 4 * 2 * 2 * 16 * 4  # layers, keys and values, KV heads, head size, float32
@@ -46,6 +47,39 @@ def test_shards_load_and_a_stray_file_is_ignored(checkpoint, folder):
     tensors = split_in_three(folder)
     save_file({name: torch.zeros_like(t) for name, t in tensors.items()}, folder / "z.safetensors")
     assert logprobs(folder) == logprobs(checkpoint())
+
+
+def test_a_whole_model_saved_over_a_sharded_one_loads(checkpoint, folder):
+    tensors = split_in_three(folder)
+    for shard in folder.glob("part-*"):
+        shard.unlink()
+    save_file(tensors, folder / "model.safetensors")
+    assert logprobs(folder) == logprobs(checkpoint())
+
+
+@pytest.mark.parametrize("dropped", [None, "lm_head.weight", "model.embed_tokens.weight"])
+def test_a_tied_config_is_read_as_transformers_reads_it(folder, dropped):
+    """A merged fine-tune keeps the flag beside a head of its own. Tools save either of a pair."""
+    rewrite_config(folder, tie_word_embeddings=True)
+    tensors = load_file(folder / "model.safetensors")
+    tensors.pop(dropped, None)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    with Engine(folder) as engine:
+        Oracle(folder).check_greedy(PROMPT, *engine.generate([PROMPT]))
+        assert not engine.runner.warnings
+
+
+def test_a_makers_own_type_for_a_known_architecture_loads(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("deepseek_v3"), tmp_path / "kimi")
+    rewrite_config(folder, model_type="kimi_k2")
+    assert logprobs(folder) == logprobs(checkpoint("deepseek_v3"))
+
+
+async def test_weights_that_the_config_leaves_out_are_named(folder, caplog):
+    rewrite_config(folder, num_hidden_layers=2)
+    async with serving(real_load(folder), None):
+        (record,) = caplog.records
+    assert "18 of the checkpoint's tensors are not used, such as model.layers.2." in record.message
 
 
 def test_a_missing_shard_is_named(folder):
@@ -141,7 +175,7 @@ def test_no_request_waits_for_the_compiler(checkpoint, monkeypatch, eager):
     folder = checkpoint(intermediate_size=256 + 128 * eager + 8)  # which no other test compiles for
     options = dict(device="cuda", dtype="bfloat16", kv_cache_tokens=8192, enforce_eager=eager)
     with Engine(folder, **options) as engine:
-        assert {"_skinny", "_multiply", "_gated"} <= {name.split(".")[-1] for name in compiled}
+        assert {"_gemv", "_multiply", "_gated"} <= {name.split(".")[-1] for name in compiled}
         compiled.clear()
         for streams, length in (1, 5), (2, 9), (3, 7), (13, 30), (30, 50):
             engine.generate([[3 + n] * length for n in range(streams)], max_tokens=3)

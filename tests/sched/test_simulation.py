@@ -4,11 +4,14 @@ import random
 from collections import Counter, deque
 
 import pytest
+from msgspec.structs import replace
 
+from aserve.core.capacity import Capacity
 from aserve.core.errors import RequestError
 from aserve.core.messages import Submit
 from aserve.core.sampling import Sampling
-from aserve.core.steps import Capacity, PromptScores, StepResult
+from aserve.core.steps import PromptScores, StepResult
+from aserve.sched.kv_cache import KVCacheManager
 from aserve.sched.scheduler import Scheduler
 
 STOP = 2
@@ -34,58 +37,103 @@ def expected_reply(submit, window):
 
 
 class Device:
-    """A cache slot holds its token's whole history, so any stale or foreign page shows."""
+    """A cache slot holds its group and its token's history, so a stale or foreign page shows.
 
-    def __init__(self, capacity, stages):
-        self.capacity, self.stages = capacity, stages
-        self.rows, self.pages, self.cache = {}, {}, {}
+    With `rng` it proposes drafts, of which some are wrong, and defers some samples that need masks.
+    """
 
-    def slot(self, row, position):
+    def __init__(self, capacity, stages, rng=None):
+        self.capacity, self.stages, self.rng = capacity, stages, rng
+        self.rows, self.pages, self.lengths, self.cache = {}, {}, {}, {}
+        self.rejected = 0
+
+    def slot(self, row, group, position):
         index, offset = divmod(position, self.capacity.page_size)
-        return self.pages[row][index], offset
+        return self.pages[row][group, index], offset
 
-    def run(self, plan):
-        assert sum(plan.counts) <= self.capacity.step_tokens
-        assert len(set(zip(plan.rows, plan.starts, strict=True))) == len(plan.rows)
-        assert len(plan.rows) <= self.capacity.rows
-        assert plan.counts == sorted(plan.counts, key=lambda count: count > 1)
+    def apply(self, plan):
         for admission in plan.admissions:
             assert 0 <= admission.row < self.capacity.rows
             self.rows[admission.row] = admission, dict(enumerate(admission.tokens))
             self.pages[admission.row] = {}
-        for row, index, page in plan.page_writes:
-            self.pages[row][index] = page
+        for row, group, index, page in plan.page_writes:
+            self.pages[row][group, index] = page
         for row, position, token in plan.token_writes:
             self.rows[row][1][position] = token
-        result, samples = StepResult(number=plan.number), []
-        for piece, row in enumerate(plan.rows):
-            admission, tokens = self.rows[row]
-            start, end = plan.starts[piece], plan.starts[piece] + plan.counts[piece]
-            history = tuple(tokens[position] for position in range(end))
-            for position in range(end):
-                if position >= start:
-                    self.cache[self.slot(row, position)] = history[: position + 1]
-                assert self.cache[self.slot(row, position)] == history[: position + 1]
+        self.lengths.update(plan.length_writes)
+
+    def forward(self, plan):
+        """Each piece's history. As in a layer, the whole step is written before any is read."""
+        pieces = []
+        for row, bound, count in zip(plan.rows, plan.starts, plan.counts, strict=True):
+            start, tokens = self.lengths[row], self.rows[row][1]
+            assert start <= bound and (start == bound or count == 1 or plan.drafts)
+            pieces.append((row, start, tuple(tokens.get(at, 0) for at in range(start + count))))
+        for group in range(len(self.capacity.windows)):
+            for row, start, history in pieces:
+                for at in range(start, len(history)):
+                    self.cache[self.slot(row, group, at)] = group, history[: at + 1]
+        for group, window in enumerate(self.capacity.windows):
+            for row, start, history in pieces:
+                for at in range(max(start + 1 - window, 0) if window else 0, len(history)):
+                    assert self.cache[self.slot(row, group, at)] == (group, history[: at + 1])
+        return pieces
+
+    def sample(self, row, history, drafts):
+        """The tokens that the piece yields, and the next drafts."""
+        (admission, tokens), rng = self.rows[row], self.rng
+        seed, known = admission.sampling.seed, list(history[: len(history) - drafts])
+        first = len(known)
+        if not (rng and admission.sampling.masked and rng.random() < 0.3):
+            known.append(next_token(known, seed))
+            while len(known) <= len(history) and known[-1] == history[len(known) - 1]:
+                known.append(next_token(known, seed))
+            self.rejected += len(history) + 1 - len(known)
+        ahead = list(known)
+        for _ in range(rng.randrange(6) if rng else 0):
+            ahead.append(next_token(ahead, seed) if rng.random() < 0.7 else 1)
+        if self.stages == 1:  # the first stage of a pipeline learns all this from the next plan
+            tokens.update(enumerate(ahead))
+            self.lengths[row] = len(known) - 1
+        return known[first:], ahead[len(known) :]
+
+    def run(self, plan):
+        assert sum(plan.counts) <= self.capacity.step_tokens
+        assert len(set(plan.rows)) == len(plan.rows) <= self.capacity.rows
+        if plan.drafts:
+            assert (
+                sum(plan.counts) == len(plan.sampled) + plan.drafts <= self.capacity.verify_tokens
+            )
+        else:
+            assert plan.counts == sorted(plan.counts, key=lambda count: count > 1)
+        self.apply(plan)
+        result = StepResult(number=plan.number)
+        for piece, (row, start, history) in enumerate(self.forward(plan)):
             if piece in plan.sampled:
-                result.tokens.append(next_token(history, admission.sampling.seed))
-                result.logprobs.append(0.0)
-                if self.stages == 1:
-                    samples.append((tokens, end, result.tokens[-1]))
+                drafts = plan.counts[piece] - 1 if plan.drafts else 0
+                tokens, result.drafts[len(result.yields)] = self.sample(row, history, drafts)
+                result.tokens += tokens
+                result.logprobs += [0.0] * len(tokens)
+                result.yields.append(len(tokens))
             if piece in plan.scored:
-                scored = range(start + 1, min(end + 1, admission.prompt_length))
+                scored = range(start + 1, min(len(history) + 1, self.rows[row][0].prompt_length))
                 scores = [score(history[:position]) for position in scored]
                 result.prompt_scores.append(PromptScores(start + 1, scores, [[]] * len(scores)))
-        for tokens, position, token in samples:
-            tokens[position] = token
+        if not plan.drafts and all(result.yields):
+            result.yields = []
         return result
 
 
 def check_pages(scheduler, capacity):
     leaving = [request for step in scheduler._in_flight for request in step.leaving]
-    holders = [*scheduler._running.values(), *leaving]
-    held = Counter(page for request in holders for page in request.lease.pages)
-    pool = scheduler._pool
+    holders, cache = [*scheduler._running.values(), *leaving], scheduler._cache
+    tables = [group._tables[request.row] for request in holders for group in cache._groups]
+    held = Counter(page for table in tables for page in table.pages)
+    pool = cache._pool
     assert [held[page] for page in range(capacity.pages)] == pool._holders
+    for group in cache._groups:
+        own = {page for request in holders for page in group._tables[request.row].pages}
+        assert group.quota == capacity.pages - len(own)
     assert sorted([*held, *pool._blank, *pool._idle]) == list(range(capacity.pages))
     rows = [*scheduler._free_rows, *(request.row for request in holders)]
     assert sorted(rows) == list(range(capacity.rows))
@@ -98,23 +146,26 @@ def random_submit(rng, number, window):
         seed=rng.randrange(3),
         stop_token_ids=rng.choice([(), (STOP,)]),
         prompt_logprobs=rng.choice([None, None, None, 0]),
+        grammar=rng.choice([None, None, None, "any"]),
     )
     return Submit(number, prompt[: rng.choice([3, window])], 0, sampling)
 
 
-def simulate(seed, stages, speculates):
+def simulate(seed, stages, speculates, windowed):
     rng = random.Random(seed)
     page_size, pages = rng.choice([1, 2, 4]), rng.randint(3, 40 if speculates else 16)
-    load = rng.choice([0.02, 0.2]) if speculates else 0.2  # a full queue leaves no room to guess
+    load = rng.choice([0.02, 0.2]) if speculates else 0.2  # a full queue leaves no room for drafts
     capacity = Capacity(
         rows=rng.randint(1, 8),
         step_tokens=rng.choice([1, 3, 8, 64]),
         max_model_len=pages * page_size,
         pages=pages,
         page_size=page_size,
+        windows=rng.choice([(None, 3), (5,), (1, 4, None), (2, 7)]) if windowed else (None,),
     )
-    scheduler = Scheduler(capacity, stages, speculates=speculates)
-    device, results, right_guesses = Device(capacity, stages), deque(), 0
+    capacity = replace(capacity, pages=capacity.pages_for(capacity.max_model_len, 1))
+    scheduler = Scheduler(capacity, stages)
+    device, results, accepted = Device(capacity, stages, rng if speculates else None), deque(), 0
     wanted, replies, scores, reasons, aborted = {}, {}, {}, {}, set()
     open_ids, since_oldest_ended, hits = [], 0, 0
     while len(wanted) < 30 or not scheduler.idle:
@@ -144,7 +195,7 @@ def simulate(seed, stages, speculates):
                 assert part.start == len(scores[request]) + 1
                 scores[request] += part.logprobs
             reasons |= output.finished
-            right_guesses += len(output.ids) - len(set(output.ids))
+            accepted += len(output.ids) - len(set(output.ids))
             hits += len(output.cached_tokens)
             since_oldest_ended += 1
         while open_ids and (open_ids[0] in reasons or open_ids[0] in aborted):
@@ -153,7 +204,7 @@ def simulate(seed, stages, speculates):
         # Nobody starves: the oldest gets at least its turn among the rows and the steps in flight.
         assert since_oldest_ended <= 2 * capacity.max_model_len * (capacity.rows + stages + 1)
         check_pages(scheduler, capacity)
-    assert scheduler.counters().free_pages == pages
+    assert scheduler.counters().free_pages == capacity.pages
     for request, (prompt, (reply, reason)) in wanted.items():
         if request in aborted and request not in reasons:
             assert replies[request] == reply[: len(replies[request])]
@@ -161,16 +212,18 @@ def simulate(seed, stages, speculates):
         assert (replies[request], reasons[request]) == (reply, reason)
         if request in scores:
             assert scores[request] == [score(prompt[:end]) for end in range(1, len(prompt))]
-    return scheduler.counters().preemptions, hits, right_guesses
+    return scheduler.counters().preemptions, hits, accepted, device.rejected
 
 
+@pytest.mark.parametrize("windowed", [False, True])
 @pytest.mark.parametrize("speculates", [False, True])
 @pytest.mark.parametrize("stages", [1, 2, 3, 4])
-def test_every_reply_is_right_and_every_page_returns(stages, speculates):
-    runs = [simulate(seed, stages, speculates) for seed in range(40 if speculates else 100)]
-    preemptions, hits, right_guesses = map(sum, zip(*runs, strict=True))
-    assert preemptions > 100 and hits > 100
-    assert right_guesses > 50 if speculates else right_guesses == 0
+def test_every_reply_is_right_and_every_page_returns(stages, speculates, windowed):
+    seeds = range(40 if speculates or windowed else 100)
+    runs = [simulate(seed, stages, speculates, windowed) for seed in seeds]
+    preemptions, hits, accepted, rejected = map(sum, zip(*runs, strict=True))
+    assert preemptions > (20 if windowed else 100) and hits > 100
+    assert min(accepted, rejected) > 50 if speculates else accepted == rejected == 0
 
 
 ROOMY = Capacity(rows=64, step_tokens=512, max_model_len=4096, pages=4096, page_size=16)
@@ -223,3 +276,47 @@ def test_a_void_token_fails_its_request_alone():
 def test_a_request_that_could_never_run_is_refused(length):
     with pytest.raises(RequestError):
         Scheduler(ROOMY).submit(Submit(0, [0] * length, length, Sampling(max_tokens=5)))
+
+
+def run_to_the_end(scheduler, device):
+    plans, outputs = [], []
+    while not scheduler.idle:
+        flying = plans_in_flight(scheduler)
+        plans += flying
+        outputs += [scheduler.retire(device.run(plan)) for plan in flying]
+    return plans, outputs
+
+
+@pytest.mark.parametrize("windows", [(None,), (None, 64)])
+@pytest.mark.parametrize(("salts", "computed"), [("aaaa", 1024), ("abab", 2016)])
+def test_equal_prompts_in_one_step_are_computed_once_for_each_salt(windows, salts, computed):
+    capacity = replace(ROOMY, step_tokens=4096, windows=windows)
+    scheduler = Scheduler(capacity)
+    for number, salt in enumerate(salts):
+        scheduler.submit(Submit(number, [1] * 1000, 1000, Sampling(max_tokens=1, cache_salt=salt)))
+    (plan,), _ = run_to_the_end(scheduler, Device(capacity, 1))
+    assert len(plan.admissions) == 4 and sum(plan.counts) == computed
+
+
+def test_a_waiting_request_is_not_matched_again_at_every_step(monkeypatch):
+    capacity = replace(ROOMY, pages=80)
+    scheduler, matches, match = Scheduler(capacity), Counter(), KVCacheManager._match
+
+    def counted(cache, request):
+        matches[request.id] += 1
+        return match(cache, request)
+
+    monkeypatch.setattr(KVCacheManager, "_match", counted)
+    scheduler.submit(Submit(0, [0] * 600, 600, Sampling(max_tokens=100)))
+    scheduler.submit(Submit(1, [0] * 320 + [1] * 700, 1020, Sampling(max_tokens=1)))
+    plans, _ = run_to_the_end(scheduler, Device(capacity, 1))
+    assert len(plans) > 100 and matches[1] == 2  # when it came, and when the other had left
+
+
+def test_a_long_reply_does_not_evict_the_windows_of_its_prompt():
+    capacity = replace(ROOMY, max_model_len=640, pages=56, windows=(None, 20))
+    scheduler, device = Scheduler(capacity), Device(capacity, 1)
+    for number, reply in enumerate([500, 1]):
+        scheduler.submit(Submit(number, [1] * 96 + [number], 97, Sampling(max_tokens=reply)))
+        _, outputs = run_to_the_end(scheduler, device)
+    assert outputs[0].cached_tokens == {1: 96}

@@ -1,9 +1,8 @@
-"""Guessing changes how many steps a reply takes, and nothing else."""
+"""Speculation changes how many steps a reply takes, and nothing else."""
 
 import pytest
 
 from aserve import LLM
-from aserve.sched.drafts import Drafter
 from tests.engine import Engine
 
 # A strong bias leaves few tokens, so that a random model repeats itself.
@@ -28,10 +27,10 @@ def test_greedy_and_sampled_replies_are_unchanged(checkpoint, device):
             steps.append(engine.scheduler.counters().steps)
             runs[-1] += engine.run(requests[1:])
     assert steps[1] < 0.8 * steps[0]
-    for plain, guessed in zip(*runs, strict=True):
-        assert guessed.tokens == plain.tokens
-        assert guessed.logprobs == pytest.approx(plain.logprobs, abs=1e-3)
-        assert [a[0][0] for a in guessed.alternatives] == [a[0][0] for a in plain.alternatives]
+    for plain, drafted in zip(*runs, strict=True):
+        assert drafted.tokens == plain.tokens
+        assert drafted.logprobs == pytest.approx(plain.logprobs, abs=1e-3)
+        assert [a[0][0] for a in drafted.alternatives] == [a[0][0] for a in plain.alternatives]
 
 
 def test_with_pipeline_and_tensor_parallelism(checkpoint):
@@ -44,10 +43,17 @@ def test_with_pipeline_and_tensor_parallelism(checkpoint):
     assert steps[1] < 0.8 * steps[0]
 
 
-def test_a_draft_grows_with_the_last_one_and_a_miss_raises_the_bar():
-    tokens, drafter = [*range(100), *range(4)], Drafter()
-    assert drafter.guess(tokens, 0, 63) == [4, 5, 6, 7]
-    drafter.learn(10)
-    assert drafter.guess(tokens, 0, 63) == [*range(4, 18)]
-    drafter.learn(0)
-    assert drafter.guess(tokens, 0, 63) == []
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("family", ["qwen2", "deepseek_v3"])  # with windows; latent attention
+def test_drafts_stay_inside_the_overlap(checkpoint, family, device):
+    sampling = SAMPLINGS[1] | dict(max_tokens=300)
+    options = dict(device=device, kv_cache_tokens=2048, max_num_seqs=32)
+    with Engine(checkpoint(family), **options) as engine:
+        plain = engine.generate([[7, 8, 9], [40] * 9], **sampling)
+    with Engine(checkpoint(family), speculative="ngram", **options) as engine:
+        drafted = engine.generate([[7, 8, 9], [40] * 9], **sampling)
+    assert [reply.tokens for reply in drafted] == [reply.tokens for reply in plain]
+    verifying = [plan for plan in engine.plans if plan.drafts]
+    # One piece a request, and the host sent no token or length: it had not seen them yet.
+    assert len(verifying) > 10 and all(len({*plan.rows}) == len(plan.rows) for plan in verifying)
+    assert not any(plan.token_writes or plan.length_writes for plan in verifying)

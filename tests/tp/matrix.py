@@ -55,19 +55,19 @@ def run_rank(rank, strategy, meeting, reports):
     torch.cuda.set_stream(torch.cuda.Stream(device))
     dist.init_process_group("nccl", init_method=f"file://{meeting}", rank=rank, world_size=2)
     group = dist.new_group([0, 1])
-    placement = Placement(rank=rank, stage=0, stages=1, layers=range(1), width=2)
-    check = CollectiveCheck(group.get_group_store(), placement, [], patience=60)
+    placement = Placement(rank=rank, tp=2)
+    collective_check = CollectiveCheck(group.get_group_store(), placement, [], patience=60)
     options = Options(tp=2, allreduce=strategy)
     for width, dtype in SHAPES:
         largest = ActivationSpec(max(TOKENS), width, dtype, device)
-        reduce = AllReduce(options, group, largest, triton_kernels(), check)
+        reduce = AllReduce(options, group, largest, triton_kernels(), collective_check)
         for output in OUTPUTS:
             for tokens in TOKENS:
                 reports.put(f"{tokens} tokens of {width} in {dtype}, output {output}")
                 kernel = expected_kernel(strategy, tokens, width * dtype.itemsize)
                 run_case(reduce, rank, kernel, tokens, width, dtype, output)
         torch.cuda.synchronize()
-        check.exchange("", "closing")
+        collective_check.exchange("", "closing")
         reduce.close()
         reduce.close()
     reports.put(None)

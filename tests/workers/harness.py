@@ -6,31 +6,20 @@ import sys
 from collections import defaultdict
 from contextlib import asynccontextmanager, suppress
 from itertools import count
+from pathlib import Path
 
 import psutil
 
 from aserve.core.messages import Abort, Load, Submit
-from aserve.core.model_config import ModelConfig, RopeConfig, read_model_config
+from aserve.core.model_config import parse_model_config, read_model_config
 from aserve.core.options import Options
 from aserve.core.sampling import Sampling
 from aserve.workers.deployment import Deployment
 from aserve.workers.pool import Workers
 
-TOY_CONFIG = ModelConfig(
-    model_type="llama",
-    vocab_size=251,
-    hidden_size=1,
-    intermediate_size=251,
-    num_hidden_layers=8,
-    num_attention_heads=1,
-    num_key_value_heads=1,
-    head_dim=1,
-    max_position_embeddings=2**18,
-    rope=RopeConfig(rope_type="default", rope_theta=1.0, original_max_position_embeddings=1),
-    windows=(None,) * 8,
-    qkv_bias=False,
-    output_bias=False,
-    qk_norm=False,
+TOY_SIZES = dict(vocab_size=251, num_hidden_layers=8, num_attention_heads=1)
+TOY_CONFIG = parse_model_config(
+    TOY_SIZES | dict(model_type="llama", max_position_embeddings=2**18), Path("config.json")
 )
 
 

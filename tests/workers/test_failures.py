@@ -90,6 +90,21 @@ async def test_an_error_in_a_step_arrives_with_its_traceback(pools, caplog):
     assert "in suffer" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("name", "rank"),
+    [("pump_mpi", 1), ("run_steps", 0), ("relay_samples", 1), ("stream_tokens", 0)],
+)
+async def test_an_error_in_any_coroutine_has_the_same_fate(monkeypatch, caplog, name, rank):
+    monkeypatch.setenv("TOY_BROKEN", f"{name} {rank}")
+    with ToyWorkers(2) as workers:
+        async with serving(toy_load(pp=2), workers) as client:
+            with pytest.raises(EngineError) as error:
+                await client.generate([1], 100_000)
+        assert not living(client.pids)
+    assert str(error.value) == f"Rank {rank} failed: ZeroDivisionError: a bug in {name}"
+    assert "in broken" in caplog.text
+
+
 async def test_a_panic_in_a_native_library_is_an_error_and_no_stall(pools):
     error = await fail(pools[1], {"rank": 0, "step": 5, "fault": "panic"})
     assert error == "Rank 0 failed: BaseException: a native library's panic"

@@ -14,7 +14,7 @@ from aserve.workers.pool import Workers
 from tests.workers.harness import ToyWorkers, serving, toy_load
 from tests.workers.launching import family, launcher, running, survivors
 
-FRONT = [sys.executable, "-m", "tests.workers.toy_front"]
+FRONTEND = [sys.executable, "-m", "tests.workers.toy_frontend"]
 
 
 def first_line(process):
@@ -25,7 +25,7 @@ def first_line(process):
 
 @pytest.mark.parametrize("mpi", ["mpich", "openmpi"])
 def test_a_script_starts_its_own_ranks_and_ends_in_silence(mpi):
-    with running(*FRONT, 3, ASERVE_MPIEXEC=launcher(mpi)[0]) as frontend:
+    with running(*FRONTEND, 3, ASERVE_MPIEXEC=launcher(mpi)[0]) as frontend:
         output, errors = frontend.communicate(timeout=90)
     assert (frontend.returncode, errors) == (0, "")
     assert json.loads(output)["right"]
@@ -33,7 +33,7 @@ def test_a_script_starts_its_own_ranks_and_ends_in_silence(mpi):
 
 @pytest.mark.parametrize("mpi", ["mpich", "openmpi"])
 def test_the_launchers_own_processes_become_the_ranks(mpi):
-    with running(*launcher(mpi), "-n", 2, *FRONT, 2, "linger") as mpiexec:
+    with running(*launcher(mpi), "-n", 2, *FRONTEND, 2, "linger") as mpiexec:
         served = first_line(mpiexec)
         processes = family(mpiexec)
         ranks = [each for each in processes if "tests.workers.toy_rank" in each.cmdline()]
@@ -46,7 +46,7 @@ def test_the_launchers_own_processes_become_the_ranks(mpi):
 
 
 def test_a_stall_under_a_launcher_ends_everything_with_an_error():
-    with running(*launcher("mpich"), "-n", 2, *FRONT, 2, "linger") as mpiexec:
+    with running(*launcher("mpich"), "-n", 2, *FRONTEND, 2, "linger") as mpiexec:
         pid = first_line(mpiexec)["pids"][0]
         processes = family(mpiexec)
         os.kill(pid, signal.SIGSTOP)
@@ -56,7 +56,7 @@ def test_a_stall_under_a_launcher_ends_everything_with_an_error():
 
 
 def test_a_world_of_the_wrong_size_is_an_error():
-    with running(*launcher("mpich"), "-n", 2, *FRONT, 3) as mpiexec:
+    with running(*launcher("mpich"), "-n", 2, *FRONTEND, 3) as mpiexec:
         _, errors = mpiexec.communicate(timeout=60)
     assert mpiexec.returncode != 0
     assert errors.count("The launcher started 2 ranks, and this layout needs 3") == 1
@@ -64,7 +64,9 @@ def test_a_world_of_the_wrong_size_is_an_error():
 
 def test_the_wrong_mpi_library_gives_an_error_and_no_lone_servers():
     launcher("openmpi")
-    with running(*launcher("mpich"), "-n", 2, *FRONT, 2, MPI4PY_LIBMPI="libmpi.so.40") as mpiexec:
+    with running(
+        *launcher("mpich"), "-n", 2, *FRONTEND, 2, MPI4PY_LIBMPI="libmpi.so.40"
+    ) as mpiexec:
         output, errors = mpiexec.communicate(timeout=60)
     assert mpiexec.returncode != 0 and "right" not in output
     assert "2 ranks were launched, but Open MPI sees a world of 1" in errors
@@ -73,7 +75,7 @@ def test_the_wrong_mpi_library_gives_an_error_and_no_lone_servers():
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("moment", ["starting", "serving"])
 def test_sigkill_to_the_front_leaves_no_process(ranks, moment):
-    with running(*FRONT, ranks, "linger") as frontend:
+    with running(*FRONTEND, ranks, "linger") as frontend:
         if moment == "serving":
             first_line(frontend)
         while len(processes := family(frontend)) < 2 * ranks:
@@ -84,7 +86,7 @@ def test_sigkill_to_the_front_leaves_no_process(ranks, moment):
 
 
 def test_ctrl_c_is_clean():
-    with running(*FRONT, 2, "linger") as frontend:
+    with running(*FRONTEND, 2, "linger") as frontend:
         first_line(frontend)
         processes = family(frontend)
         os.killpg(frontend.pid, signal.SIGINT)  # as a terminal does

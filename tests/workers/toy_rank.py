@@ -5,14 +5,17 @@ token as every stage read it back, so a wrong page, order or transfer changes th
 `Load.model` holds a JSON object of faults: `{"rank": 1, "step": 5, "fault": "block"}`.
 """
 
+import asyncio
 import ctypes
 import json
 import os
 import random
 import time
 
+from aserve.core.capacity import Capacity
 from aserve.core.errors import StartupError
-from aserve.core.steps import Capacity, StepResult
+from aserve.core.steps import StepResult
+from aserve.loop import coroutines
 from aserve.loop.main import main
 
 MODULUS = 65521
@@ -47,7 +50,7 @@ def spin(seconds):
 
 class Done:
     def __init__(self, result, before=lambda: None):
-        self.result, self.before = result, before
+        self.result, self.number, self.before = result, result.number, before
 
     def wait(self):
         self.before()
@@ -55,25 +58,28 @@ class Done:
 
 
 class ToyRunner:
+    has_stepped = False
+
     def __init__(self, load, placement, link):
         self.script = json.loads(load.model)
         self.options, self.placement, self.link = load.options, placement, link
         self.asynchronous = self.script.get("asynchronous", False)
         self.random = random.Random(f"{self.script.get('seed')} {placement.rank}")
-        self.path = {"device": "toy"}
+        self.path, self.warnings, self.layers = {"device": "toy"}, [], range(1)
+        self.executor = self
         self.tokens, self.pages, self.cache = {}, {}, {}
         self.suffer("load")
 
     def measure(self):
-        return (self.options.kv_cache_tokens or 2**18) + PAGE * self.placement.rank
+        return (self.options.kv_cache_tokens or 2**18) // PAGE + self.placement.rank
 
-    def start(self, cache_tokens):
+    def start(self, pages):
         self.suffer("start")
         return Capacity(
             rows=self.options.max_num_seqs,
             step_tokens=self.options.max_num_batched_tokens or 2**17,
-            max_model_len=cache_tokens,
-            pages=cache_tokens // PAGE,
+            max_model_len=pages * PAGE,
+            pages=pages,
             page_size=PAGE,
         )
 
@@ -89,9 +95,10 @@ class ToyRunner:
     def launch(self, plan):
         import torch
 
+        ToyRunner.has_stepped = True
         for admission in plan.admissions:
             self.tokens[admission.row] = dict(enumerate(admission.tokens))
-        self.pages.update(((row, index), page) for row, index, page in plan.page_writes)
+        self.pages.update(((row, index), page) for row, _, index, page in plan.page_writes)
         for row, position, token in plan.token_writes:
             self.tokens[row][position] = token
         pieces = list(zip(plan.rows, plan.starts, plan.counts, strict=True))
@@ -102,7 +109,9 @@ class ToyRunner:
             hidden = torch.empty(len(places), 1)
             self.link.receive(hidden)
             values = hidden.flatten().int().tolist()
-        for (row, position), value in zip(places, values, strict=True):
+        # By position, since a piece may read a prefix that a later piece of the same step writes.
+        written = sorted(zip(places, values, strict=True), key=lambda each: each[0][1])
+        for (row, position), value in written:
             before = self.cache[self.slot(row, position - 1)] if position else 0
             self.cache[self.slot(row, position)] = mix(before, value)
         if not self.asynchronous:
@@ -161,5 +170,22 @@ def toy_stage():
     return ToyStage
 
 
+def break_coroutine(name):
+    """Make one of the rank's four coroutines raise, once a toy step has run."""
+    working = getattr(coroutines, name)
+
+    async def broken(*arguments):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(working(*arguments))
+            while not ToyRunner.has_stepped:  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
+            raise ZeroDivisionError(f"a bug in {name}")
+
+    setattr(coroutines, name, broken)
+
+
 if __name__ == "__main__":
+    name, _, rank = os.environ.get("TOY_BROKEN", "").partition(" ")
+    if name and rank == os.environ.get("PMI_RANK", os.environ.get("OMPI_COMM_WORLD_RANK")):
+        break_coroutine(name)
     main(toy_stage)

@@ -7,20 +7,20 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from aserve.kernels.batch import Batch, Piece
+from aserve.kernels.batch import AttentionMetadata, Piece
 
 _GROUP_SLOTS = 4096  # gathered at once; few enough to stay in the processor's cache
 
 
 def attend(
-    queries: Tensor, cache: Tensor, scale: float, window: int | None, batch: Batch
+    queries: Tensor, cache: Tensor, scale: float, window: int | None, metadata: AttentionMetadata
 ) -> Tensor:
     """[tokens, heads, head size] in, the same out. A window counts the token itself."""
     wide = queries.float()
     outputs = torch.empty_like(wide)
-    if batch.decodes is None:
-        batch.decodes = _group_decodes(batch.pieces)
-    for tokens, slots, mask in batch.decodes:
+    if metadata.decodes is None:
+        metadata.decodes = _group_decodes(metadata.pieces)
+    for tokens, slots, mask in metadata.decodes:
         if window is not None:
             slots, mask = slots[:, :window], mask[..., :window]
         held = cache.index_select(0, slots.flatten()).float().unflatten(0, slots.shape)
@@ -29,7 +29,7 @@ def attend(
         grouped = wide.index_select(0, tokens).unflatten(1, (keys.shape[1], -1))
         output = F.scaled_dot_product_attention(grouped, keys, values, mask, scale=scale)
         outputs.index_copy_(0, tokens, output.flatten(1, 2))
-    for piece in batch.pieces:
+    for piece in metadata.pieces:
         if (count := piece.tokens.stop - piece.tokens.start) == 1:
             continue
         slots = piece.slots if window is None else piece.slots[-(window + count - 1) :]

@@ -1,4 +1,4 @@
-"""Paged attention: split-KV for single tokens, tiles of queries for longer pieces.
+"""Paged attention: split-KV for decodes and their drafts, tiles of queries for prefills.
 
 Both kernels have a grid that depends on the step's size alone, and read their work on the device.
 Softmax is online and in base 2.
@@ -13,7 +13,13 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from aserve.kernels.batch import ITEM_FIELDS, TILE_FIELDS, TILE_TOKENS, Batch
+from aserve.kernels.batch import (
+    ITEM_FIELDS,
+    TILE_FIELDS,
+    TILE_TOKENS,
+    VERIFY_TOKENS,
+    AttentionMetadata,
+)
 from aserve.kernels.dependent_launch import await_previous, dependent_launch
 from aserve.kernels.hardware import fits_large_tiles
 
@@ -52,7 +58,7 @@ def _absorb(
             page = tl.load(pages + tl.minimum(seen, limit - 1) // PAGE).to(tl.int64)
             at = cache + ((page * PAGE + seen % PAGE) * stride)[:, None] + columns
         if MASKED or query.shape[1] != SIZE:
-            # Slots past the end hold another request's leavings, which may not be finite.
+            # Slots past the end hold stale data of other requests, which may not be finite.
             inside = (seen[:, None] < limit) & (columns < SIZE)
             keys = tl.load(at, inside, 0.0)
             values = tl.load(at + KV_HEADS * SIZE, inside, 0.0)
@@ -126,9 +132,9 @@ def _decode(
     queries, cache, outputs, page_table, lengths, items, positions, partials, arrivals, scale,
     row_pages, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
     WINDOW: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr, FIELDS: tl.constexpr,
-    PDL: tl.constexpr,
+    TOKENS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """A program takes one item for all the heads of one KV head."""
+    """A program takes one item, of up to TOKENS tokens, for all the heads of one KV head."""
     await_previous(PDL)
     kv_head, index = tl.program_id(0), tl.program_id(1)
     if index >= tl.load(lengths):
@@ -136,45 +142,69 @@ def _decode(
     item = items + index * FIELDS
     token, row, begin, end = tl.load(item), tl.load(item + 1), tl.load(item + 2), tl.load(item + 3)
     first, splits = tl.load(item + 4), tl.load(item + 5)
+    count = tl.load(item + 6) if TOKENS > 1 else 1
     position = tl.load(positions + token)
+    end = tl.minimum(end, position + count)
     if WINDOW is not None:
         begin = tl.maximum(begin, tl.maximum(position + 1 - WINDOW, 0) // KEYS * KEYS)
     group: tl.constexpr = HEADS // KV_HEADS
-    height: tl.constexpr = max(triton.next_power_of_2(group), 16)
-    members = tl.arange(0, height)
-    heads = kv_head * group + members
+    height: tl.constexpr = max(triton.next_power_of_2(group * TOKENS), 16)
+    members = tl.arange(0, height)  # each is one head of one token
+    later, real = members // group, members < group * count
+    heads = later * HEADS + kv_head * group + members % group  # counted from the first token's
     columns = tl.arange(0, WIDTH)[None, :]
     at = (token * HEADS + heads[:, None]) * SIZE + columns
-    inside = (members[:, None] < group) & (columns < SIZE)
+    inside = real[:, None] & (columns < SIZE)
     out, peak, total = _absorb(
         tl.zeros((height, WIDTH), tl.float32), tl.full((height,), _FLOOR, tl.float32),
-        tl.zeros((height,), tl.float32), tl.load(queries + at, inside, 0.0), position,
+        tl.zeros((height,), tl.float32), tl.load(queries + at, inside, 0.0),
+        position + later[:, None] if TOKENS > 1 else position,
         cache, None, kv_head * SIZE, page_table + row.to(tl.int64) * row_pages, begin, end, end,
         scale, KV_HEADS, SIZE, PAGE, WINDOW, KEYS, True,
     )  # fmt: skip
     if splits == 1:
         tl.store(outputs + at, out / total[:, None], inside)
         return
-    mine = partials + (index * HEADS + heads) * (WIDTH + 16)
+    mine = partials + (index * TOKENS * HEADS + heads) * (WIDTH + 16)
     tl.store(mine[:, None] + columns, out, inside)
-    tl.store(mine + WIDTH, peak, members < group)
-    tl.store(mine + WIDTH + 1, total, members < group)
-    # Whichever split ends last merges them all, in their own order. That saves a launch a layer.
-    tl.debug_barrier()
-    arrived = arrivals + first * KV_HEADS + kv_head
-    if tl.atomic_add(arrived, 1, sem="acq_rel") == splits - 1:
-        tl.store(arrived, 0)
+    tl.store(mine + WIDTH, peak, real)
+    tl.store(mine + WIDTH + 1, total, real)
+    if TOKENS == 1:
+        # Whichever split ends last merges them all, in their own order. That saves a launch.
+        tl.debug_barrier()
+        arrived = arrivals + first * KV_HEADS + kv_head
+        if tl.atomic_add(arrived, 1, sem="acq_rel") == splits - 1:
+            tl.store(arrived, 0)
+            _merge(
+                partials + (first * HEADS + kv_head * group) * (WIDTH + 16),
+                outputs + (token * HEADS + kv_head * group) * SIZE, splits, HEADS, group, SIZE,
+                WIDTH,
+            )  # fmt: skip
+
+
+@triton.jit
+def _merge_verified(
+    partials, outputs, lengths, merges, HEADS: tl.constexpr, SIZE: tl.constexpr,
+    WIDTH: tl.constexpr, TOKENS: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """With several tokens to an item, merging is too much work to leave to one decode program."""
+    await_previous(PDL)
+    head, token = tl.program_id(0), tl.program_id(1)
+    entry = merges + 3 * token
+    if token < tl.load(lengths + 2) and tl.load(entry + 1) > 1:
+        first = (tl.load(entry) * TOKENS + tl.load(entry + 2)) * HEADS + head
         _merge(
-            partials + (first * HEADS + kv_head * group) * (WIDTH + 16),
-            outputs + (token * HEADS + kv_head * group) * SIZE, splits, HEADS, group, SIZE, WIDTH,
+            partials + first * (WIDTH + 16), outputs + (token * HEADS + head) * SIZE,
+            tl.load(entry + 1), TOKENS * HEADS, 1, SIZE, WIDTH,
         )  # fmt: skip
 
 
 @triton.jit
 def _merge(
     partials, outputs, splits,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
+    """Combine GROUP heads over their splits, whose partial results lie STRIDE heads apart."""
     height: tl.constexpr = triton.next_power_of_2(GROUP)
     depth: tl.constexpr = max(32 // height, 1)
     members = tl.arange(0, height)
@@ -184,7 +214,7 @@ def _merge(
     total = tl.zeros((height,), tl.float32)
     for start in range(0, splits, depth):
         split = start + tl.arange(0, depth)[:, None]
-        at = partials + (split * HEADS + members[None, :]) * (WIDTH + 16)
+        at = partials + (split * STRIDE + members[None, :]) * (WIDTH + 16)
         real = (split < splits) & (members[None, :] < GROUP)
         inside = real[:, :, None] & (columns < SIZE)
         outs = tl.load(at[:, :, None] + columns, inside, 0.0, cache_modifier=".cg")
@@ -200,33 +230,41 @@ def _merge(
 
 
 def attend(
-    queries: Tensor, cache: Tensor, scale: float, window: int | None, batch: Batch
+    queries: Tensor, cache: Tensor, scale: float, window: int | None, metadata: AttentionMetadata
 ) -> Tensor:
-    work = batch.work
+    work = metadata.work
     assert work is not None
     tokens, heads, size = queries.shape
     kv_heads = cache.shape[2]
     width = max(triton.next_power_of_2(size), 16)
     wide = width * queries.element_size() > 256
     outputs = torch.empty_like(queries)
-    tensors = (queries, cache, outputs, batch.page_table, work.lengths)
-    scalars = (scale * math.log2(math.e), batch.page_table.stride(0))
-    shape = (heads, kv_heads, size, batch.page_size, window)
+    tensors = (queries, cache, outputs, metadata.page_table, work.lengths)
+    scalars = (scale * math.log2(math.e), metadata.page_table.stride(0))
+    shape = (heads, kv_heads, size, metadata.page_size, window)
     if len(work.tiles):
         large = cache.element_size() == 2 and size == 128 and fits_large_tiles(cache.device)
         keys, warps, stages = WIDE if wide else LARGE if large else PREFILL
-        blocks = None  # the copy engine's view of the cache, which only tensor cores read well
-        if width == size and cache.element_size() == 2 and batch.page_size % keys == 0:
+        blocks = None  # a TMA descriptor of the cache, which pays only for tensor-core types
+        if width == size and cache.element_size() == 2 and metadata.page_size % keys == 0:
             blocks = TensorDescriptor.from_tensor(cache.flatten(1), [keys, size])
-        # Programs with nothing to do are not free, so a step of many short pieces takes turns.
+        # Idle programs cost time, so the grid fits long pieces, and loops over many short ones.
         _prefill[(heads, triton.cdiv(tokens, TILE_TOKENS) + 2)](
             *tensors, work.tiles, blocks, *scalars, *shape, keys, width, TILE_FIELDS, TILE_TOKENS,
             num_warps=warps, num_stages=stages,
         )  # fmt: skip
     keys, warps, stages = WIDE if wide else DECODE
-    partials = queries.new_empty(len(work.items), heads, width + 16, dtype=torch.float32)
+    together = 1 if work.merges is None else VERIFY_TOKENS
+    warps = max(warps, min(triton.next_power_of_2(together * heads // kv_heads) // 16, 8))
+    partials = queries.new_empty(len(work.items), together, heads, width + 16, dtype=torch.float32)
     _decode[(kv_heads, len(work.items))](
-        *tensors, work.items, batch.positions, partials, work.arrivals, *scalars, *shape, keys,
-        width, ITEM_FIELDS, num_warps=warps, num_stages=stages, **dependent_launch(queries),
+        *tensors, work.items, metadata.positions, partials, work.arrivals, *scalars, *shape, keys,
+        width, ITEM_FIELDS, together, num_warps=warps, num_stages=stages,
+        **dependent_launch(queries),
     )  # fmt: skip
+    if work.merges is not None:
+        _merge_verified[(heads, tokens)](
+            partials, outputs, work.lengths, work.merges, heads, size, width, together,
+            **dependent_launch(queries),
+        )  # fmt: skip
     return outputs

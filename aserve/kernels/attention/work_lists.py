@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from aserve.kernels.batch import ITEM_FIELDS, TILE_TOKENS
+from aserve.kernels.batch import ITEM_FIELDS, TILE_TOKENS, VERIFY_TOKENS
 
 Ints = NDArray[np.int32]
 
@@ -11,9 +11,10 @@ _SPLIT_UNIT = 128  # keys; a multiple of the decode kernel's block, and the leas
 EXPANDED_FROM = 129  # tokens of a piece, from which expanding a latent context pays
 
 
-def decode_items(rows: Ints, positions: Ints, target: int) -> Ints:
+def decode_items(rows: Ints, positions: Ints, target: int, window: int | None = None) -> Ints:
     """Items for the step's first tokens: about `target`, and at most that many more than tokens."""
-    units = positions // _SPLIT_UNIT + 1
+    skipped = 0 if window is None else np.maximum(positions + 1 - window, 0) // _SPLIT_UNIT
+    units = positions // _SPLIT_UNIT + 1 - skipped
     share = max(int(units.sum()) / target, 1.0)
     spans = -(-units // np.maximum((units / share + 0.5).astype(np.int32), 1))
     splits = -(-units // spans)
@@ -21,13 +22,40 @@ def decode_items(rows: Ints, positions: Ints, target: int) -> Ints:
     items = np.empty((len(tokens), ITEM_FIELDS), np.int32)
     firsts = (splits.cumsum() - splits)[tokens]
     widths = spans[tokens] * _SPLIT_UNIT
+    begins = (np.arange(len(tokens)) - firsts) * widths
+    ends = begins + widths
+    if isinstance(skipped, np.ndarray):
+        # A first split still begins at 0, because the true window may begin before the bound's.
+        shift = skipped[tokens] * _SPLIT_UNIT
+        begins, ends = np.where(begins, begins + shift, 0), ends + shift
     items[:, 0] = tokens
     items[:, 1] = rows[tokens]
-    items[:, 2] = (np.arange(len(tokens)) - firsts) * widths
-    items[:, 3] = np.minimum(items[:, 2] + widths, positions[tokens] + 1)
+    items[:, 2] = begins
+    items[:, 3] = np.minimum(ends, positions[tokens] + 1)
     items[:, 4] = firsts
     items[:, 5] = splits[tokens]
+    items[:, 6] = 1
     return items
+
+
+def verify_items(
+    rows: list[int], starts: list[int], counts: list[int], target: int, window: int | None
+) -> tuple[Ints, Ints]:
+    """Items and merges for decodes with drafts. A request's tokens share one read of its cache."""
+    runs, token = [], 0
+    for row, start, count in zip(rows, starts, counts, strict=True):
+        for done in range(0, count, VERIFY_TOKENS):
+            size = min(VERIFY_TOKENS, count - done)
+            runs.append((token + done, row, start + done + size - 1, size))
+        token += count
+    tokens, run_rows, last_positions, sizes = np.array(runs, np.int32).T
+    items = decode_items(run_rows, last_positions, target, window)
+    merges = np.empty((token, 3), np.int32)
+    merges[:, :2] = items[items[:, 2] == 0, 4:6].repeat(sizes, axis=0)
+    merges[:, 2] = np.arange(token) - tokens.repeat(sizes)
+    items[:, 6] = sizes[items[:, 0]]
+    items[:, 0] = tokens[items[:, 0]]
+    return items, merges
 
 
 def prefill_tiles(
@@ -63,6 +91,6 @@ def latent_work(
     tokens = np.flatnonzero(absorbed.repeat(count))
     positions = (start - firsts).repeat(count)[tokens] + tokens
     items = decode_items(row.repeat(count)[tokens], positions.astype(np.int32), target)
-    entries = np.column_stack([tokens, items[items[:, 2] == 0, 4:]])
+    entries = np.column_stack([tokens, items[items[:, 2] == 0, 4:6]])
     lengths = [len(items), len(tiles), len(tokens), len(contexts)]
     return tuple(np.array(part, np.int32) for part in (lengths, items, entries, tiles, contexts))

@@ -1,4 +1,4 @@
-"""The only door to DeepGEMM, an optional package. It takes weights in block FP8."""
+"""The only module that calls DeepGEMM, an optional package. It takes weights in block FP8."""
 
 import importlib
 from collections.abc import Callable
@@ -52,7 +52,7 @@ class DeepGemmKernels:
         assert x.plain is not None and counts is not None
         owners, sources, places = lay_out(counts, members, choices.experts)
 
-        def product(wide: Tensor, stack: Matrix, sources: Tensor | None) -> Tensor:
+        def gemm(wide: Tensor, stack: Matrix, sources: Tensor | None) -> Tensor:
             rows = wide.new_empty(len(owners), stack.values.shape[2], dtype=FP8)
             inputs = quantize_blocks(wide, rows, _empty_scales(rows), sources)
             out = wide.new_empty(len(owners), stack.values.shape[1])
@@ -60,12 +60,12 @@ class DeepGemmKernels:
             grouped(inputs, (stack.values, stack.tiles), out, owners)
             return out
 
-        results = product(product(x.plain, gate_up, sources), down, None)
+        results = gemm(gemm(x.plain, gate_up, sources), down, None)
         return experts_triton.weighted_sum(results, choices, places)
 
 
 class Mega:
-    """Dispatch, both products and combine in one kernel. All layers share its one buffer.
+    """Dispatch, both GEMMs and combine in one kernel. All layers share its one buffer.
 
     The buffer stays its owner's to free: no view of it outlives a call.
     """

@@ -5,11 +5,35 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from msgspec import Struct
 from torch import Tensor
 
-from aserve.core.expert_config import ExpertConfig
 from aserve.kernels.activation.reference import silu_mul
 from aserve.kernels.gemm.reference import GemmInput, Matrix, multiply
+
+
+class Routing(Struct, frozen=True, kw_only=True):
+    """How a router's logits become a token's experts and their weights."""
+
+    count: int
+    per_token: int
+    sigmoid: bool = False  # else softmax. With it comes a bias that counts only for the choice
+    normalize: bool = True  # whether a token's weights add up to 1, before the scale
+    scale: float = 1.0
+    groups: int = 1
+    groups_per_token: int = 1
+
+    def __post_init__(self) -> None:
+        size, extra = divmod(self.count, self.groups)
+        if extra or self.groups_per_token > self.groups:
+            raise ValueError(
+                f"{self.count} experts do not make {self.groups} equal groups, of which a token "
+                f"takes {self.groups_per_token}"
+            )
+        if self.sigmoid and size < 2:
+            raise ValueError("a group is scored by its two best experts, and these have one each")
+        if self.per_token > (reach := size * self.groups_per_token):
+            raise ValueError(f"a token cannot take {self.per_token} of {reach} experts")
 
 
 class Choices(NamedTuple):
@@ -17,7 +41,7 @@ class Choices(NamedTuple):
     shares: Tensor  # the weight of each, in float32
 
 
-def route(logits: Tensor, bias: Tensor | None, rule: ExpertConfig, always: int) -> Choices:
+def route(logits: Tensor, bias: Tensor | None, rule: Routing, always: int) -> Choices:
     """Every token also takes, in full, the `always` experts that follow the routed ones."""
     logits = logits.float().nan_to_num()
     scores = logits.sigmoid() if rule.sigmoid else logits.softmax(-1)
@@ -43,8 +67,8 @@ def mix_experts(
     down: Matrix,
     linear: Callable[[Tensor, Tensor, Tensor | None], Tensor] = F.linear,
 ) -> Tensor:
-    def product(rows: Tensor, stack: Matrix, expert: int) -> Tensor:
-        if stack.form == "plain":
+    def gemm(rows: Tensor, stack: Matrix, expert: int) -> Tensor:
+        if stack.format == "plain":
             return linear(rows, stack.values[expert], None)
         return multiply(GemmInput(rows), stack.apply(lambda part: part[expert]), None)
 
@@ -52,6 +76,6 @@ def mix_experts(
     out = torch.zeros_like(x.plain, dtype=torch.float32)
     for expert in choices.experts[choices.experts >= 0].unique().tolist():
         tokens, place = torch.where(choices.experts == expert)
-        result = product(silu_mul(product(x.plain[tokens], gate_up, expert)), down, expert)
+        result = gemm(silu_mul(gemm(x.plain[tokens], gate_up, expert)), down, expert)
         out.index_add_(0, tokens, result * choices.shares[tokens, place, None])
     return out.to(down.dtype)

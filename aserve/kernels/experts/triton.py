@@ -1,6 +1,6 @@
-"""Experts in five launches: route, group, two products and the sum. A lone token needs no groups.
+"""Experts in five launches: route, group, two GEMMs and the sum. A lone token needs no groups.
 
-Token rows are never moved: the products read and write them through each expert's list of pairs.
+Token rows are never moved: the GEMMs read and write them through each expert's list of pairs.
 """
 
 import torch
@@ -8,13 +8,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aserve.core.expert_config import ExpertConfig
 from aserve.kernels.dependent_launch import await_previous, dependent_launch
-from aserve.kernels.experts.reference import Choices
+from aserve.kernels.experts.reference import Choices, Routing
 from aserve.kernels.gemm.reference import GemmInput, Matrix
-from aserve.kernels.gemm.triton import Groups, Tiling, choose_tiling, launch, operands
+from aserve.kernels.gemm.triton import ExpertGroups, Tiling, choose_tiling, launch, operands
 
-# Each after the most rows that an average expert has.
+# Tilings, by the largest number of tokens for the average expert that each is used for.
 GATE_UP = {
     1: Tiling(16, 64, 128, 4, 4),
     8: Tiling(16, 64, 256, 4, 3),
@@ -111,7 +110,7 @@ def _sum(
     tl.store(out + token * WIDTH + columns, total, columns < WIDTH)
 
 
-def route(logits: Tensor, bias: Tensor | None, rule: ExpertConfig, always: int) -> Choices:
+def route(logits: Tensor, bias: Tensor | None, rule: Routing, always: int) -> Choices:
     shape = len(logits), rule.per_token + always
     choices = Choices(*(logits.new_empty(shape, dtype=t) for t in (torch.int32, torch.float32)))
     _route[(len(logits),)](
@@ -121,7 +120,7 @@ def route(logits: Tensor, bias: Tensor | None, rule: ExpertConfig, always: int) 
     return choices
 
 
-def group_pairs(experts: Tensor, count: int) -> Groups:
+def group_pairs(experts: Tensor, count: int) -> ExpertGroups:
     tokens, pairs = len(experts), experts.numel()
     counts, members = experts.new_empty(count), experts.new_empty(count, tokens)
     block, warps = (1024, 4) if pairs <= 2048 else (8192, 16)
@@ -129,7 +128,7 @@ def group_pairs(experts: Tensor, count: int) -> Groups:
         experts, counts, members, pairs, tokens, block, num_warps=warps,
         **dependent_launch(experts),
     )  # fmt: skip
-    return Groups(pairs, counts, members)
+    return ExpertGroups(pairs, counts, members)
 
 
 def weighted_sum(results: Tensor, choices: Choices, rows: Tensor | None = None) -> Tensor:
@@ -145,7 +144,7 @@ def weighted_sum(results: Tensor, choices: Choices, rows: Tensor | None = None) 
 def mix_experts(x: GemmInput, choices: Choices, gate_up: Matrix, down: Matrix) -> Tensor:
     experts, count = choices.experts, len(down.values)
     lone = len(experts) == 1
-    groups = Groups(experts.numel(), None, experts) if lone else group_pairs(experts, count)
+    groups = ExpertGroups(experts.numel(), None, experts) if lone else group_pairs(experts, count)
     first, second = (choose_tiling(each, groups.pairs / count) for each in (GATE_UP, DOWN))
     inner = launch(*operands(x, gate_up), gate_up, first, groups=groups, gated=True)
     return weighted_sum(launch(*inner, down, second, groups=groups)[0], choices)

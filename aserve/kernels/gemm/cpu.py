@@ -1,4 +1,4 @@
-"""Half-precision matrix products on CPUs, with the instructions for them and without."""
+"""16-bit GEMMs on CPUs that have instructions for them, and on CPUs that do not."""
 
 import torch
 import torch.nn.functional as F
@@ -6,11 +6,11 @@ from torch import Tensor
 
 _TILE = 1 << 19  # weights; small enough to be read back from the processor's cache
 _USUAL_TOKENS = 16  # a hint; any number works
-_FEW_TOKENS = 3  # up to here a product waits for memory, and narrow weights are the faster
+_FEW_TOKENS = 3  # up to here a GEMM is memory-bound, so reading 16-bit weights is faster
 
 
 def pack(weight: Tensor) -> Tensor:
-    """Into oneDNN's own layout, which `F.linear` would make anew for every product."""
+    """Into oneDNN's own layout, which `F.linear` would make anew for every call."""
     packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_TOKENS)
     return packed
 

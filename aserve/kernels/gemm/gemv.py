@@ -1,7 +1,7 @@
-"""Products with one or two tokens, which take as long as reading the weights.
+"""GEMV: a GEMM for one or two tokens, which takes as long as reading the weights.
 
-A program holds a few whole lines of the weights in registers. No step writes weights, so it asks
-for them before its input exists, and the memory keeps working while smaller kernels run.
+A program holds a few whole rows of the weights in registers. No kernel writes weights, so it loads
+them before it waits for the previous kernel, and memory stays busy while small kernels run.
 """
 
 import triton
@@ -9,13 +9,13 @@ import triton.language as tl
 from torch import Tensor
 
 from aserve.kernels.dependent_launch import await_previous, dependent_launch
-from aserve.kernels.gemm.reference import FP8, Matrix
+from aserve.kernels.gemm.reference import Matrix
 
 _LONGEST_LINE = 32768
 
 
 @triton.jit
-def _skinny(
+def _gemv(
     x, x_scales, weights, scales, bias, out, N: tl.constexpr, K: tl.constexpr,
     TOKENS: tl.constexpr, LINES: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -37,20 +37,18 @@ def _skinny(
         tl.store(out + token * N + lines, total, lines < N)
 
 
-def is_skinny(x: Tensor, matrix: Matrix) -> bool:
-    """Reading a byte of weights hides the arithmetic of one token, and no more."""
-    most = 1 if matrix.values.dtype == FP8 else 2
+def fits_gemv(x: Tensor, matrix: Matrix) -> bool:
+    """Without tensor cores, reading a byte of weights hides the arithmetic of only one token."""
+    most = 1 if matrix.format == "fp8" else 2
     return len(x) <= most and x.shape[1] <= _LONGEST_LINE and matrix.blocks is None
 
 
-def multiply_skinny(
-    x: Tensor, x_scales: Tensor | None, matrix: Matrix, bias: Tensor | None
-) -> Tensor:
+def gemv(x: Tensor, x_scales: Tensor | None, matrix: Matrix, bias: Tensor | None) -> Tensor:
     outputs, inputs = matrix.values.shape
     width = triton.next_power_of_2(inputs)
     lines = min(max(8192 // width, 1), 8)
     out = x.new_empty(len(x), outputs, dtype=matrix.dtype)
-    _skinny[(triton.cdiv(outputs, lines),)](
+    _gemv[(triton.cdiv(outputs, lines),)](
         x, x_scales, matrix.values, matrix.scales, bias, out, outputs, inputs, len(x), lines,
         num_warps=4 if width <= 8192 else 16, **dependent_launch(x),
     )  # fmt: skip

@@ -1,4 +1,4 @@
-"""Weights in each of their forms, and the product with them."""
+"""A weight matrix in any format, and the reference GEMM, which dequantizes it first."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from aserve.core.quantization import FP4_BLOCK, FP8_BLOCK
+from aserve.core.quantization import FP4_BLOCK, FP8_BLOCK, FormatName
 from aserve.kernels.norm.reference import FP8_MAX, SMALLEST_PEAK, quantize_rows
 
 FP8 = torch.float8_e4m3fn
@@ -16,7 +16,7 @@ _FP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
 class GemmInput(NamedTuple):
-    """A product's input, in the forms that the kernel before it gave."""
+    """Activations, [tokens, inputs]: unquantized, in FP8 with a scale for each token, or both."""
 
     plain: Tensor | None
     fp8: Tensor | None = None
@@ -26,29 +26,30 @@ class GemmInput(NamedTuple):
 class Matrix(NamedTuple):
     """[outputs, inputs], or a stack of those. A weight is its value times the scales there are."""
 
-    values: Tensor  # floats, FP8, or bytes of two FP4 codes with the even column's low
+    format: FormatName
+    values: Tensor  # floats, FP8, or two FP4 codes a byte with the even column in the low bits
     scales: Tensor | None  # one for each output
     blocks: Tensor | None  # one for each output and block of inputs
-    dtype: torch.dtype  # of products
-    fp8_inputs: bool = False
-    tiles: Tensor | None = None  # for DeepGEMM: `blocks` with one line for each block of outputs
+    dtype: torch.dtype  # of the GEMM's output
+    fp8_inputs: bool = False  # whether activations are quantized too
+    tiles: Tensor | None = None  # for DeepGEMM: `blocks` with one row for each block of outputs
+
+    @staticmethod
+    def plain(values: Tensor) -> "Matrix":
+        return Matrix("plain", values, None, None, values.dtype)
 
     @property
     def packed(self) -> bool:
-        return self.values.dtype == torch.uint8
+        return self.format == "nvfp4"
 
     @property
     def block(self) -> int:
         return FP4_BLOCK if self.packed else FP8_BLOCK
 
-    @property
-    def form(self) -> str:
-        if self.values.dtype == FP8:
-            return "fp8" if self.blocks is None else "block fp8"
-        return "nvfp4" if self.packed else "plain"
-
     def apply(self, change: Callable[[Tensor], Tensor]) -> "Matrix":
-        scales, blocks = (None if part is None else change(part) for part in self[1:3])
+        scales, blocks = (
+            None if part is None else change(part) for part in (self.scales, self.blocks)
+        )
         return self._replace(values=change(self.values), scales=scales, blocks=blocks)
 
 
@@ -60,11 +61,12 @@ def to_fp8(x: Tensor) -> Tensor:
 def quantize(weight: Tensor, *, blockwise: bool) -> Matrix:
     if not blockwise:
         scales = _best_scales(weight)
-        return Matrix(to_fp8(weight / scales), scales[..., 0], None, weight.dtype, True)
+        return Matrix("fp8", to_fp8(weight / scales), scales[..., 0], None, weight.dtype, True)
     tiles = weight.float().unflatten(-1, (-1, FP8_BLOCK)).unflatten(-3, (-1, FP8_BLOCK))
     scales = tiles.abs().amax((-3, -1), keepdim=True).clamp(min=SMALLEST_PEAK) / FP8_MAX
     blocks = scales.expand(*tiles.shape[:-1], 1).reshape(*weight.shape[:-1], -1).contiguous()
-    return Matrix(to_fp8(tiles / scales).view(weight.shape), None, blocks, weight.dtype, True)
+    values = to_fp8(tiles / scales).view(weight.shape)
+    return Matrix("block fp8", values, None, blocks, weight.dtype, True)
 
 
 def _best_scales(weight: Tensor) -> Tensor:
@@ -78,7 +80,7 @@ def _best_scales(weight: Tensor) -> Tensor:
     return torch.cat(tried, -1).gather(-1, torch.cat(errors, -1).argmin(-1, keepdim=True))
 
 
-def widen(matrix: Matrix) -> Tensor:
+def dequantize(matrix: Matrix) -> Tensor:
     """The weights in float32."""
     values = matrix.values
     if matrix.packed:
@@ -102,5 +104,5 @@ def multiply(x: GemmInput, matrix: Matrix, bias: Tensor | None) -> Tensor:
     else:
         assert x.plain is not None
         wide = x.plain.float()
-    out = F.linear(wide, widen(matrix))
+    out = F.linear(wide, dequantize(matrix))
     return (out if bias is None else out + bias).to(matrix.dtype)

@@ -1,7 +1,8 @@
-"""One matrix product for quantized linears and for experts, whatever form the weights have.
+"""One GEMM kernel for linears and for experts, in every weight format.
 
-It computes the transpose, weights times rows. The tensor cores want 64 lines on the left but only 8
-on the right, and take the left from registers, which is where narrow weights are expanded.
+It computes the transposed output, weights times activations. Tensor cores need 64 rows in their
+left operand but only 8 columns in the right, which suits a few tokens. They also take the left
+operand from registers, which is where quantized weights are expanded.
 """
 
 from typing import NamedTuple
@@ -13,23 +14,34 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from aserve.kernels.activation.triton import quantize_rows
-from aserve.kernels.dependent_launch import await_previous, dependent_launch
-from aserve.kernels.gemm.gemv import is_skinny, multiply_skinny
+from aserve.kernels.dependent_launch import await_previous, dependent_launch, prefetch_to_l2
+from aserve.kernels.gemm.gemv import fits_gemv, gemv
 from aserve.kernels.gemm.reference import FP8, GemmInput, Matrix
 from aserve.kernels.norm import reference as norm
 
 
 class Tiling(NamedTuple):
-    rows: int
-    columns: int
-    depth: int  # in bytes of a row
+    rows: int  # tokens
+    columns: int  # outputs
+    depth: int  # inputs, in bytes
     warps: int
     stages: int
-    copy_engine: bool = False
-    fold: int = 1  # parts of a line that count as lines, so that few outputs make enough programs
+    tma: bool = False  # whether the Tensor Memory Accelerator loads the weights
+    fold: int = 1  # split-K within a program: few outputs then still make enough programs
+    prefetch: int = 0  # bytes of each row of the weights, fetched while the previous kernel runs
 
 
-class Groups(NamedTuple):
+class _Shape(NamedTuple):
+    outputs: int
+    inputs: int
+    experts: int
+    fan_out: int  # rows of the output for each row of the input: a token's choices of experts
+    gated: bool
+    x_scales: int  # for each row of the input: none, one, or one for each tile's depth
+    block: int  # inputs that share a scale of the weights
+
+
+class ExpertGroups(NamedTuple):
     """Which expert multiplies which rows. A pair is a token and one of its choices."""
 
     pairs: int
@@ -37,7 +49,8 @@ class Groups(NamedTuple):
     members: Tensor  # [experts, tokens]: each expert's pairs
 
 
-# Each after the most tokens that take it. Past the last, torch multiplies what it can.
+# Tilings, by the largest number of tokens that each is used for. Beyond the last entry, FP8 goes to
+# torch._scaled_mm if it can, and the rest takes `_LARGE`.
 FEW_OUTPUTS = {
     8: Tiling(16, 64, 512, 4, 4, fold=2),
     16: Tiling(32, 64, 256, 4, 6, True, fold=2),
@@ -57,7 +70,7 @@ _LARGE = Tiling(128, 128, 128, 8, 4, True)
 
 @triton.jit
 def find_tile(counts, tile, EXPERTS: tl.constexpr, ROWS: tl.constexpr):
-    """Whose it is, which is EXPERTS or more past the last, and how many of its pairs come first."""
+    """The tile's expert (EXPERTS or more past the last tile), and its offset among their pairs."""
     each = tl.arange(0, triton.next_power_of_2(EXPERTS))
     sizes = tl.cdiv(tl.load(counts + each, each < EXPERTS, 0), ROWS)
     before = tl.cumsum(sizes) <= tile
@@ -73,7 +86,7 @@ def _expand_fp4(codes):
 
 @triton.jit
 def _accumulate(
-    total, x, x_scale, weights, copier, blocks, first, lines, start,
+    total, x, x_scale, weights, descriptor, blocks, first, lines, start,
     K: tl.constexpr, BLOCK: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """Add the product of `x`, [DEPTH, rows], and these lines of the weights from `start` on."""
@@ -86,8 +99,8 @@ def _accumulate(
         tile = tl.interleave(_expand_fp4(codes), _expand_fp4(codes >> 4))
         tile = tile.reshape(lines.shape[0], DEPTH // BLOCK, BLOCK) * steps[:, :, None]
         tile = tile.reshape(lines.shape[0], DEPTH)
-    elif copier is not None:
-        tile = copier.load([first, start])
+    elif descriptor is not None:
+        tile = descriptor.load([first, start])
     elif K % DEPTH == 0:
         tile = tl.load(weights + lines * K + start + tl.arange(0, DEPTH)[None, :])
     else:
@@ -108,12 +121,25 @@ def _accumulate(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _multiply(
-    x, x_scales, weights, copier, scales, blocks, bias, out, out_scales, counts, members, tokens,
-    N: tl.constexpr, K: tl.constexpr, EXPERTS: tl.constexpr, FAN: tl.constexpr, GATED: tl.constexpr,
-    X_SCALES: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr, FOLD: tl.constexpr, PDL: tl.constexpr,
+    source, matrix, descriptor, target, groups, tokens,
+    SHAPE: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """FAN rows of `out` come from each of `x`. A row of `x` has one scale, or one each DEPTH."""
+    """SHAPE is a `_Shape`, and TILE a `Tiling` whose depth is in numbers."""
+    x, x_scales = source
+    weights, scales, blocks, bias = matrix
+    out, out_scales = target
+    counts, members = groups
+    N: tl.constexpr = SHAPE.outputs
+    K: tl.constexpr = SHAPE.inputs
+    GATED: tl.constexpr = SHAPE.gated
+    ROWS: tl.constexpr = TILE.rows
+    COLUMNS: tl.constexpr = TILE.columns
+    DEPTH: tl.constexpr = TILE.depth
+    FOLD: tl.constexpr = TILE.fold
+    if PDL and TILE.prefetch:
+        strip = tl.program_id(0) // tl.cdiv(tokens, ROWS)
+        lines = tl.minimum(strip * COLUMNS + tl.arange(0, COLUMNS), N - 1).to(tl.int64)
+        prefetch_to_l2(weights + lines * K, TILE.prefetch)
     await_previous(PDL)
     strips: tl.constexpr = (N + COLUMNS - 1) // COLUMNS
     tile, strip = tl.program_id(0) // strips, tl.program_id(0) % strips
@@ -128,14 +154,14 @@ def _multiply(
         if expert < 0:
             return
     else:
-        expert, earlier = find_tile(counts, tile, EXPERTS, ROWS)
-        if expert >= EXPERTS:
+        expert, earlier = find_tile(counts, tile, SHAPE.experts, ROWS)
+        if expert >= SHAPE.experts:
             return
         places = earlier + within
         count = tl.load(counts + expert)
         real = places < count
         rows = tl.load(members + expert * tokens + tl.minimum(places, count - 1))
-    sources = (rows // FAN).to(tl.int64)[None, :]
+    sources = (rows // SHAPE.fan_out).to(tl.int64)[None, :]
     columns = strip * COLUMNS + tl.arange(0, COLUMNS)[:, None]
     base = expert * (2 * N if GATED else N)
     first, lines = base + strip * COLUMNS, (base + tl.minimum(columns, N - 1)).to(tl.int64)
@@ -147,14 +173,17 @@ def _multiply(
             part = tl.load(x + sources * K + at)
         else:
             part = tl.load(x + sources * K + at, at < K, 0.0)
-        scale = tl.load(x_scales + sources * X_SCALES + start // DEPTH) if X_SCALES > 1 else None
+        scale = None
+        if SHAPE.x_scales > 1:
+            scale = tl.load(x_scales + sources * SHAPE.x_scales + start // DEPTH)
         total = _accumulate(
-            total, part, scale, weights, copier, blocks, first, lines, start, K, BLOCK, DEPTH
-        )
+            total, part, scale, weights, descriptor, blocks, first, lines, start, K,
+            SHAPE.block, DEPTH,
+        )  # fmt: skip
         if GATED:
             up = _accumulate(
-                up, part, scale, weights, copier, blocks, first + N, lines + N, start, K,
-                BLOCK, DEPTH,
+                up, part, scale, weights, descriptor, blocks, first + N, lines + N, start, K,
+                SHAPE.block, DEPTH,
             )  # fmt: skip
     width: tl.constexpr = N // FOLD
     if FOLD > 1:  # keep each part of a line with the same part of a row, and add the parts
@@ -164,7 +193,7 @@ def _multiply(
         columns = strip * (COLUMNS // FOLD) + tl.arange(0, COLUMNS // FOLD)[:, None]
         real, lines = rows < tokens // FOLD, tl.minimum(columns, width - 1)
         sources = tl.where(real, rows, 0)[None, :]
-    if X_SCALES == 1:
+    if SHAPE.x_scales == 1:
         total *= tl.load(x_scales + sources)
         if GATED:
             up *= tl.load(x_scales + sources)
@@ -196,13 +225,13 @@ def launch(
     tiling: Tiling,
     *,
     bias: Tensor | None = None,
-    groups: Groups | None = None,
+    groups: ExpertGroups | None = None,
     gated: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """The product and its scales. A gated one is SwiGLU's, in the form that weights take it."""
+    """The output, and its scales if it is FP8. `gated` applies SwiGLU, for the next GEMM."""
     if x.dtype == torch.float32:
         tiling = _FLOAT32
-    weights, (rows, columns, depth, warps, stages, copies, fold) = matrix.values, tiling
+    weights, (rows, columns, depth, warps, stages, tma, fold, prefetch) = matrix.values, tiling
     if x.shape[1] % (fold * matrix.block):
         fold = 1
     x, weights = (each.view(-1, each.shape[-1] // fold) for each in (x, weights))
@@ -211,12 +240,14 @@ def launch(
     x_groups = 0 if x_scales is None else x_scales.shape[1]
     if x_groups > 1:
         depth = triton.next_power_of_2(triton.cdiv(inputs, x_groups))
-    if x_groups > 1 or matrix.form == "block fp8":  # a second set of sums takes registers
+    if x_groups > 1 or matrix.format == "block fp8":  # a second accumulator takes registers
         rows, depth = min(rows, 64), min(depth, matrix.block)
         stages = 6 if rows <= 32 and columns <= 64 else stages
-    copier = None
-    if copies and not matrix.packed and inputs * weights.element_size() % 16 == 0:
-        copier = TensorDescriptor.from_tensor(weights, [columns, depth])
+    descriptor, row_bytes = None, inputs * weights.element_size()
+    copyable = not matrix.packed and row_bytes % 16 == 0
+    prefetch = min(prefetch, row_bytes) if copyable else 0
+    if tma and copyable:
+        descriptor = TensorDescriptor.from_tensor(weights, [columns, depth])
     count, counts, members = groups or (len(x), None, None)
     tokens, experts, tiles = len(x), 1, triton.cdiv(count, rows)
     if counts is not None and members is not None:
@@ -228,10 +259,18 @@ def launch(
     out = x.new_empty(count // fold, outputs // fold, dtype=FP8 if narrow else matrix.dtype)
     out_scales = x.new_empty(count, strips, dtype=torch.float32) if narrow else None
     _multiply[(tiles * strips,)](
-        x, x_scales, weights, copier, matrix.scales, matrix.blocks, bias, out, out_scales, counts,
-        members, tokens, outputs, inputs, experts, count // len(x), gated, x_groups, matrix.block,
-        rows, columns, depth, fold, num_warps=warps, num_stages=stages, **dependent_launch(x),
-    )  # fmt: skip
+        (x, x_scales),
+        (weights, matrix.scales, matrix.blocks, bias),
+        descriptor,
+        (out, out_scales),
+        (counts, members),
+        tokens,
+        _Shape(outputs, inputs, experts, count // len(x), gated, x_groups, matrix.block),
+        Tiling(rows, columns, depth, warps, stages, fold=fold, prefetch=prefetch),
+        num_warps=warps,
+        num_stages=stages,
+        **dependent_launch(x),
+    )
     return out, out_scales
 
 
@@ -246,8 +285,8 @@ def operands(x: GemmInput, matrix: Matrix) -> tuple[Tensor, Tensor | None]:
 
 def multiply(x: GemmInput, matrix: Matrix, bias: Tensor | None) -> Tensor:
     rows, scales = operands(x, matrix)
-    if is_skinny(rows, matrix):
-        return multiply_skinny(rows, scales, matrix, bias)
+    if fits_gemv(rows, matrix):
+        return gemv(rows, scales, matrix, bias)
     weights = matrix.values
     tilings = FEW_OUTPUTS if len(weights) <= _FEW else MANY_OUTPUTS
     if (

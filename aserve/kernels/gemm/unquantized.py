@@ -1,4 +1,4 @@
-"""Products with unquantized weights. cuBLAS takes the sizes at which it is fastest."""
+"""GEMMs with unquantized weights. cuBLAS takes the sizes at which it is fastest."""
 
 import torch.nn.functional as F
 import triton
@@ -40,11 +40,11 @@ def _gated(x, weights, out, tokens, N: tl.constexpr, K: tl.constexpr, BAND: tl.c
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if len(x) >= _CUBLAS_FROM or x.element_size() > 2:
         return F.linear(x, weight, bias)
-    return multiply(GemmInput(x), Matrix(weight, None, None, x.dtype), bias)
+    return multiply(GemmInput(x), Matrix.plain(weight), bias)
 
 
 def gated_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """SwiGLU of the product. In a large step, the product itself is never written to memory."""
+    """The gate and up GEMM, then SwiGLU. A large step fuses them, and never stores gate or up."""
     outputs, inputs = len(weight) // 2, weight.shape[1]
     copyable = x.element_size() == 2 and outputs % 8 == inputs % 8 == 0
     if len(x) < _FUSED_FROM or not copyable or not fits_large_tiles(x.device):

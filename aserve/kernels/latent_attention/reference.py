@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from aserve.kernels.batch import Batch
+from aserve.kernels.batch import AttentionMetadata
 from aserve.kernels.norm.reference import Norm, rms_norm
 from aserve.kernels.rope.reference import to_cache
 
@@ -19,27 +19,32 @@ class Latent(NamedTuple):
 
 
 def attend_latent(
-    queries: Tensor, compressed: Tensor, cache: Tensor, angles: Tensor, latent: Latent, batch: Batch
+    queries: Tensor,
+    compressed: Tensor,
+    cache: Tensor,
+    angles: Tensor,
+    latent: Latent,
+    metadata: AttentionMetadata,
 ) -> Tensor:
     """Store `compressed`, and attend. [tokens, heads * size] in, [tokens, heads * values] out."""
     heads, _, rank = latent.up.shape
-    size, angles = latent.key_size, angles.index_select(0, batch.positions)
+    size, angles = latent.key_size, angles.index_select(0, metadata.rotary_positions)
     wide = queries.float().unflatten(1, (heads, -1))
     turned = _rotate(wide[..., size:], angles[:, None], latent.interleaved)
     normed = rms_norm(compressed[:, :rank], latent.norm.weight, latent.norm.eps)
     shared_key = _rotate(compressed[:, rank:].float(), angles, latent.interleaved)
     cache = cache.flatten(1)
-    cache[batch.slots] = to_cache(torch.cat([normed.float(), shared_key], dim=1), cache)
+    cache[metadata.slots] = to_cache(torch.cat([normed.float(), shared_key], dim=1), cache)
     # The projections move to the query and the output, so all heads read the cache as it is.
     up = latent.up.float()
     absorbed = torch.einsum("thk,hkr->thr", wide[..., :size], up[:, :size])
     absorbed = torch.cat([absorbed, turned], dim=-1) * latent.scale
     mixed = []
-    for piece in batch.pieces:
+    for piece in metadata.pieces:
         context = cache.index_select(0, piece.slots).float()
         scores = absorbed[piece.tokens] @ context.T
         later = (
-            torch.arange(len(context), device=cache.device) > batch.positions[piece.tokens, None]
+            torch.arange(len(context), device=cache.device) > metadata.positions[piece.tokens, None]
         )
         mixed.append(
             scores.masked_fill_(later[:, None], -torch.inf).softmax(-1) @ context[:, :rank]

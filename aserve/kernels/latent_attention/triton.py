@@ -14,7 +14,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from aserve.kernels.attention.triton import Tuning
-from aserve.kernels.batch import ITEM_FIELDS, TILE_FIELDS, TILE_TOKENS, Batch
+from aserve.kernels.batch import ITEM_FIELDS, TILE_FIELDS, TILE_TOKENS, AttentionMetadata
 from aserve.kernels.dependent_launch import await_previous, dependent_launch
 from aserve.kernels.latent_attention.reference import Latent
 
@@ -88,8 +88,8 @@ def _absorb_queries(
 
 @triton.jit
 def _decode_latent(
-    absorbed, turned, cache, partials, masses, page_table, lengths, items, tokens, scale, row_pages,
-    PAGE: tl.constexpr, KEYS: tl.constexpr, FIELDS: tl.constexpr,
+    absorbed, turned, cache, partials, masses, page_table, lengths, items, tokens, positions,
+    scale, row_pages, PAGE: tl.constexpr, KEYS: tl.constexpr, FIELDS: tl.constexpr,
     HEADS: tl.constexpr, KEY: tl.constexpr, ROPE: tl.constexpr, VALUE: tl.constexpr,
     RANK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -104,6 +104,7 @@ def _decode_latent(
         pages = page_table + tl.load(item + 1).to(tl.int64) * row_pages
         query = tl.load(absorbed + (index * HEADS + own) * RANK + ranks[:, None])
         token = tl.load(tokens + 3 * index)
+        end = tl.minimum(end, tl.load(positions + token) + 1)  # which may leave the split empty
         turn = tl.load(turned + (token * HEADS + own) * ROPE + ropes[:, None])
         out = tl.zeros((RANK, _FEW), tl.float32)
         peak = tl.full((_FEW,), _FLOOR, tl.float32)
@@ -125,7 +126,7 @@ def _decode_latent(
             out = tl.dot(tl.trans(latents), weights.to(query.dtype), out, input_precision="ieee")
             peak = higher
         mine = partials + (number * HEADS + heads[None, :]) * RANK + ranks[:, None]
-        tl.store(mine, out / total[None, :], heads[None, :] < HEADS)
+        tl.store(mine, out / tl.where(total > 0, total, 1.0)[None, :], heads[None, :] < HEADS)
         tl.store(masses + number * HEADS + heads, peak + tl.log2(total), heads < HEADS)
 
 
@@ -248,19 +249,24 @@ def _prefill_latent(
 
 
 def attend_latent(
-    queries: Tensor, compressed: Tensor, cache: Tensor, angles: Tensor, latent: Latent, batch: Batch
+    queries: Tensor,
+    compressed: Tensor,
+    cache: Tensor,
+    angles: Tensor,
+    latent: Latent,
+    metadata: AttentionMetadata,
 ) -> Tensor:
-    work, up, key = batch.latent_work, latent.up, latent.key_size
+    work, up, key = metadata.latent_work, latent.up, latent.key_size
     assert work is not None
     tokens, stride, (heads, both, rank) = len(queries), queries.stride(0), up.shape
     rope, value, wide = angles.shape[1], both - key, up.element_size() > 2
     shape, scale = (heads, key, rope, value, rank), latent.scale * math.log2(math.e)
-    table, row_pages = batch.page_table, batch.page_table.stride(0)
+    table, row_pages = metadata.page_table, metadata.page_table.stride(0)
     turned, outputs = up.new_empty(tokens, heads, rope), up.new_empty(tokens, heads * value)
     _write_latent[(tokens, 2)](
-        queries, compressed, turned, cache, angles, batch.positions, batch.slots, *latent.norm[:2],
-        stride, compressed.stride(0), latent.interleaved, *shape, num_warps=2,
-        **dependent_launch(up),
+        queries, compressed, turned, cache, angles, metadata.rotary_positions, metadata.slots,
+        *latent.norm[:2], stride, compressed.stride(0), latent.interleaved, *shape,
+        num_warps=2, **dependent_launch(up),
     )  # fmt: skip
     absorbed, partials = (up.new_empty(n, heads, rank) for n in (tokens, len(work.items)))
     masses = up.new_empty(len(work.items), heads, dtype=torch.float32)
@@ -272,7 +278,7 @@ def attend_latent(
     keys, warps, stages = WIDE if wide else DECODE
     _decode_latent[(triton.cdiv(heads, _FEW.value), min(len(work.items), _PROGRAMS))](
         absorbed, turned, cache, partials, masses, table, work.lengths, work.items, work.tokens,
-        scale, row_pages, batch.page_size, keys, ITEM_FIELDS, *shape,
+        metadata.positions, scale, row_pages, metadata.page_size, keys, ITEM_FIELDS, *shape,
         num_warps=warps, num_stages=stages, **dependent_launch(up),
     )  # fmt: skip
     strip = min(value, 32)
@@ -286,7 +292,7 @@ def attend_latent(
     depth, warps, stages = EXPAND
     strip = math.gcd(both, 128)
     _expand[(heads * both // strip, min(len(work.contexts), 32))](
-        cache, up, expanded, table, work.lengths, work.contexts, row_pages, batch.page_size,
+        cache, up, expanded, table, work.lengths, work.contexts, row_pages, metadata.page_size,
         TILE_TOKENS, min(depth, rank), strip, *shape, num_warps=warps, num_stages=stages,
     )  # fmt: skip
     keys, warps, stages = PREFILL

@@ -9,10 +9,13 @@ FP8_MAX = 448.0
 SMALLEST_PEAK = 1e-12  # keeps the scale of a row of zeros above zero
 
 
+InputForm = Literal["plain", "fp8", "both"]  # in which the GEMMs after a norm take their input
+
+
 class Norm(NamedTuple):
     weight: Tensor
     eps: float
-    output: Literal["plain", "fp8", "both"] = "plain"
+    output: InputForm = "plain"
 
 
 class Normed(NamedTuple):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from aserve.kernels.batch import Batch
+from aserve.kernels.batch import AttentionMetadata
 from aserve.kernels.gemm.reference import FP8, to_fp8
 from aserve.kernels.norm.reference import rms_norm
 
@@ -22,7 +22,7 @@ def to_cache(x: Tensor, cache: Tensor) -> Tensor:
 
 
 def rope_write(
-    qkv: Tensor, cache: Tensor, angles: Tensor, norms: HeadNorms | None, batch: Batch
+    qkv: Tensor, cache: Tensor, angles: Tensor, norms: HeadNorms | None, metadata: AttentionMetadata
 ) -> Tensor:
     """Store keys and values, and return the queries. `angles` is [positions, cosines + sines]."""
     _, _, kv_heads, size = cache.shape
@@ -31,8 +31,8 @@ def rope_write(
     if norms is not None:
         query = rms_norm(turned[:, :-kv_heads], norms.query, norms.eps)
         turned = torch.cat([query, rms_norm(turned[:, -kv_heads:], norms.key, norms.eps)], 1)
-    cos, sin = angles.index_select(0, batch.positions).unsqueeze(1).chunk(2, dim=-1)
+    cos, sin = angles.index_select(0, metadata.rotary_positions).unsqueeze(1).chunk(2, dim=-1)
     low, high = turned.chunk(2, dim=-1)
     heads[:, :-kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
-    cache[batch.slots] = to_cache(heads[:, -2 * kv_heads :].unflatten(1, (2, kv_heads)), cache)
+    cache[metadata.slots] = to_cache(heads[:, -2 * kv_heads :].unflatten(1, (2, kv_heads)), cache)
     return heads[:, : -2 * kv_heads]

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aserve.kernels.batch import Batch
+from aserve.kernels.batch import AttentionMetadata
 from aserve.kernels.dependent_launch import await_previous, dependent_launch
 from aserve.kernels.rope.reference import HeadNorms
 
@@ -50,13 +50,13 @@ def _rope_write(
 
 
 def rope_write(
-    qkv: Tensor, cache: Tensor, angles: Tensor, norms: HeadNorms | None, batch: Batch
+    qkv: Tensor, cache: Tensor, angles: Tensor, norms: HeadNorms | None, metadata: AttentionMetadata
 ) -> Tensor:
     _, _, kv_heads, size = cache.shape
     tokens, heads = qkv.shape[0], qkv.shape[1] // size - 2 * kv_heads
     queries = qkv.new_empty(tokens, heads, size)
     _rope_write[(3 * tokens,)](
-        qkv, queries, cache, angles, batch.positions, batch.slots, *(norms or (None, None, 0.0)),
-        heads, kv_heads, size, **dependent_launch(qkv),
+        qkv, queries, cache, angles, metadata.rotary_positions, metadata.slots,
+        *(norms or (None, None, 0.0)), heads, kv_heads, size, **dependent_launch(qkv),
     )  # fmt: skip
     return queries

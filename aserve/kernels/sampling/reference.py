@@ -53,7 +53,7 @@ def sample(
         state.tokens[row, position] = picks[0, index] = token
         logprob = raw[token] - raw.logsumexp(0) if best > -torch.inf else torch.nan
         picks[1].view(torch.float32)[index] = logprob
-        if settings[FLAGS] & TRACKED:
+        if settings[FLAGS] & TRACKED and best > -torch.inf:
             state.history[row, token] += REPLIED
 
 

@@ -179,7 +179,8 @@ def _pick(
     tl.store(tokens + row * row_tokens + tl.load(positions + index), token)
     tl.store(picks + index, token)
     tl.store(picks + logprobs_at + index, logprob.to(tl.int32, bitcast=True))
-    if tl.load(settings + row * stride + sampling.FLAGS) & sampling.TRACKED:
+    tracked = tl.load(settings + row * stride + sampling.FLAGS) & sampling.TRACKED != 0
+    if tracked & (best > _NOTHING):
         tl.atomic_add(history + row * VOCABULARY + token, sampling.REPLIED, sem="relaxed")
 
 

@@ -1,4 +1,4 @@
-"""The device thread: the one place where a rank touches torch."""
+"""The threads on which a rank's loop runs whatever blocks: torch, and waits for the GPU."""
 
 import asyncio
 import sys
@@ -13,14 +13,14 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class DeviceThread:
+class JobThread:
     """Runs jobs in order. A queued job always runs, for other ranks may be counting on it."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
         self._loop = asyncio.get_running_loop()
         self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
         # A daemon, unlike an executor's thread: a hung kernel must not keep the process alive.
-        self._thread = threading.Thread(target=self._work, name="device", daemon=True)
+        self._thread = threading.Thread(target=self._work, name=name, daemon=True)
         self._thread.start()
 
     def call(self, function: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:

@@ -1,4 +1,4 @@
-"""A user's script, without a main guard: `toy_front RANKS [linger]` prints what its ranks did."""
+"""A script without a main guard: `toy_frontend RANKS [linger]` prints what its ranks did."""
 
 import asyncio
 import json

@@ -14,21 +14,17 @@ from aserve.core.checkpoint import read_settings
 from aserve.core.errors import StartupError
 from aserve.core.host_memory import free_host_memory
 from aserve.core.sharding import Shard
+from aserve.layers.module import Weight
 
-# Files are unmapped after this much, so that their pages never add up to a second copy. Doing so
-# for each tensor would parse a header of thousands of experts again each time.
+# Files are unmapped after this many bytes are read, so that host memory never holds a second copy
+# of the model. Unmapping after every tensor would parse a file's long header again each time.
 _MAPPED_BYTES = 128 << 20
 
 
-class Weights:
-    """`cuts` says which tensors this rank holds, and which part of each."""
-
-    def __init__(
-        self, folder: Path, cuts: dict[str, Shard], device: torch.device, dtype: torch.dtype
-    ) -> None:
-        self.cuts = cuts
+class Checkpoint:
+    def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
-        self.dtype = dtype
+        self.dtype = dtype  # of the model's activations and unquantized weights
         self._folder = folder
         self._files = _locate_tensors(folder)
         self._open: dict[Path, Any] = {}
@@ -38,20 +34,23 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
-    def read(self, *names: str) -> Tensor:
-        """This rank's part of each tensor, joined along the first dimension."""
-        shapes = [self.cuts[name].held for name in names]
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def read(self, *weights: Weight) -> Tensor:
+        """This rank's part of each weight in the model's dtype, joined along the first axis."""
+        shapes = [weight.shard.held for weight in weights]
         heights = [shape[0] for shape in shapes]
         whole = self._empty((sum(heights), *shapes[0][1:]), self.dtype)
-        for name, place in zip(names, whole.split(heights), strict=True):
-            self._copy(name, self.cuts[name], place)
+        for weight, place in zip(weights, whole.split(heights), strict=True):
+            self._copy(weight.name, weight.shard, place)
         # torch.compile takes a parameter's shape as fixed, and a plain tensor's as varying.
         return Parameter(whole, requires_grad=False)
 
-    def read_part(self, name: str, cut: Shard, dtype: torch.dtype) -> Tensor:
-        """A type of one byte must be the stored one. Wider floats are converted."""
-        part = self._empty(cut.held, dtype)
-        self._copy(name, cut, part)
+    def read_as(self, name: str, shard: Shard, dtype: torch.dtype) -> Tensor:
+        """A one-byte `dtype` must be the stored one. Wider floats are converted."""
+        part = self._empty(shard.held, dtype)
+        self._copy(name, shard, part)
         return Parameter(part, requires_grad=False)
 
     def peek(self, name: str) -> Tensor:
@@ -65,7 +64,7 @@ class Weights:
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         tensor = torch.empty(shape, device=self.device, dtype=dtype)
         if self.device.type == "cpu" and tensor.nbytes > free_host_memory():
-            raise MemoryError  # the kernel would grant it, and then kill the process
+            raise MemoryError  # Linux would grant the memory, and then kill the process
         return tensor
 
     def _stored(self, name: str) -> Tensor:
@@ -84,34 +83,35 @@ class Weights:
         self._mapped += stored.nbytes
         return stored
 
-    def _copy(self, name: str, cut: Shard, place: Tensor) -> None:
+    def _copy(self, name: str, shard: Shard, place: Tensor) -> None:
         stored = self._stored(name)
         wide = stored.element_size() > 1 and stored.is_floating_point()
         narrow = place.element_size() == 1
-        if stored.shape != cut.shape or not (stored.dtype == place.dtype if narrow else wide):
+        if stored.shape != shard.shape or not (stored.dtype == place.dtype if narrow else wide):
             wanted = place.dtype if narrow else "floats"
             raise StartupError(
                 f"The tensor {name} in {self._files[name]} is {stored.dtype} of shape "
                 f"{list(stored.shape)}, but config.json calls for {wanted} of shape "
-                f"{list(cut.shape)}. Check that the two belong together."
+                f"{list(shard.shape)}. Check that the two belong together."
             )
-        if cut.stack is not None:
-            stored = stored[cut.stack.start : cut.stack.stop]
-        spans = cut.spans or (range(cut.shape[cut.axis]),)
-        for span, part in zip(spans, place.split([*map(len, spans)], cut.axis), strict=True):
-            part.copy_(stored.narrow(cut.axis, span.start, len(span)))
+        if shard.stack is not None:
+            stored = stored[shard.stack.start : shard.stack.stop]
+        spans = shard.spans or (range(shard.shape[shard.axis]),)
+        for span, part in zip(spans, place.split([*map(len, spans)], shard.axis), strict=True):
+            part.copy_(stored.narrow(shard.axis, span.start, len(span)))
 
 
 def _locate_tensors(folder: Path) -> dict[str, Path]:
     index, single = folder / "model.safetensors.index.json", folder / "model.safetensors"
-    if not index.exists():
-        if not single.exists():
-            raise StartupError(
-                f"{folder} has neither {single.name} nor {index.name}. Only safetensors weights "
-                "can be loaded; transformers' save_pretrained writes them."
-            )
+    # As in transformers, the single file wins: saving over a sharded model leaves its index behind.
+    if single.exists():
         with _reading(single), safe_open(single, "pt") as file:
             return dict.fromkeys(file.keys(), single)
+    if not index.exists():
+        raise StartupError(
+            f"{folder} has neither {single.name} nor {index.name}. Only safetensors weights "
+            "can be loaded; transformers' save_pretrained writes them."
+        )
     names = read_settings(index).get("weight_map")
     if not isinstance(names, dict):
         raise StartupError(f"{index} has no weight_map. Download it again.")

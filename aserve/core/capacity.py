@@ -1,0 +1,53 @@
+"""The limits that every rank and the scheduler share, and how many tokens a pool of pages holds."""
+
+from bisect import bisect_right
+
+from msgspec import Struct
+
+_VERIFY_TOKENS = 64  # beyond this many in a step, further tokens are no longer nearly free
+
+
+class Capacity(Struct, frozen=True, kw_only=True):
+    rows: int  # requests that run at once
+    step_tokens: int
+    max_model_len: int  # one request of this length always fits
+    pages: int  # in the pool that all cache groups share
+    page_size: int
+    windows: tuple[int | None, ...] = (None,)  # by cache group
+    asked_tokens: int | None = None  # the option `kv_cache_tokens`
+
+    @property
+    def cache_tokens(self) -> int:
+        return self.tokens_in(self.pages)
+
+    @property
+    def verify_tokens(self) -> int:
+        """The most tokens in a step that has drafts."""
+        return min(_VERIFY_TOKENS, self.rows, self.step_tokens)
+
+    def pages_of(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def window_pages(self, window: int) -> int:
+        """The most pages that one decoding request holds in a group with this window."""
+        return self.pages_of(window - 1) + 1
+
+    def pages_for(self, tokens: int, requests: int) -> int:
+        """Enough pages for this much context, however it is divided among so many requests."""
+        whole = self.pages_of(tokens)
+        prefill = 2 * self.pages_of(self.step_tokens)  # the chunks of two overlapping steps
+        return sum(
+            whole if window is None else min(whole, requests * self.window_pages(window) + prefill)
+            for window in self.windows
+        )
+
+    def tokens_in(self, pages: int, requests: int | None = None) -> int:
+        """The inverse of `pages_for`, by default for as many requests as can run."""
+        most = pages
+        if None not in self.windows:  # then any length fits, once every request's windows do
+            most = self.pages_of(self.asked_tokens or self.rows * self.max_model_len)
+        lengths = range(0, (most + 1) * self.page_size, self.page_size)
+        fitting = bisect_right(
+            lengths, pages, key=lambda n: self.pages_for(n, requests or self.rows)
+        )
+        return lengths[fitting - 1]

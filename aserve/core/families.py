@@ -1,0 +1,24 @@
+"""The model families that aserve runs. The frontend refuses any other before it fetches weights."""
+
+from typing import NamedTuple
+
+
+class Family(NamedTuple):
+    architecture: str  # its name in config.json, which is also its class in `module`
+    module: str  # under `aserve.models`
+    default_context: int  # transformers' `max_position_embeddings`, where config.json has none
+
+
+FAMILIES = {
+    "llama": Family("LlamaForCausalLM", "llama", 2048),
+    "mistral": Family("MistralForCausalLM", "mistral", 131072),
+    "ministral": Family("MinistralForCausalLM", "mistral", 131072),
+    "mixtral": Family("MixtralForCausalLM", "mistral", 131072),
+    "qwen2": Family("Qwen2ForCausalLM", "qwen", 32768),
+    "qwen3": Family("Qwen3ForCausalLM", "qwen", 32768),
+    "qwen3_moe": Family("Qwen3MoeForCausalLM", "qwen", 32768),
+    "granite": Family("GraniteForCausalLM", "granite", 2048),
+    "granitemoe": Family("GraniteMoeForCausalLM", "granite", 2048),
+    "deepseek_v2": Family("DeepseekV2ForCausalLM", "deepseek", 2048),
+    "deepseek_v3": Family("DeepseekV3ForCausalLM", "deepseek", 4096),
+}

@@ -1,0 +1,91 @@
+"""Accept the drafts that equal their samples, and propose the next ones from the request's text.
+
+Sampling noise depends only on seed and position, so a draft that equals its sample is the token
+that would have come without speculation, and any other draft is simply dropped.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aserve.kernels.step_layout.reference import RowTables
+
+LONGEST_DRAFT = 31
+NGRAM, LONGEST_MATCH = 4, 64  # tokens that must match, and the most that are compared
+# The columns of the n-gram proposer's state for a row. It starts as zeros.
+EXTRA_MATCH, LAST_ACCEPTED, LAST_PROPOSED = range(3)
+NGRAM_STATE = 3
+
+
+class Samples(NamedTuple):
+    """By sample. A piece with k drafts has k + 1 samples in a row, one after each of its tokens."""
+
+    tokens: Tensor  # the index in the step of the token that it follows
+    rows: Tensor
+    positions: Tensor
+    drafts: Tensor  # k for a piece's first sample; -1 for its others, and for padding
+
+
+def accept_drafts(samples: Samples, ids: Tensor, picks: Tensor, tables: RowTables) -> None:
+    """Advance each row's length, and write to `picks[2]` how many drafts its piece had right.
+
+    `picks[:2]` are the sampler's tokens and logprobs. A void sample advances nothing.
+    """
+    tokens, void = picks[0].tolist(), picks[1].view(torch.float32).isnan()
+    for first, (token, row, position, drafts) in enumerate(torch.stack(samples, 1).tolist()):
+        if drafts < 0:
+            continue
+        accepted = 0
+        while accepted < drafts and tokens[first + accepted] == ids[token + accepted + 1]:
+            accepted += 1
+        picks[2, first] = accepted
+        tables.lengths[row] = position + accepted - int(void[first + accepted])
+
+
+def propose_ngrams(
+    samples: Samples, accepted: Tensor, tables: RowTables, state: Tensor, out: Tensor
+) -> None:
+    """Draft what followed the last earlier occurrence of each row's final tokens.
+
+    The drafts go into the token table after the row's last token, and into `out`, whose row for a
+    piece's first sample is how many are worth verifying and then the drafts themselves.
+    """
+    for first, (_, row, _, drafts) in enumerate(torch.stack(samples, 1).tolist()):
+        if drafts < 0:
+            continue
+        extra, last_accepted, last_proposed = state[row].tolist()
+        if drafts and last_proposed:
+            # Each miss raises the match needed, so that text which only rhymes costs little.
+            last_accepted = int(accepted[first])
+            extra = 0 if last_accepted > 1 else extra + 2
+        known = tables.tokens[row, : int(tables.lengths[row]) + 1].cpu().numpy()
+        source, matched = _last_match(known)
+        count = 0
+        if source:
+            # A short distance to the match means a loop, which goes on repeating.
+            copied = source + np.arange(LONGEST_DRAFT) % (len(known) - source)
+            out[first, 1:] = proposal = torch.from_numpy(known[copied]).to(out.device)
+            room = tables.tokens[row, len(known) :][:LONGEST_DRAFT]
+            room[:] = proposal[: len(room)]
+            if matched >= NGRAM + extra:
+                # A longer match earns more, and a copy that an edit broke off tends to go on.
+                count = min(2 * matched - NGRAM + last_accepted, LONGEST_DRAFT)
+        out[first, 0] = count
+        state[row] = state.new_tensor([extra, last_accepted, count])
+
+
+def _last_match(known: np.ndarray) -> tuple[int, int]:
+    """Where the token after the match is, or 0 for none, and how long the match is."""
+    if len(known) <= NGRAM:
+        return 0, 0
+    windows = np.lib.stride_tricks.sliding_window_view(known[:-1], NGRAM)
+    if not len(found := np.flatnonzero((windows == known[-NGRAM:]).all(1))):
+        return 0, 0
+    source, matched = int(found[-1]) + NGRAM, NGRAM
+    while (
+        matched < min(source, LONGEST_MATCH) and known[source - 1 - matched] == known[-1 - matched]
+    ):
+        matched += 1
+    return source, matched

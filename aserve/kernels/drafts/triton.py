@@ -1,0 +1,89 @@
+"""Acceptance and the n-gram search, a program for each sample. Only a piece's first one works."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from aserve.kernels.drafts import reference
+from aserve.kernels.drafts.reference import Samples
+from aserve.kernels.step_layout.reference import RowTables
+
+_SEARCH_BLOCK = 4096
+
+
+@triton.jit
+def _accept_drafts(samples, ids, picks, lengths, pick_stride, row_stride):
+    tokens, rows, positions, counts = samples
+    first = tl.program_id(0)
+    drafts = tl.load(counts + first)
+    if drafts < 0:
+        return
+    each = tl.arange(0, reference.LONGEST_DRAFT + 1)
+    sampled = tl.load(picks + first + each, each < drafts, 0)
+    drafted = tl.load(ids + tl.load(tokens + first) + each + 1, each < drafts, -1)
+    accepted = tl.min(tl.where(sampled == drafted, drafts, each))
+    logprob = tl.load(picks + pick_stride + first + accepted).to(tl.float32, bitcast=True)
+    tl.store(picks + 2 * pick_stride + first, accepted)
+    length = tl.load(positions + first) + accepted - (logprob != logprob).to(tl.int32)
+    tl.store(lengths + tl.load(rows + first).to(tl.int64) * row_stride, length)
+
+
+@triton.jit(do_not_specialize=["width"])
+def _propose_ngrams(
+    samples, accepted, lengths, tokens, state, out, row_stride, width, BLOCK: tl.constexpr
+):
+    _, rows, _, counts = samples
+    first = tl.program_id(0)
+    drafts = tl.load(counts + first)
+    if drafts < 0:
+        return
+    row = tl.load(rows + first).to(tl.int64)
+    tokens += row * row_stride
+    state += row * reference.NGRAM_STATE
+    known = tl.load(lengths + row * row_stride) + 1
+    extra = tl.load(state + reference.EXTRA_MATCH)
+    last_accepted = tl.load(state + reference.LAST_ACCEPTED)
+    if (drafts > 0) & (tl.load(state + reference.LAST_PROPOSED) > 0):
+        last_accepted = tl.load(accepted + first)
+        extra = tl.where(last_accepted > 1, 0, extra + 2)
+    found = tl.zeros((BLOCK,), tl.int32)
+    for start in range(reference.NGRAM, known, BLOCK):
+        after = start + tl.arange(0, BLOCK)
+        same = after < known
+        for back in tl.static_range(1, reference.NGRAM + 1):
+            same &= tl.load(tokens + after - back, after < known) == tl.load(tokens + known - back)
+        found = tl.where(same, after, found)
+    source = tl.max(found)
+    backs = tl.arange(0, reference.LONGEST_MATCH)
+    earlier = tl.load(tokens + source - 1 - backs, backs < source, -1)
+    differs = earlier != tl.load(tokens + known - 1 - backs, backs < source, 0)
+    matched = tl.min(tl.where(differs, backs, reference.LONGEST_MATCH))
+    ahead = tl.arange(0, reference.LONGEST_DRAFT + 1)
+    wanted = (ahead < reference.LONGEST_DRAFT) & (source > 0)
+    proposal = tl.load(tokens + source + ahead % (known - source), wanted)
+    out += first * (reference.LONGEST_DRAFT + 1)
+    tl.store(out + 1 + ahead, proposal, wanted)
+    tl.store(tokens + known + ahead, proposal, wanted & (known + ahead < width))
+    count = tl.minimum(2 * matched - reference.NGRAM + last_accepted, reference.LONGEST_DRAFT)
+    count = tl.where(matched >= reference.NGRAM + extra, count, 0)
+    tl.store(out, count)
+    tl.debug_barrier()  # every warp has read the state
+    tl.store(state + reference.EXTRA_MATCH, extra)
+    tl.store(state + reference.LAST_ACCEPTED, last_accepted)
+    tl.store(state + reference.LAST_PROPOSED, count)
+
+
+def accept_drafts(samples: Samples, ids: Tensor, picks: Tensor, tables: RowTables) -> None:
+    _accept_drafts[(len(samples.rows),)](
+        tuple(samples), ids, picks, tables.lengths, picks.stride(0), tables.lengths.stride(0),
+        num_warps=1,
+    )  # fmt: skip
+
+
+def propose_ngrams(
+    samples: Samples, accepted: Tensor, tables: RowTables, state: Tensor, out: Tensor
+) -> None:
+    _propose_ngrams[(len(samples.rows),)](
+        tuple(samples), accepted, tables.lengths, tables.tokens, state, out,
+        tables.tokens.stride(0), tables.tokens.shape[1], _SEARCH_BLOCK, num_warps=8,
+    )  # fmt: skip

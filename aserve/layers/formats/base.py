@@ -1,0 +1,68 @@
+"""What a weight format must do, and the sharding of scales that the quantized ones share."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from aserve.core.errors import StartupError
+from aserve.core.quantization import FormatName, Quantization
+from aserve.core.sharding import Shard
+from aserve.kernels.gemm.reference import GemmInput, Matrix
+from aserve.kernels.suite import Kernels
+from aserve.layers.checkpoint import Checkpoint
+from aserve.layers.module import Weight
+
+
+class WeightFormat(ABC):
+    name: FormatName
+    input_block = 1  # inputs that share a scale: tensor parallelism must not cut between them
+    bytes_per_weight: float  # with its scales, for `aserve plan`
+
+    @abstractmethod
+    def recognizes(self, checkpoint: Checkpoint, weight: Weight, declared: Quantization) -> bool:
+        """Whether the checkpoint stores this weight in this format."""
+
+    @abstractmethod
+    def read(self, checkpoint: Checkpoint, weight: Weight, *, fp8_inputs: bool) -> Matrix:
+        """This rank's shard of the weight, with the matching shard of its scales."""
+
+    def prepare(self, kernels: Kernels, matrix: Matrix) -> Matrix:
+        """Rearrange a dense linear's matrix once, for `multiply`."""
+        return matrix
+
+    def multiply(
+        self, kernels: Kernels, x: GemmInput, matrix: Matrix, bias: Tensor | None
+    ) -> Tensor:
+        return kernels.multiply(x, matrix, bias)
+
+
+def read_output_scales(checkpoint: Checkpoint, name: str, shard: Shard) -> Tensor:
+    """A scale for each output, even if the tensor has one: fused linears each keep their own."""
+    scales = checkpoint.peek(name)
+    if scales.numel() not in (1, shard.shape[0]):
+        raise StartupError(
+            f"The tensor {name} has the shape {list(scales.shape)}, which does not scale "
+            f"weights of {list(shard.shape)} as the checkpoint's quantization says it does."
+        )
+    scales = scales.flatten().expand(shard.shape[0])
+    return (scales if shard.axis else take_shard(scales, shard)).to(checkpoint.device)
+
+
+def shard_of_blocks(weight: Weight, block: int) -> Shard:
+    """The weight's shard, in a tensor that has one column for each `block` of its inputs."""
+    shard = weight.shard
+    shape, spans = (shard.shape[0], -(-shard.shape[1] // block)), shard.spans
+    if shard.axis:
+        if any(span.start % block for span in spans):
+            raise StartupError(
+                f"The inputs of {weight.stem} are quantized in blocks of {block}, and this tp "
+                "would cut one. Use a lower tp, with more pp."
+            )
+        spans = tuple(range(span.start // block, -(-span.stop // block)) for span in spans)
+    return Shard(shape, shard.axis, spans)
+
+
+def take_shard(whole: Tensor, shard: Shard) -> Tensor:
+    parts = [whole.narrow(shard.axis, span.start, len(span)) for span in shard.spans]
+    return torch.cat(parts or [whole], shard.axis)

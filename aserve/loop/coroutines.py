@@ -1,0 +1,156 @@
+"""A rank is four coroutines on one event loop. None of them blocks: that is for the device thread.
+
+    pump_mpi       drives MPI, which fills the mailbox
+    run_steps      plans steps on rank 0, and launches them on every rank
+    relay_samples  takes each finished step's sample state from the last stage to the scheduler
+    stream_tokens  sends what the scheduler has retired to the frontend
+
+An exception in any of them ends all four and is reported. The frontend then replaces the ranks.
+"""
+
+import asyncio
+import traceback
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING, NoReturn
+
+from aserve.core.errors import RequestError, StartupError
+from aserve.core.messages import Abort, Failed, Load, Output, Submit, Unload
+from aserve.core.steps import StepPlan, StepResult
+from aserve.loop.heartbeat import Heartbeat
+from aserve.loop.lifecycle import ModelLifecycle
+from aserve.loop.mailbox import Mailbox, Unloading
+from aserve.loop.steps import LaunchedStep, RankThreads, StepLauncher
+from aserve.sched.scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from aserve.comm.pump import Pump
+    from aserve.pp.stage import Stage
+
+Launched = asyncio.Queue[LaunchedStep]
+
+
+async def run_rank(
+    mailbox: Mailbox, threads: RankThreads, imported: "asyncio.Future[type[Stage]]"
+) -> None:
+    launched = Launched()
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [
+                group.create_task(pump_mpi(mailbox.pump)),
+                group.create_task(run_steps(mailbox, threads, imported, launched)),
+                group.create_task(relay_samples(mailbox, launched)),
+                group.create_task(stream_tokens(mailbox)),
+            ]
+            await mailbox.dismissed.wait()
+            for task in tasks:  # the model is not freed: exiting does that, even if a kernel hangs
+                task.cancel()
+    except BaseExceptionGroup as errors:  # a panic in a Rust library is no `Exception`
+        mailbox.send_to_frontend(_describe_failure(mailbox.rank, errors))
+    while not launched.empty():
+        launched.get_nowait().abandon()
+
+
+async def pump_mpi(pump: "Pump | None") -> None:
+    """A lone rank has no pump."""
+    if pump is not None:
+        with closing(pump):
+            while True:
+                pump.drive()
+                await pump.rest()
+
+
+async def run_steps(
+    mailbox: Mailbox,
+    threads: RankThreads,
+    imported: "asyncio.Future[type[Stage]]",
+    launched: Launched,
+) -> NoReturn:
+    """Serve one model after another."""
+    while True:
+        model = ModelLifecycle(await mailbox.expect(Load), mailbox, threads)
+        async with asyncio.TaskGroup() as group:
+            beating = group.create_task(model.heartbeat.run())
+            with suppress(Unloading):
+                try:
+                    launcher, capacity = await model.start(imported)
+                except StartupError as refusal:  # it leaves the rank fit for another model
+                    mailbox.outbox.put_nowait(Failed(rank=mailbox.rank, reason=str(refusal)))
+                    await mailbox.expect(Unload)
+                else:
+                    if mailbox.rank == 0:
+                        scheduler = Scheduler(capacity, launcher.placement.stages)
+                        await _lead(scheduler, launcher, mailbox, model.heartbeat, launched)
+                    else:
+                        await _follow(launcher, mailbox, model.heartbeat, launched)
+            beating.cancel()
+        await model.close(launched)
+
+
+async def _lead(
+    scheduler: Scheduler,
+    launcher: StepLauncher,
+    mailbox: Mailbox,
+    heartbeat: Heartbeat,
+    launched: Launched,
+) -> None:
+    awaited = "wait for the last stage's result of step {}".format
+    heartbeat.watch(lambda: "" if (step := scheduler.oldest_in_flight) is None else awaited(step))
+    outputs: list[Output] = []
+    refused: dict[int, str] = {}
+    while True:
+        while plan := scheduler.plan():
+            launched.put_nowait(launcher.launch(plan))
+            mailbox.send(mailbox.followers, plan)
+        mailbox.pace.awaits_result = scheduler.oldest_in_flight is not None
+        if refused or not outputs:
+            outputs.append(Output(failed=refused, counters=scheduler.counters()))
+        outputs[-1].counters = scheduler.counters()
+        for output in outputs:
+            mailbox.outbox.put_nowait(output)
+        outputs, refused = [], {}
+        for message in await mailbox.take_all():  # requests that come together are planned together
+            match message:
+                case StepResult():
+                    outputs.append(scheduler.retire(message))
+                case Submit():
+                    try:
+                        scheduler.submit(message)
+                    except RequestError as error:
+                        refused[message.id] = str(error)
+                case Abort():
+                    scheduler.abort(message.id)
+                case Unload():
+                    mailbox.pace.awaits_result = False
+                    return
+
+
+async def _follow(
+    launcher: StepLauncher, mailbox: Mailbox, heartbeat: Heartbeat, launched: Launched
+) -> NoReturn:
+    heartbeat.watch(lambda: "")
+    while True:
+        launched.put_nowait(launcher.launch(await mailbox.expect(StepPlan)))
+
+
+async def relay_samples(mailbox: Mailbox, launched: Launched) -> NoReturn:
+    while True:
+        step = await launched.get()
+        result = await step.launcher.result(step)
+        if step.launcher.placement.reports:
+            mailbox.send_to_leader(result)
+        mailbox.wake_pump()  # the device may have nothing to do until the next message
+        launched.task_done()
+        del step  # or the last one would keep its model's process groups open
+
+
+async def stream_tokens(mailbox: Mailbox) -> NoReturn:
+    """Progress and heartbeats take the same queue, which keeps them in order with the tokens."""
+    while True:
+        mailbox.send_to_frontend(await mailbox.outbox.get())
+
+
+def _describe_failure(rank: int, error: BaseException) -> Failed:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    reason = f"{type(error).__name__}: {error}"
+    return Failed(rank=rank, reason=reason, traceback="".join(traceback.format_exception(error)))

@@ -1,0 +1,52 @@
+"""What the runner needs of a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from aserve.core.placement import Placement
+from aserve.kernels.batch import Batch
+from aserve.layers.loader import Loader
+from aserve.layers.module import Module
+from aserve.layers.partition import Partition
+
+Carry = dict[str, Tensor]  # what passes from layer to layer between stages, each [tokens, width]
+
+
+class Model(Module, ABC):
+    """A family builds its whole model, and `keep_stage` then drops what other stages hold."""
+
+    Config: ClassVar[type]  # the struct that config.json is read into
+    carry: dict[str, int]  # the width of each tensor of a `Carry`. The head reads "hidden"
+    layers: list[Any]  # the modules that pipeline stages divide
+
+    @abstractmethod
+    def __init__(self, config: Any, partition: Partition) -> None: ...
+
+    @abstractmethod
+    def head_cost(self) -> float:
+        """The LM head's weights, in units of an average layer's."""
+
+    @abstractmethod
+    def keep_stage(self, placement: Placement, layers: range) -> None: ...
+
+    @abstractmethod
+    def load_stage(self, loader: Loader, on_layer: Callable[[int], None]) -> None:
+        """Read the weights, and tell `on_layer` how many layers are done."""
+
+    @abstractmethod
+    def compile(self) -> None: ...
+
+    @abstractmethod
+    def embed(self, ids: Tensor) -> Carry:
+        """On the first stage."""
+
+    @abstractmethod
+    def forward(self, carry: Carry, batch: Batch, out: Carry) -> None:
+        """Run this stage's layers into `out`, which may be `carry` itself."""
+
+    @abstractmethod
+    def logits(self, hidden: Tensor) -> Tensor:
+        """On the last stage."""

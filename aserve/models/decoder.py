@@ -1,0 +1,143 @@
+"""The skeleton of a decoder-only transformer: embedding, layers, final norm and LM head."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Generic, Literal, TypeVar
+
+import torch
+from torch import Tensor
+
+from aserve.core.collective import Collective
+from aserve.core.placement import Placement
+from aserve.core.rope_config import PositionSettings, Positive, Size
+from aserve.kernels.batch import Batch
+from aserve.layers.loader import Loader
+from aserve.layers.module import Module
+from aserve.layers.norm import ResidualNorm, RMSNorm
+from aserve.layers.partition import Partition
+from aserve.layers.rotary import Rotary
+from aserve.layers.vocabulary import Embedding, LMHead
+from aserve.models.base import Carry, Model
+
+_STAGE_OUTPUT = "stage output"
+
+
+class DecoderConfig(PositionSettings, frozen=True, kw_only=True):
+    """The keys that all families share. Defaults are transformers', for keys that are absent."""
+
+    vocab_size: Size
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: Size
+    num_attention_heads: Size
+    num_key_value_heads: Size | None = None
+    head_dim: Size | None = None
+    rms_norm_eps: Positive = 1e-6
+    tie_word_embeddings: bool = False
+    hidden_act: str = "silu"
+    layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] | None = None
+    sliding_window: Size | None = None
+
+    def __post_init__(self) -> None:
+        if self.hidden_act not in ("silu", "swish"):
+            raise ValueError(f"the activation {self.hidden_act} is not supported, only silu")
+        if self.layer_types and len(self.layer_types) < self.num_hidden_layers:
+            listed = len(self.layer_types)
+            raise ValueError(f"layer_types names {listed} of {self.num_hidden_layers} layers")
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def attention_sizes(self) -> tuple[int, int, int]:
+        """The hidden size, the query heads and the KV heads."""
+        heads = self.num_attention_heads
+        return self.hidden_size, heads, self.num_key_value_heads or heads
+
+    def window(self, layer: int) -> int | None:
+        """How many tokens the layer attends to, or None for all."""
+        listed = self.layer_types and self.layer_types[layer] == "sliding_attention"
+        return self.sliding_window if listed else None
+
+
+C = TypeVar("C", bound=DecoderConfig)
+# A layer maps (x, residual, batch, needed) to (x, residual). Its output is the sum of the two, and
+# under tensor parallelism `x` is a partial sum. Both are left to the next norm, which fuses them.
+LayerCall = Callable[[Tensor, Tensor | None, Batch, Tensor | None], tuple[Tensor, Tensor]]
+
+
+class Decoder(Model, Generic[C]):
+    def __init__(self, config: C, partition: Partition) -> None:
+        self.config, self.partition = config, partition
+        hidden = config.hidden_size
+        self.carry = {"hidden": hidden}
+        self.rotary = Rotary(config.rope, config.head_size)
+        embedding = Embedding("model.embed_tokens", config.vocab_size, hidden, partition)
+        self._embedding: Embedding | None = embedding
+        self.layers = [
+            self.build_layer(f"model.layers.{index}", index)
+            for index in range(config.num_hidden_layers)
+        ]
+        self._norm: RMSNorm | None = RMSNorm("model.norm", hidden, config.rms_norm_eps)
+        self._head: LMHead | None = LMHead("lm_head", embedding, tied=config.tie_word_embeddings)
+        self._compiled: Sequence[LayerCall] = ()
+
+    @abstractmethod
+    def build_layer(self, name: str, index: int) -> Module:
+        """A module that can be called as a `LayerCall`."""
+
+    def embed(self, ids: Tensor) -> Carry:
+        assert self._embedding is not None
+        return {"hidden": self._embedding(ids)}
+
+    def forward(self, carry: Carry, batch: Batch, out: Carry) -> None:
+        x, residual = carry["hidden"], None
+        *layers, last = self._compiled or self.layers
+        for layer in layers:
+            x, residual = layer(x, residual, batch, None)
+        x, residual = last(x, residual, batch, batch.needed)
+        x = self._group.reduce(x, _STAGE_OUTPUT)
+        if batch.needed is None:
+            torch.add(x, residual, out=out["hidden"])
+        else:
+            out["hidden"][batch.needed] = x + residual
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        assert self._norm is not None and self._head is not None
+        normed = self._norm.normalize(hidden, "plain").plain
+        assert normed is not None
+        return self._head(normed)
+
+    def head_cost(self) -> float:
+        assert self._head is not None
+        layers = sum(layer.active_parameters() for layer in self.layers)
+        return float(self._head.active_parameters() * len(self.layers) / layers)
+
+    def keep_stage(self, placement: Placement, layers: range) -> None:
+        self.layers = self.layers[layers.start : layers.stop]
+        next(self.find(ResidualNorm)).starts_stage = True
+        if not placement.embeds:
+            self._embedding = None
+        if not placement.samples:
+            self._norm = self._head = None
+
+    def collectives(self) -> Iterator[Collective]:
+        for child in self.children():
+            yield from child.collectives()
+            if child is self.layers[-1]:
+                yield Collective("all-reduce", _STAGE_OUTPUT, self.config.hidden_size)
+
+    def load_stage(self, loader: Loader, on_layer: Callable[[int], None]) -> None:
+        self._group = loader.group
+        for child in self.children():
+            child.load(loader)
+            if child in self.layers:
+                on_layer(self.layers.index(child) + 1)
+
+    def compile(self) -> None:
+        """Compile a layer at a time, so that one compilation serves them all."""
+        for module in self.find(Module):
+            if hasattr(module, "uncompiled"):
+                module.uncompiled = torch.compiler.disable(module.uncompiled)
+        self._compiled = tuple(torch.compile(each.__call__, dynamic=True) for each in self.layers)

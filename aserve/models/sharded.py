@@ -1,0 +1,83 @@
+"""One rank's part of a model, and all that follows from its modules before any weight is read."""
+
+import json
+from collections.abc import Iterable
+from importlib import import_module
+
+import msgspec
+
+from aserve.core.cache_layout import CacheLayout, lay_out_cache
+from aserve.core.collective import Collective
+from aserve.core.errors import StartupError
+from aserve.core.families import FAMILIES
+from aserve.core.model_config import ModelConfig, reading_config
+from aserve.core.options import Options
+from aserve.core.placement import check_layout, place, split_layers
+from aserve.layers.formats import FORMATS
+from aserve.layers.mixer import Mixer
+from aserve.layers.partition import Partition
+from aserve.layers.vocabulary import LMHead
+from aserve.models.base import Model
+from aserve.moe.block import MoEBlock
+
+# Stored beside a linear's weight by quantization tools, or by old releases of transformers.
+_COMPANIONS = ("_scale", "_scale_inv", "_scale_2", "_packed", "_shape", "_zero_point", "inv_freq")
+
+
+class ShardedModel:
+    def __init__(self, config: ModelConfig, options: Options, rank: int) -> None:
+        check_layout(config, options)
+        self._config = config
+        self.placement = placement = place(options, rank)
+        formats = config.quantization.formats if config.quantization else ("plain",)
+        partition = Partition(
+            rank=placement.tp_rank,
+            tp=options.tp,
+            ep=options.ep,
+            shard_unpaired=options.shard_all_unprocessed,
+            quantized=config.quantization is not None,
+            input_block=max(FORMATS[name].input_block for name in formats),
+        )
+        self.model = model = build_model(config, partition)
+        self.moe_block = next(model.find(MoEBlock), None)  # from any stage: all have its sizes
+        if options.ep > 1 and self.moe_block is None:
+            raise StartupError(f"ep={options.ep} is too many: this model has 0 experts. Use tp.")
+        # Shards may be uneven, so the split is made on the unsharded model for all ranks to agree.
+        whole = model if options.tp == 1 else build_model(config, Partition())
+        stages = split_layers(len(model.layers), whole.head_cost(), options.pp)
+        self.layers = stages[placement.stage]
+        specs = [
+            [mixer.cache_spec for index in layers for mixer in model.layers[index].find(Mixer)]
+            for layers in stages
+        ]
+        context = min(options.max_model_len or config.context_length, config.context_length)
+        self.cache_layout: CacheLayout = lay_out_cache(specs, placement.stage, context)
+        model.keep_stage(placement, self.layers)
+
+    @property
+    def collectives(self) -> list[Collective]:
+        """Those of a step that samples, in order."""
+        return list(self.model.collectives()) if self.placement.tp > 1 else []
+
+    @property
+    def replicated(self) -> list[str]:
+        """The kinds of linear that every rank of the stage holds whole."""
+        weights = (weight for layer in self.model.layers for weight in layer.weights())
+        whole = (w for w in weights if len(w.shard.shape) == 2 and not w.shard.spans)
+        return list(dict.fromkeys(weight.stem.split(".", 3)[-1] for weight in whole))
+
+    def unused_tensors(self, stored: Iterable[str]) -> list[str]:
+        """Those of a checkpoint's tensors that no rank reads."""
+        whole = build_model(self._config, Partition())
+        used = {weight.name for weight in whole.weights()}
+        used |= {head.declared.name for head in whole.find(LMHead)}
+        return [name for name in stored if name not in used and not name.endswith(_COMPANIONS)]
+
+
+def build_model(config: ModelConfig, partition: Partition) -> Model:
+    """Every layer of the model, with no weights. A faulty config is a `StartupError`."""
+    family = FAMILIES[config.model_type]
+    module = import_module(f"aserve.models.{family.module}")
+    kind: type[Model] = getattr(module, family.architecture)
+    with reading_config(config.path):
+        return kind(msgspec.convert(json.loads(config.json), kind.Config, strict=False), partition)

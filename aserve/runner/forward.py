@@ -1,0 +1,56 @@
+"""A stage's forward pass, run eagerly or as a CUDA graph. It ends in buffers at fixed addresses."""
+
+from functools import partial
+
+from aserve.models.base import Carry
+from aserve.models.sharded import ShardedModel
+from aserve.runner.graphs import Graphs
+from aserve.runner.inputs import StepInputs
+from aserve.runner.shapes import Shape, Shapes
+
+_TRIMMED_FROM = 512  # tokens; a smaller step takes little longer than reading the weights
+
+
+class Forward:
+    """In a large step, the model's last MLP is *trimmed*: it runs only for sampled tokens."""
+
+    def __init__(
+        self,
+        sharded: ShardedModel,
+        inputs: StepInputs,
+        carry: Carry,
+        shapes: Shapes,
+        graphs: Graphs | None,
+        *,
+        compiled: bool,
+    ) -> None:
+        self._model = sharded.model
+        self._embeds = sharded.placement.embeds
+        self._inputs = inputs
+        self._carry = carry
+        self._graphs = graphs
+        self._most_samples = shapes.samples.largest
+        self._trims = sharded.placement.samples and not compiled
+
+    def __call__(self, shape: Shape, *, every_token: bool) -> None:
+        """Prompt logprobs need `every_token`'s hidden state, which a trimmed graph lacks."""
+        if self._graphs is None or (every_token and self._is_trimmed(shape)):
+            self.run_eagerly(shape, every_token=every_token)
+        else:
+            self._graphs.replay(shape)
+
+    def capture(self, shape: Shape) -> None:
+        assert self._graphs is not None
+        self._graphs.capture(shape, partial(self.run_eagerly, shape))
+
+    def run_eagerly(self, shape: Shape, *, every_token: bool = False) -> None:
+        batch = self._inputs.lay_out(shape)
+        if self._is_trimmed(shape) and not every_token:
+            batch.needed = self._inputs.samples(self._most_samples).tokens
+        carry = out = {name: buffer[: shape.tokens] for name, buffer in self._carry.items()}
+        if self._embeds:
+            carry = self._model.embed(self._inputs.ids[: shape.tokens])
+        self._model.forward(carry, batch, out)
+
+    def _is_trimmed(self, shape: Shape) -> bool:
+        return self._trims and shape.tokens >= max(2 * self._most_samples, _TRIMMED_FROM)

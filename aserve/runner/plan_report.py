@@ -1,0 +1,110 @@
+"""What `aserve plan` prints, read off the model's own modules. It runs as a child process."""
+
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+
+import torch
+from msgspec import json
+
+from aserve.core.errors import StartupError
+from aserve.core.plan_query import PlanQuery
+from aserve.core.sharding import Shard
+from aserve.layers.formats import FORMATS
+from aserve.layers.module import Weight
+from aserve.models.sharded import ShardedModel
+from aserve.runner.device import choose_cache_dtype, choose_dtype
+from aserve.runner.memory import GIB
+
+_LAYER = re.compile(r"(?<=layers\.)\d+")
+_EXPERT = re.compile(r"(?<=experts\.)\d+")
+
+
+def describe(query: PlanQuery) -> Iterator[str]:
+    config, options, memory = query.config, query.options, query.memory
+    dtype = choose_dtype(
+        options, config, torch.device("cpu" if options.device == "cpu" else "cuda")
+    )
+    quantized_bytes = _quantized_bytes(query) or dtype.itemsize
+    rooms = []
+    for rank in range(options.ranks):
+        sharded = ShardedModel(config, options, rank)
+        weights = dict.fromkeys(sharded.model.weights())  # a tied embedding counts once
+        size = int(
+            sum(
+                w.shard.numel * (quantized_bytes if w.quantizable else dtype.itemsize)
+                for w in weights
+            )
+        )
+        layout, layers = sharded.cache_layout, sharded.layers
+        slot = layout.numbers_per_slot * choose_cache_dtype(options, dtype).itemsize
+        token = slot * len(layout.groups)
+        left = max(memory * GIB * options.gpu_memory_utilization - size, 0)
+        rooms.append(int(left // token))
+        yield f"Rank {rank}: stage {sharded.placement.stage}, layers {layers[0]} to {layers[-1]}"
+        yield f"  Weights: {size:,} bytes ({size / GIB:.2f} GiB)"
+        yield from _slices(weights)
+        yield f"  Cache: {token:,} bytes a token, and {left / GIB:.2f} GiB left for it"
+        for window in sorted(set(filter(None, layout.windows))):
+            freed = slot * layout.windows.count(window)
+            yield f"    {freed:,} of them are freed once the token is {window:,} tokens back"
+        if sharded.moe_block is not None and options.ep > 1:
+            experts = sharded.moe_block.share.own
+            yield f"  Experts: {experts[0]} to {experts[-1]}"
+        if sharded.replicated and options.tp > 1:
+            yield f"  In no pair, so replicated: {', '.join(sharded.replicated)}"
+        yield "  Collectives of a step, in order:" + ("" if sharded.collectives else " none")
+        yield from _collectives(map(str, sharded.collectives))
+    if not min(rooms):
+        yield (
+            f"On devices of {memory:g} GiB the model does not fit: the weights of rank "
+            f"{rooms.index(0)} leave no room for a cache. Raise --tp or --pp, or quantize."
+        )
+        return
+    yield (
+        f"On devices of {memory:g} GiB the cache holds at most {min(rooms):,} tokens"
+        + (" in every layer, and more as sliding windows free theirs" * any(layout.windows))
+        + ". A step's working memory, which is measured at start-up, comes off that."
+    )
+
+
+def _quantized_bytes(query: PlanQuery) -> float | None:
+    """Of one weight. A quantized checkpoint is taken to quantize every linear that it can."""
+    if declared := query.config.quantization:
+        return max(FORMATS[name].bytes_per_weight for name in declared.formats)
+    return FORMATS["fp8"].bytes_per_weight if query.options.quantization else None
+
+
+def _slices(weights: Iterable[Weight]) -> Iterator[str]:
+    kinds = ((_EXPERT.sub("*", _LAYER.sub("*", each.name)), each.shard) for each in weights)
+    for name, shard in dict.fromkeys(kinds):
+        yield f"    {name} [{_index(shard)}] of {list(shard.shape)}"
+
+
+def _index(shard: Shard) -> str:
+    spans = " + ".join(f"{span.start}:{span.stop}" for span in shard.spans) or ":"
+    axes = [spans if axis == shard.axis else ":" for axis in range(len(shard.shape))]
+    if shard.stack is not None and len(shard.stack) < shard.shape[0]:
+        axes[0] = f"{shard.stack.start}:{shard.stack.stop}"
+    return ", ".join(axes)
+
+
+def _collectives(lines: Iterable[str]) -> Iterator[str]:
+    """Consecutive layers that issue the same ones are listed once."""
+    by_layer = [
+        (layer, [_LAYER.sub("*", line) for line in own])
+        for layer, own in groupby(lines, key=_LAYER.findall)
+    ]
+    for issued, alike in groupby(by_layer, key=lambda entry: entry[1]):
+        layers = [number for layer, _ in alike for number in layer]
+        if layers:
+            yield f"    for each of layers {layers[0]} to {layers[-1]}:"
+        yield from (f"{'  ' * bool(layers)}    {line}" for line in issued)
+
+
+if __name__ == "__main__":
+    try:
+        print(*describe(json.decode(sys.stdin.read(), type=PlanQuery)), sep="\n")
+    except StartupError as error:
+        sys.exit(str(error))

@@ -1,0 +1,95 @@
+"""The KV cache as the scheduler sees it: all cache groups, acting as one."""
+
+from aserve.core.capacity import Capacity
+from aserve.core.steps import StepPlan
+from aserve.sched.cache_group import CacheGroup
+from aserve.sched.paged_group import PagedGroup
+from aserve.sched.pages import PagePool
+from aserve.sched.prefixes import PrefixIndex
+from aserve.sched.request import RequestState
+
+
+class KVCacheManager:
+    """`others` is a number of other requests. Pages stay free for each of them to grow into."""
+
+    def __init__(self, capacity: Capacity) -> None:
+        self._page_size = capacity.page_size
+        self._pool = PagePool(capacity.pages)
+        self._prefixes = PrefixIndex(capacity.page_size)
+        self._groups: list[CacheGroup] = [
+            PagedGroup(index, self._pool, capacity) for index in range(len(capacity.windows))
+        ]
+        self._growth = sum(group.growth for group in self._groups)
+        self.frees_early = any(group.frees_early for group in self._groups)
+        self._refused: tuple[RequestState | None, int] = None, 0  # with the room there was
+
+    @property
+    def free_pages(self) -> int:
+        return self._pool.free
+
+    @property
+    def can_grow(self) -> int:
+        """How many requests could each be given another page of tokens."""
+        quotas = (group.quota // group.growth for group in self._groups if group.growth)
+        return min(self._pool.free // self._growth, *quotas)
+
+    def admit(self, request: RequestState, row: int, others: int, plan: StepPlan) -> bool:
+        """Give the request a row and its longest cached prefix, if its whole prompt would fit."""
+        room = self.can_grow - others
+        # Matching a long prompt is slow, so a request that did not fit waits for more room first.
+        if self._refused[0] is request and room <= self._refused[1] and others:
+            return False
+        hit, path, tokens = self._match(request), request.path, len(request.tokens)
+        needs = {g: g.pages_to_admit(path, hit, tokens) + others * g.growth for g in self._groups}
+        if sum(needs.values()) > self._pool.free or any(n > g.quota for g, n in needs.items()):
+            self._refused = request, room
+            return False
+        self._refused = None, 0
+        for group in self._groups:
+            group.admit(row, path, hit, plan)
+        request.row = row
+        request.planned = request.reserved = hit * self._page_size
+        return True
+
+    def reserve(self, request: RequestState, end: int, others: int, plan: StepPlan) -> int:
+        """Make room for the positions before `end`. Returns how far there is room, up to `end`."""
+        pages = min(-((request.reserved - end) // self._page_size), self.can_grow - others)
+        if pages > 0:
+            for group in self._groups:
+                group.reserve(request.row, pages, plan)
+            request.reserved += pages * self._page_size
+        return min(end, request.reserved)
+
+    def publish(self, request: RequestState, computed: int) -> None:
+        """Offer the whole pages among the first `computed` tokens to other requests."""
+        pages = computed // self._page_size
+        self._extend_path(request, pages)
+        for group in self._groups:
+            group.publish(request.row, request.path, pages)
+
+    def retire(self, request: RequestState, computed: int) -> None:
+        """Free what lies behind every window. It stays in the prefix cache until it is needed."""
+        self.publish(request, computed)
+        for group in self._groups:
+            group.retire(request.row, computed, request.prompt_length)
+
+    def release(self, request: RequestState, computed: int) -> None:
+        self.publish(request, computed)
+        for group in self._groups:
+            group.release(request.row)
+
+    def _match(self, request: RequestState) -> int:
+        """The longest prefix, in pages, that every group can resume from."""
+        if request.sampling.prompt_logprobs is not None:
+            return 0
+        # The last token is always computed, because its logits are needed.
+        hit, tried = (len(request.tokens) - 1) // self._page_size, None
+        self._extend_path(request, hit)
+        while hit != tried:  # a group that can resume at one length may not at a shorter one
+            tried = hit
+            for group in self._groups:
+                hit = group.match(request.path, hit)
+        return hit
+
+    def _extend_path(self, request: RequestState, pages: int) -> None:
+        self._prefixes.extend(request.path, request.tokens, pages, request.sampling.cache_salt)
