@@ -15,8 +15,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from aserve.core.errors import EngineError, RequestError
+from aserve.core.launchers import python_path
 from aserve.text.grammar import CPU_SECONDS, MEMORY_BYTES, Grammar, GrammarSpec, GrammarTooLarge
-from aserve.workers.launcher import python_path
 
 logger = logging.getLogger(__name__)
 MAX_SPEC_BYTES = 4 << 20
