@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,8 @@ from aserve.core.errors import StartupError
 from aserve.core.model_config import read_model_config
 
 _DESCRIPTIONS = ["*.json", "*.jinja"]
+_TEMPLATES = "additional_chat_templates/*.jinja"
+_UNSHARDED = "model.safetensors"
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
@@ -37,9 +40,21 @@ def read_settings(path: Path) -> dict[str, Any]:
     return settings
 
 
+def require_tokenizer(folder: Path, model: str) -> Path:
+    if not (path := folder / "tokenizer.json").exists():
+        raise StartupError(
+            f"{model} has no tokenizer.json. Write one into a folder of the model with "
+            "transformers: AutoTokenizer.from_pretrained(model).save_pretrained(folder)."
+        )
+    return path
+
+
 def _weight_files(folder: Path) -> list[str]:
+    """As in transformers, a whole file comes before an index, which may be left from before."""
+    if (folder / _UNSHARDED).exists():
+        return [_UNSHARDED]
     index = read_settings(folder / "model.safetensors.index.json")
-    return sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]
+    return sorted(set(index.get("weight_map", {}).values())) or [_UNSHARDED]
 
 
 def _cached(model: str, weights: bool) -> Path | None:
@@ -60,7 +75,13 @@ def _download(model: str, weights: bool) -> Path:
         folder = Path(snapshot_download(model, allow_patterns=_DESCRIPTIONS, ignore_patterns="*/*"))
         read_model_config(folder)  # refuse an unsupported model before fetching gigabytes of it
         if weights:
-            snapshot_download(model, allow_patterns=_weight_files(folder))
+            require_tokenizer(folder, model)
+            # The folder is named for its commit. The branch may move on during a download.
+            fetch = partial(snapshot_download, model, revision=folder.name)
+            fetch(allow_patterns=[_TEMPLATES])  # before the weights, which mark a cache as whole
+            fetch(allow_patterns=[_UNSHARDED])
+            if not (folder / _UNSHARDED).exists():
+                fetch(allow_patterns=_weight_files(folder))
     except StartupError:
         raise
     except errors.GatedRepoError:

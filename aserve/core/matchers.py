@@ -13,10 +13,11 @@ _UNSAMPLED = "<|never sampled|>"
 def load_vocabulary(folder: Path, size: int) -> "LLTokenizer":
     """The checkpoint's tokens, for masks of at least `size` bits."""
     from llguidance import LLTokenizer
-    from tokenizers import Tokenizer
+
+    from aserve.core.tokenizer_files import read_tokenizer
 
     # Each request has its own stop tokens, so llguidance's is one that is never sampled.
-    tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8-sig"))
+    tokenizer = read_tokenizer(folder)
     tokenizer.add_special_tokens([_UNSAMPLED])
     unsampled = tokenizer.token_to_id(_UNSAMPLED)
     assert unsampled is not None

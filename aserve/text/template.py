@@ -13,6 +13,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from aserve.core.checkpoint import read_settings
 from aserve.core.errors import RequestError, StartupError
+from aserve.core.tokenizer_files import named_tokens, read_tokenizer_settings
 
 
 class ChatTemplate:
@@ -46,19 +47,13 @@ class ChatTemplate:
 
 def read_special_tokens(folder: Path) -> dict[str, str]:
     """Such as `{"bos_token": "<s>"}`."""
-    settings = read_settings(folder / "special_tokens_map.json")
-    settings |= read_settings(folder / "tokenizer_config.json")
-    tokens = {
-        name: value.get("content") if isinstance(value, dict) else value
-        for name, value in settings.items()
-        if name.endswith("_token")
-    }
-    return {name: token for name, token in tokens.items() if isinstance(token, str)}
+    return named_tokens(read_tokenizer_settings(folder))
 
 
 def read_template_sources(folder: Path) -> tuple[str, str]:
     """The template for plain chats and the one for chats with tools, which is seldom another."""
-    written = read_settings(folder / "tokenizer_config.json").get("chat_template") or ""
+    written = read_settings(folder / "tokenizer_config.json").get("chat_template")
+    written = written or read_settings(folder / "chat_template.json").get("chat_template") or ""
     files = {
         "default": folder / "chat_template.jinja",
         "tool_use": folder / "additional_chat_templates" / "tool_use.jinja",
@@ -66,6 +61,8 @@ def read_template_sources(folder: Path) -> tuple[str, str]:
     try:
         if isinstance(written, str):
             sources = {"default": written}
+        elif isinstance(written, dict):
+            sources = {name: str(source) for name, source in written.items()}
         else:
             sources = {entry["name"]: str(entry["template"]) for entry in written}
         sources |= {name: f.read_text("utf-8-sig") for name, f in files.items() if f.exists()}

@@ -4,9 +4,8 @@ import re
 from itertools import accumulate
 from pathlib import Path
 
-import tokenizers
-
-from aserve.core.errors import PromptTooLong, RequestError, StartupError
+from aserve.core.errors import PromptTooLong, RequestError
+from aserve.core.tokenizer_files import read_tokenizer
 
 _CHUNK = 1 << 16  # characters; the library needs about a hundred times a text's size in memory
 _CONTINUATIONS = bytes(range(0x80, 0xC0))
@@ -20,18 +19,7 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
-        path = folder / "tokenizer.json"
-        if not path.exists():
-            raise StartupError(
-                f"{folder} has no tokenizer.json. Write one with transformers: "
-                "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
-            )
-        try:
-            self._inner = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
-        except Exception as error:  # the library raises nothing more specific
-            raise StartupError(f"{path} cannot be used: {error}") from None
-        self._inner.no_truncation()
-        self._inner.no_padding()
+        self._inner = read_tokenizer(folder)
         added = self._inner.get_added_tokens_decoder()
         self.added: dict[str, int] = {token.content: id for id, token in added.items()}
         self.special_texts = {token.content: id for id, token in added.items() if token.special}

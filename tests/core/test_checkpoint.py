@@ -1,12 +1,18 @@
+import hashlib
 import json
 import os
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 
 from aserve.core.checkpoint import fetch_checkpoint, read_settings
 from aserve.core.errors import StartupError
+from tests.checkpoints import SMALL
 
 
 def fetch_offline(model, cache, weights=True):
@@ -53,3 +59,81 @@ def test_settings_as_editors_save_them(tmp_path, encoding):
     path.write_text('{"a": 1,}', encoding)
     with pytest.raises(StartupError, match=r"settings\.json.*line 1"):
         read_settings(path)
+
+
+class Hub(BaseHTTPRequestHandler):
+    """One model, whose branch moves on to another commit as soon as it has been looked up."""
+
+    def do_GET(self):
+        hub, path = self.server, urlsplit(self.path).path
+        headers = {}
+        if "/resolve/" in path:
+            revision, name = path.partition("/resolve/")[2].split("/", 1)
+            hub.fetched.append((revision, name))
+            body = hub.files[name].encode()
+            headers = {"X-Repo-Commit": revision, "ETag": f'"{hashlib.sha1(body).hexdigest()}"'}
+        elif "/tree/" in path:
+            entries = [
+                {"type": "file", "path": name, "size": len(text), "oid": "0" * 40}
+                for name, text in hub.files.items()
+            ]
+            body = json.dumps(entries).encode()
+        else:
+            commit = FIRST if FIRST in path else hub.branch
+            hub.branch = "b" * 40
+            siblings = [{"rfilename": name} for name in hub.files]
+            body = json.dumps({"id": "owner/name", "sha": commit, "siblings": siblings}).encode()
+        self.send_response(200)
+        for header in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(*header)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+
+FIRST = "a" * 40
+SHARDED = {
+    "config.json": json.dumps(SMALL | {"model_type": "llama"}),
+    "tokenizer.json": "{ }",
+    "model.safetensors.index.json": json.dumps({"weight_map": {"a": "shard.safetensors"}}),
+    "shard.safetensors": "shard",
+    "additional_chat_templates/tool_use.jinja": "tools",
+}
+
+
+def fetch_from_hub(files, cache):
+    """What the program printed, and each file that it asked for with its revision."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        hub.files, hub.fetched, hub.branch = files | {"original/params.json": "[]"}, [], FIRST
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        settings = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(cache)}
+        code = "from aserve.core.checkpoint import *; print(fetch_checkpoint('owner/name'))"
+        done = subprocess.run(
+            [sys.executable, "-c", code],
+            env=settings | {"HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONPATH": os.getcwd()},
+            capture_output=True,
+            text=True,
+            timeout=60,
+        )
+        hub.shutdown()
+        return done, set(hub.fetched)
+
+
+def test_a_download_is_of_one_commit_and_has_every_template(tmp_path):
+    done, fetched = fetch_from_hub(SHARDED, tmp_path)
+    assert fetched == {(FIRST, name) for name in SHARDED}, done.stderr
+    assert all((Path(done.stdout.strip()) / name).exists() for name in SHARDED)
+
+
+def test_an_index_left_beside_a_whole_file_is_not_followed(tmp_path):
+    _, fetched = fetch_from_hub(SHARDED | {"model.safetensors": "whole"}, tmp_path)
+    assert {name for _, name in fetched if name.endswith("tensors")} == {"model.safetensors"}
+
+
+def test_a_model_with_no_tokenizer_is_refused_before_its_weights_come(tmp_path):
+    files = {name: text for name, text in SHARDED.items() if name != "tokenizer.json"}
+    done, fetched = fetch_from_hub(files, tmp_path)
+    assert "owner/name has no tokenizer.json" in done.stderr
+    assert (FIRST, "config.json") in fetched and (FIRST, "shard.safetensors") not in fetched

@@ -223,3 +223,14 @@ def test_forced_calls_are_in_the_models_own_syntax_and_fit_their_schema(name):
     answer = markup.think_tags[1] + answer if markup.thinking == "begun" else answer
     assert allows(name, either, answer) and not allows(name, forced, answer)
     assert reply_of(preparer_of(name), either, answer).completion().text == '{"n": 1}'
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "gptoss", "muse_glimmer"], indirect=True)
+def test_a_strict_schema_that_the_syntax_cannot_hold_is_forced_as_json(name):
+    parameters = {"properties": {"day": {"type": "string", "format": "date"}}, "required": ["day"]}
+    tools = [{"function": {"name": "plan", "parameters": parameters, "strict": True}}]
+    job = job_of(name, tools, tool_choice="required")
+    assert job.markup.dialect.name == ("harmony" if name == "gptoss" else "json")
+    for seed in range(3):
+        (function, arguments), *_ = calls_in(sampled(name, job, random.Random(seed)))
+        assert function == "plan" and re.fullmatch(r"\d{4}-\d\d-\d\d", arguments["day"])
