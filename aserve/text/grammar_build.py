@@ -5,6 +5,7 @@ Any step of this can take minutes or gigabytes on a short input, so it runs unde
 """
 
 import random
+import re
 from typing import TYPE_CHECKING
 
 from aserve.core.errors import RequestError
@@ -28,6 +29,7 @@ from aserve.text.markup import Markup
 from aserve.text.schema_checks import (
     ANY_OBJECT,
     parameters_of,
+    patterns_in,
     reason_in,
     relaxed,
     schema_fault,
@@ -39,17 +41,25 @@ if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
 _TRIAL_TOKENS = 12
+_REPETITION = re.compile(r'(?:\{|"min(?:Items|Length)":)\s*(?:[2-9]|\d\d)|%lark')
+_NO_FORCING = '%llguidance {"no_forcing": true}\n'
 
 
 def build_grammar(spec: GrammarSpec, vocabulary: "LLTokenizer") -> Grammar:
     schemas, relaxed_names = _enforceable_schemas(spec)
-    own = spec.markup.dialect is not None and spec.markup.dialect.arguments is not None
+    as_json = False
     try:
-        return Grammar(_tried(spec, schemas, vocabulary, as_json=False), False, relaxed_names)
+        text = _tried(spec, schemas, vocabulary, as_json)
     except (Inexpressible, RequestError):
-        if not own:
+        as_json = bool(spec.markup.dialect and spec.markup.dialect.arguments)
+        if not as_json:
             raise
-    return Grammar(_tried(spec, schemas, vocabulary, as_json=True), True, relaxed_names)
+        text = _tried(spec, schemas, vocabulary, as_json)
+    for schema in schemas.values():
+        _try_patterns(schema, vocabulary, "tools")
+    if isinstance(spec.format, SchemaFormat):
+        _try_patterns(spec.format.json_schema.definition, vocabulary, "response_format")
+    return Grammar(text, as_json, relaxed_names)
 
 
 def _enforceable_schemas(spec: GrammarSpec) -> tuple[dict[str, Schema], tuple[str, ...]]:
@@ -72,8 +82,6 @@ def _enforceable_schemas(spec: GrammarSpec) -> tuple[dict[str, Schema], tuple[st
 def _tried(
     spec: GrammarSpec, schemas: dict[str, Schema], vocabulary: "LLTokenizer", as_json: bool
 ) -> str:
-    from llguidance import LLMatcher
-
     markup, channels = spec.markup, spec.markup.channels
     lark = LarkWriter({t: id for t, id in spec.tokens.items() if vocabulary.is_special_token(id)})
     answers = []
@@ -94,11 +102,30 @@ def _tried(
     answer = lark.either(answers)
     # Reasoning is free text, in which a trial would never get as far as the answer.
     _check_size(trial := lark.text(answer), spec.param)
-    if fault := _trial_fault(LLMatcher.grammar_from_lark(trial), vocabulary):
+    options = _NO_FORCING if _may_fix_long_text(trial) else ""
+    if fault := _trial_fault(options + trial, vocabulary):
         if isinstance(spec.format, SchemaFormat) and not markup.forced:
             fault = schema_fault(spec.format.json_schema.definition) or fault
         raise RequestError(f"Invalid {spec.param}: {fault}", spec.param)
-    return LLMatcher.grammar_from_lark(lark.text(f"{_reasoning_rule(lark, markup)} {answer}"))
+    return options + lark.text(f"{_reasoning_rule(lark, markup)} {answer}")
+
+
+def _may_fix_long_text(grammar: str) -> bool:
+    """Where a grammar leaves no choice, llguidance reads on to the next one before each mask, so as
+    to allow only the usual tokens. That helps a model, but takes for ever on `(a{9999}){9999}`.
+    """
+    return (
+        len(grammar) > 1 << 15 or grammar.count('"$ref"') > 16 or bool(_REPETITION.search(grammar))
+    )
+
+
+def _try_patterns(schema: Schema, vocabulary: "LLTokenizer", param: str) -> None:
+    """A trial of the whole grammar seldom gets as far as a property's pattern."""
+    for pattern in patterns_in(schema):
+        lark = LarkWriter({})
+        grammar = _NO_FORCING + lark.text(lark.json({"type": "string", "pattern": pattern}))
+        if fault := _trial_fault(grammar, vocabulary):
+            raise GrammarTooLarge(f"Invalid `pattern` {pattern[:80]!r} in {param}: {fault}", param)
 
 
 def _format_rule(lark: LarkWriter, wanted: ResponseFormat) -> str:

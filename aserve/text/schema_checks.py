@@ -88,7 +88,7 @@ def _outline(schema: Schema) -> Schema:
     return outline
 
 
-def _faulty_patterns(schema: Schema) -> Iterator[str]:
+def patterns_in(schema: Schema) -> list[str]:
     patterns: list[Any] = []
 
     def collect(each: Schema) -> Schema:
@@ -97,9 +97,11 @@ def _faulty_patterns(schema: Schema) -> Iterator[str]:
         return each
 
     transformed(schema, collect)
-    for pattern in patterns:
-        if isinstance(pattern, str) and _compile_fault({"type": "string", "pattern": pattern}):
-            yield pattern
+    return list({pattern: None for pattern in patterns if isinstance(pattern, str)})
+
+
+def _faulty_patterns(schema: Schema) -> Iterator[str]:
+    return (p for p in patterns_in(schema) if _compile_fault({"type": "string", "pattern": p}))
 
 
 def _compile_fault(schema: Schema, lenient: bool = False) -> str | None:

@@ -33,14 +33,40 @@ def workers(folder):
     return [c for c in live if c.cmdline()[-3:-1] == ["aserve.text.grammar_worker", str(folder)]]
 
 
-@pytest.mark.parametrize(
-    "pattern", ["a?" * 60_000, "((a{1000}){1000}){1000}"], ids=["long", "deep"]
-)
-def test_what_overruns_the_budget_is_refused_and_harms_no_other(preparer, pattern):
+def test_what_overruns_the_budget_is_refused_and_harms_no_other(preparer):
     with pytest.raises(RequestError, match="budget of 2 s of CPU time and 200 MB") as refusal:
-        grammar_of(preparer, regex(pattern))
+        grammar_of(preparer, regex("a?" * 60_000))
     assert refusal.value.param == "response_format"
-    assert "b+" in grammar_of(preparer, regex(f"b+{len(pattern)}"))
+    assert "b+" in grammar_of(preparer, regex("b+"))
+
+
+HUGE = "((a{1000}){1000}){1000}"
+DOUBLING = "".join(f"r{n}: r{n + 1} r{n + 1}\n" for n in range(30))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        regex(HUGE),
+        regex(f"[bc]{{20}}{HUGE}"),
+        schema({"type": "array", "items": {"const": 1}, "minItems": 10**8}),
+        {"response_format": {"type": "grammar", "grammar": f'start: r0\n{DOUBLING}r30: "a"'}},
+    ],
+)
+def test_a_grammar_that_fixes_a_huge_text_can_be_followed(preparer, smollm, fields):
+    matcher = new_matcher(load_vocabulary(smollm, 49152), grammar_of(preparer, fields))
+    for _ in range(50):
+        allowed = matcher.compute_logit_bias()
+        assert matcher.consume_token(len(allowed) - len(allowed.lstrip(b"\0")))
+    assert not matcher.is_stopped()
+
+
+def test_a_pattern_that_would_fail_late_in_a_reply_is_refused_first(preparer):
+    properties = {"a": {"minLength": 200, "type": "string"}, "b": {"pattern": f"^{'a?' * 700}$"}}
+    with pytest.raises(RequestError, match="`pattern`"):
+        grammar_of(
+            preparer, schema({"type": "object", "properties": properties, "required": ["a"]})
+        )
 
 
 def test_a_grammar_that_would_overflow_a_ranks_stack_is_refused(preparer):
