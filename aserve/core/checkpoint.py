@@ -8,6 +8,8 @@ from typing import Any
 
 from aserve.core.errors import StartupError
 from aserve.core.model_config import read_model_config
+from aserve.core.options import Options
+from aserve.core.plan_query import PlanQuery, ask_for_plan
 
 _DESCRIPTIONS = ["*.json", "*.jinja"]
 _TEMPLATES = "additional_chat_templates/*.jinja"
@@ -73,9 +75,11 @@ def _download(model: str, weights: bool) -> Path:
 
     try:
         folder = Path(snapshot_download(model, allow_patterns=_DESCRIPTIONS, ignore_patterns="*/*"))
-        read_model_config(folder)  # refuse an unsupported model before fetching gigabytes of it
+        config = read_model_config(folder)
         if weights:
+            # Refuse an unsupported model before fetching gigabytes of it.
             require_tokenizer(folder, model)
+            ask_for_plan(PlanQuery(config, Options()))
             # The folder is named for its commit. The branch may move on during a download.
             fetch = partial(snapshot_download, model, revision=folder.name)
             fetch(allow_patterns=[_TEMPLATES])  # before the weights, which mark a cache as whole

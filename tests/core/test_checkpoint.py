@@ -132,8 +132,18 @@ def test_an_index_left_beside_a_whole_file_is_not_followed(tmp_path):
     assert {name for _, name in fetched if name.endswith("tensors")} == {"model.safetensors"}
 
 
-def test_a_model_with_no_tokenizer_is_refused_before_its_weights_come(tmp_path):
-    files = {name: text for name, text in SHARDED.items() if name != "tokenizer.json"}
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"tokenizer.json": None}, "owner/name has no tokenizer.json"),
+        (
+            {"config.json": json.dumps(SMALL | {"model_type": "llama", "hidden_act": "gelu"})},
+            "gelu",
+        ),
+    ],
+)
+def test_an_unusable_model_is_refused_before_its_weights_come(tmp_path, changes, message):
+    files = {name: text for name, text in (SHARDED | changes).items() if text}
     done, fetched = fetch_from_hub(files, tmp_path)
-    assert "owner/name has no tokenizer.json" in done.stderr
+    assert message in done.stderr
     assert (FIRST, "config.json") in fetched and (FIRST, "shard.safetensors") not in fetched
