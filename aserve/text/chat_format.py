@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import secrets
 from collections.abc import Container, Iterator
 from dataclasses import replace
@@ -22,6 +23,8 @@ logger = logging.getLogger(__name__)
 _OWN_VARIABLES = ("chat_template", "messages", "tools", "add_generation_prompt")
 _PROBED_ROLES = (["user"], ["system", "user"])
 _CUT = f"Cut{secrets.token_hex(12)}"  # stands for the text that the model is to go on with
+
+_QUOTED_TAG = f"Tag{secrets.token_hex(12)}"
 
 
 class ChatFormat:
@@ -55,11 +58,14 @@ class ChatFormat:
                 )
         functions = chat.functions()
         turns = read_turns(chat.messages, self.calls.dialect)
-        if chat.continue_final_message:
-            prompt, thinking = self._continued(chat, turns, functions)
-        else:
-            prompt = self._prompt(chat, turns, functions, chat.add_generation_prompt)
-            thinking = self._thinking_after(prompt)
+        try:
+            if chat.continue_final_message:
+                prompt, thinking = self._continued(chat, turns, functions)
+            else:
+                prompt = self._prompt(chat, turns, functions, chat.add_generation_prompt)
+                thinking = self._thinking_after(prompt)
+        except RecursionError:
+            raise RequestError("A tool or a call is nested too deeply.", "messages") from None
         return prompt, Markup(
             thinking=thinking,
             think_tags=self._think_tags or THINK_TAGS,
@@ -106,6 +112,7 @@ class ChatFormat:
     ) -> str:
         template = self._with_tools if functions else self._plain
         tools = [_describe(function) for function in functions]
+        turns = list(map(self._with_quoted_tags_hidden, turns))
         faults: list[RequestError] = []
         for able in _ever_plainer(self._abilities[template], bool(tools)):
             variables = {
@@ -124,8 +131,18 @@ class ChatFormat:
                 continue
             if faults:
                 logger.info("A chat was rewritten in a plainer form: %.300r.", str(faults[0]))
-            return prompt
+            return prompt.replace(_QUOTED_TAG, (self._think_tags or THINK_TAGS)[1])
         raise faults[0]
+
+    def _with_quoted_tags_hidden(self, turn: Turn) -> Turn:
+        """Templates take all before a closing tag for reasoning, and drop it. That is right only
+        if the text opens with reasoning, or the tag begins or ends a line."""
+        opening, closing = self._think_tags or THINK_TAGS
+        if turn.role != "assistant" or closing not in turn.text or turn.text.startswith(opening):
+            return turn
+        return replace(
+            turn, text=re.sub(f"(?<=.){re.escape(closing)}(?=.)", _QUOTED_TAG, turn.text)
+        )
 
     def _lessons(
         self, tools: list[dict[str, Any]], documents: list[dict[str, Any]], able: Abilities

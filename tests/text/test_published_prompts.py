@@ -41,6 +41,7 @@ CONVERSATIONS = {
     ],
     "two user turns": [ASK, AGAIN],
     "two assistant turns": [ASK, ANSWER, said("assistant", "ADDING"), AGAIN],
+    "an answer that quotes a tag": [ASK, said("assistant", "WRITE `</think>` LAST"), AGAIN],
     "an empty reply": [ASK, said("assistant", ""), AGAIN],
     "parallel calls": [
         ASK, calling(None, "OSLO", "ROME"), result("OSLO", "SNOW"), result("ROME", "NOON"),
