@@ -114,11 +114,6 @@ class Preparer:
         grammar = self._grammars.compile(spec)
         return grammar.text, replace(markup, dialect=JSON_LIST) if grammar.calls_as_json else markup
 
-    def chat_prompt(self, chat: Chat, limit: int) -> tuple[list[int], Markup]:
-        text, markup = self.chat_format.render(chat)
-        # The template writes whatever special tokens the model expects.
-        return self.tokenizer.encode(text, add_special_tokens=False, limit=limit), markup
-
     def check_ids(self, ids: Collection[int], param: str) -> None:
         for id in (min(ids), max(ids)) if ids else ():
             if not 0 <= id < self.vocab_size:

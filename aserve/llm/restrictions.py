@@ -24,6 +24,6 @@ def restrict(sampling: Sampling, params: Params, tokenizer: Tokenizer) -> Sampli
         raise RequestError(f"{name} could leave no token to sample.", name)
     return replace(
         sampling,
-        allowed_token_ids=tuple(params.allowed_token_ids),
+        allowed_token_ids=tuple(sorted({*params.allowed_token_ids})),
         bad_words=tuple(sorted(sequences)),
     )

@@ -118,3 +118,20 @@ def test_a_script_with_no_guard_that_closes_nothing(checkpoint, tmp_path):
     )
     assert (run.returncode, run.stderr) == (0, "")
     assert [psutil.pid_exists(pid) for pid in json.loads(run.stdout)] == [False, False]
+
+
+def test_allowed_token_ids_and_bad_words(llm):
+    def greedy(**sampling):
+        return llm.generate("The capital of France is", temperature=0, max_tokens=6, **sampling)
+
+    assert "Paris" in greedy().result().text
+    assert "Paris" not in greedy(bad_words=["Paris"]).result().text
+    assert set(greedy(allowed_token_ids=[500, 600]).result().token_ids) <= {500, 600}
+
+
+def test_only_requests_with_one_salt_share_a_prefix(llm):
+    def cached(salt):
+        stream = llm.generate(range(1000, 1100), max_tokens=1, cache_salt=salt)
+        return stream.result().usage.cached_tokens > 0
+
+    assert [cached(salt) for salt in ("a", "b", None, "a", None)] == [False] * 3 + [True] * 2

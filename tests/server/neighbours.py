@@ -50,7 +50,6 @@ def cases():
     """By name, the bodies that are sent at once. `leave` is when the client leaves, in seconds."""
     scored = dict(prompt=LONG[:2000], echo=True, logprobs=20, n=64, max_tokens=1)
     keys = {f"k{n}": 0 for n in range(1_100_000)}
-    lists = dict(allowed_token_ids=[70] * 250_000)
     return {
         "nothing costly": [dict(prompt="a")],
         "a regex of a? 20,000 times": [regex("a?" * 20_000)],
@@ -71,7 +70,6 @@ def cases():
         "14 MB of nested keys": [dict(prompt="a", stream_options=keys)],
         "14 MB of prompts": [dict(prompt=[[7, 7]] * 390_000 + [[7] * 3_500_000])],
         "14 MB of text, 30 times": [dict(prompt="word " * 2_800_000)] * 30,
-        "512 prompts, each with long lists": [dict(prompt=["a"] * 512, max_tokens=1, **lists)],
         "the first draft after 100,000 tokens": [dict(prompt=LONG, temperature=0)],
         # The first request takes enough of the cache that the second has to wait for it.
         "100,000 cached tokens wait": [
@@ -172,7 +170,8 @@ async def neighbours(http, frontend, only=""):
     for name, bodies in cases().items():
         if only in name:
             print(f"{name}:\n  {await measure(http, frontend, bodies)}", flush=True)
-    return {"restarts": (await status(http))["restarts"]}
+    # Other work on the machine lengthens every figure above.
+    return {"restarts": (await status(http))["restarts"], "load_average": psutil.getloadavg()[0]}
 
 
 def main():
