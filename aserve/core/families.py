@@ -7,6 +7,7 @@ class Family(NamedTuple):
     architecture: str  # its name in config.json, which is also its class in `module`
     module: str  # under `aserve.models`
     default_context: int  # transformers' `max_position_embeddings`, where config.json has none
+    wrappers: tuple[str, ...] = ()  # types of the multimodal models whose language model it is
 
 
 FAMILIES = {

@@ -14,6 +14,8 @@ from aserve.core.families import FAMILIES
 from aserve.core.quantization import Quantization, read_quantization
 from aserve.core.rope_config import PositionSettings, Size
 
+_OUTER_KEYS = "tie_word_embeddings", "dtype", "torch_dtype", "quantization_config"
+
 
 class ModelConfig(Struct, frozen=True, kw_only=True):
     model_type: str  # a key of `FAMILIES`
@@ -25,7 +27,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     dtype: str
     quantization: Quantization | None
     path: str  # of config.json, for error messages
-    json: str  # all of config.json
+    json: str  # all of config.json, or of its language model's part
 
 
 def read_model_config(folder: Path) -> ModelConfig:
@@ -39,9 +41,11 @@ def read_model_config(folder: Path) -> ModelConfig:
 
 
 def parse_model_config(contents: object, path: Path) -> ModelConfig:
-    written = msgspec.convert(contents, dict[str, Any])
+    written = _language_model(msgspec.convert(contents, dict[str, Any]))
     model_type = _model_type(written)
     written = {"max_position_embeddings": FAMILIES[model_type].default_context} | written
+    if pattern := written.get("layers_block_type") or written.get("hybrid_override_pattern"):
+        written["num_hidden_layers"] = len(pattern)  # in Nemotron-H, this overrides the key
     derived = {
         "model_type": model_type,
         "context_length": msgspec.convert(written, PositionSettings, strict=False).context_length,
@@ -60,6 +64,18 @@ def reading_config(path: Path | str) -> Iterator[None]:
         yield
     except (OSError, ValueError, TypeError) as error:
         raise StartupError(f"{path} cannot be used: {error}") from None
+
+
+def _language_model(written: dict[str, Any]) -> dict[str, Any]:
+    """A multimodal model's text config, with the keys that stand outside it but apply to it."""
+    for known, family in FAMILIES.items():
+        if written.get("model_type") in family.wrappers:
+            nested = written.get("text_config") or written.get("llm_config")
+            if not isinstance(nested, dict):
+                raise ValueError("it has neither a text_config nor an llm_config")
+            outer = {key: written[key] for key in _OUTER_KEYS if written.get(key) is not None}
+            return nested | outer | {"model_type": known, "architectures": [family.architecture]}
+    return written
 
 
 def _model_type(written: dict[str, Any]) -> str:

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 Size = Annotated[int, Meta(ge=1)]
 Positive = Annotated[float, Meta(gt=0)]
+Share = Annotated[float, Meta(gt=0, le=1)]
 
 # Each scaling, with the keys that it cannot do without.
 ROPE_SCALINGS = {
@@ -31,6 +32,7 @@ class RopeConfig(Struct, frozen=True, kw_only=True):
     mscale: float | None = None
     mscale_all_dim: float | None = None
     truncate: bool = True
+    partial_rotary_factor: Share = 1.0  # of each head, the part that is rotated
 
 
 class PositionSettings(Struct, frozen=True, kw_only=True):
@@ -39,6 +41,7 @@ class PositionSettings(Struct, frozen=True, kw_only=True):
     max_position_embeddings: Size
     original_max_position_embeddings: Size | None = None
     rope_theta: float | None = None
+    partial_rotary_factor: Share | None = None
     rope_parameters: dict[str, Any] | None = None
     rope_scaling: dict[str, Any] | None = None
 
@@ -60,6 +63,9 @@ class PositionSettings(Struct, frozen=True, kw_only=True):
             "rope_theta": parameters.get("rope_theta") or self.rope_theta or 10000.0,
             "original_max_position_embeddings": self.original_max_position_embeddings
             or self.max_position_embeddings,
+            "partial_rotary_factor": parameters.get("partial_rotary_factor")
+            or self.partial_rotary_factor
+            or 1.0,
         }
         return msgspec.convert(defaults | given | {"rope_type": kind}, RopeConfig, strict=False)
 

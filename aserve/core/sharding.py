@@ -34,7 +34,7 @@ def split_evenly(size: int, parts: int) -> list[range]:
 
 def split_aligned(size: int, parts: int, finest: int = 1) -> list[range]:
     """Split at multiples of 128 or 16 if the parts stay about even: kernels work in such blocks."""
-    for grain in 128, 16:
+    for grain in 128, max(finest, 16):
         blocks = -(-size // grain)
         if blocks >= 4 * parts or size % (grain * parts) == 0 or grain == finest:
             spans = split_evenly(blocks, parts)

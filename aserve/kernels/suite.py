@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from aserve.kernels.activation import reference as activation
+from aserve.kernels.activation.reference import Activation
 from aserve.kernels.batch import AttentionMetadata
 from aserve.kernels.drafts.reference import Samples
 from aserve.kernels.experts import reference as experts
@@ -24,7 +25,7 @@ from aserve.kernels.step_layout.reference import RowTables, StepLayout
 
 # By folder: the functions that its `reference.py` and its `triton.py` both define.
 _OPERATIONS = {
-    "activation": ("silu_mul", "silu_mul_fp8"),
+    "activation": ("activate", "activate_fp8", "sigmoid_gate"),
     "attention": ("attend",),
     "drafts": ("accept_drafts", "propose_ngrams"),
     "experts": ("route", "mix_experts"),
@@ -44,17 +45,20 @@ class Kernels:
     linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]  # with unquantized weights
     multiply: Callable[[GemmInput, Matrix, Tensor | None], Tensor]  # with weights of any format
     add_norm: Callable[[Tensor, Tensor | None, norm.Norm], norm.Normed]
-    silu_mul: Callable[[Tensor], Tensor]
-    silu_mul_fp8: Callable[[Tensor], tuple[Tensor, Tensor]]
-    rope_write: Callable[[Tensor, Tensor, Tensor, HeadNorms | None, AttentionMetadata], Tensor]
+    activate: Callable[[Tensor, Activation], Tensor]
+    activate_fp8: Callable[[Tensor, Activation], tuple[Tensor, Tensor]]
+    sigmoid_gate: Callable[[Tensor, Tensor], Tensor]
+    rope_write: Callable[
+        [Tensor, Tensor, Tensor | None, HeadNorms | None, AttentionMetadata], Tensor
+    ]
     attend: Callable[[Tensor, Tensor, float, int | None, AttentionMetadata], Tensor]
     attend_latent: Callable[[Tensor, Tensor, Tensor, Tensor, Latent, AttentionMetadata], Tensor]
     route: Callable[[Tensor, Tensor | None, experts.Routing, int], experts.Choices]
-    mix_experts: Callable[[GemmInput, experts.Choices, Matrix, Matrix], Tensor]
+    mix_experts: Callable[[GemmInput, experts.Choices, Matrix, Matrix, Activation], Tensor]
     sample: Callable[[Tensor, Tensor, Tensor, SamplingState, Tensor], None]
     accept_drafts: Callable[[Samples, Tensor, Tensor, RowTables], None]
     propose_ngrams: Callable[[Samples, Tensor, RowTables, Tensor, Tensor], None]
-    gated_linear: Callable[[Tensor, Tensor], Tensor] | None = None  # `linear`, then `silu_mul`
+    activated_linear: Callable[[Tensor, Tensor, Activation], Tensor] | None = None  # the two fused
     pack: Callable[[Tensor], Tensor] = lambda weight: weight  # prepares a weight for `linear`
     needs_tile_scales: bool = False  # whether the GEMMs read `Matrix.tiles`
     # Set for Mega MoE, whose `mix_experts` also dispatches: it rearranges the two expert stacks.
@@ -68,10 +72,11 @@ def choose_kernels(device: torch.device, dtype: torch.dtype, *, compiled: bool) 
             kernels,
             name=f"{kernels.name}+inductor",
             linear=F.linear,
-            gated_linear=None,
+            activated_linear=None,
             add_norm=norm.add_norm,
-            silu_mul=activation.silu_mul,
-            silu_mul_fp8=activation.silu_mul_fp8,
+            activate=activation.activate,
+            activate_fp8=activation.activate_fp8,
+            sigmoid_gate=activation.sigmoid_gate,
             multiply=torch.compiler.disable(kernels.multiply),
         )
     if device.type == "cuda" or dtype == torch.float32:
@@ -88,10 +93,10 @@ def torch_kernels() -> Kernels:
 
 
 def triton_kernels() -> Kernels:
-    from aserve.kernels.gemm.unquantized import gated_linear, linear
+    from aserve.kernels.gemm.unquantized import activated_linear, linear
 
     shared = _implementations("triton")
-    return Kernels(name="triton", linear=linear, gated_linear=gated_linear, **shared)
+    return Kernels(name="triton", linear=linear, activated_linear=activated_linear, **shared)
 
 
 def _implementations(module: str) -> dict[str, Any]:

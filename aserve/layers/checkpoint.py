@@ -1,6 +1,6 @@
 """A checkpoint's tensors, read one at a time straight into their place on the device."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -27,15 +27,16 @@ class Checkpoint:
         self.dtype = dtype  # of the model's activations and unquantized weights
         self._folder = folder
         self._files = _locate_tensors(folder)
+        self._stored_names = language_model_names(self._files)
         self._open: dict[Path, Any] = {}
         self._unmap = ExitStack()
         self._mapped = 0
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self._stored_names
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._files)
+        return iter(self._stored_names)
 
     def read(self, *weights: Weight) -> Tensor:
         """This rank's part of each weight in the model's dtype, joined along the first axis."""
@@ -69,13 +70,14 @@ class Checkpoint:
 
     def _stored(self, name: str) -> Tensor:
         """A view of the file, of which only the pages that are used get read."""
-        if name not in self._files:
+        if name not in self:
             raise StartupError(
                 f"The checkpoint in {self._folder} lacks the tensor {name}. Download it again, "
                 "or check that config.json belongs to these weights."
             )
         if self._mapped > _MAPPED_BYTES:
             self.close_files()
+        name = self._stored_names[name]
         with _reading(path := self._files[name]):
             if path not in self._open:
                 self._open[path] = self._unmap.enter_context(safe_open(path, "pt"))
@@ -89,6 +91,7 @@ class Checkpoint:
         narrow = place.element_size() == 1
         if stored.shape != shard.shape or not (stored.dtype == place.dtype if narrow else wide):
             wanted = place.dtype if narrow else "floats"
+            name = self._stored_names[name]
             raise StartupError(
                 f"The tensor {name} in {self._files[name]} is {stored.dtype} of shape "
                 f"{list(stored.shape)}, but config.json calls for {wanted} of shape "
@@ -99,6 +102,18 @@ class Checkpoint:
         spans = shard.spans or (range(shard.shape[shard.axis]),)
         for span, part in zip(spans, place.split([*map(len, spans)], shard.axis), strict=True):
             part.copy_(stored.narrow(shard.axis, span.start, len(span)))
+
+
+def language_model_names(stored: Iterable[str]) -> dict[str, str]:
+    """The language model's stored names, by the names that a text-only checkpoint would give them.
+
+    Multimodal checkpoints write `model.language_model.layers` or `language_model.model.layers`.
+    Their other tensors are vision and audio towers. Those, and draft layers, are left out.
+    """
+    names = {name.replace("language_model.", "", 1): name for name in stored}
+    if any(plain != name for plain, name in names.items()):
+        names = {p: name for p, name in names.items() if p != name or p.startswith("lm_head.")}
+    return {plain: name for plain, name in names.items() if "mtp" not in plain.split(".")[:2]}
 
 
 def _locate_tensors(folder: Path) -> dict[str, Path]:

@@ -99,6 +99,7 @@ class LatentAttention(Mixer):
 
     def uncompiled(self, queries: Tensor, compressed: Tensor, batch: Batch) -> Tensor:
         """Rotate, write the cache and attend."""
+        assert self._angles is not None
         return self._kernels.attend_latent(
             queries, compressed, self._cache, self._angles, self._latent, batch.groups[self._group]
         )

@@ -1,11 +1,13 @@
 """Linear layers, by the way in which tensor parallelism divides them."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
 from aserve.core.collective import Collective
 from aserve.core.sharding import Shard
+from aserve.kernels.activation.reference import Activation
 from aserve.kernels.gemm.reference import GemmInput, Matrix
 from aserve.kernels.norm.reference import InputForm
 from aserve.layers.formats import FORMATS
@@ -43,18 +45,39 @@ class Linear(Module):
         return self._format.multiply(self._kernels, x, self._matrix, self._bias)
 
 
+class Outputs(NamedTuple):
+    """Some outputs of one of the checkpoint's linears."""
+
+    name: str
+    size: int  # of the whole linear
+    spans: tuple[range, ...]  # this rank's
+
+
 class ColumnParallelLinear(Linear):
     """Each rank computes a share of the outputs."""
 
     def __init__(
-        self, inputs: int, outputs: dict[str, tuple[int, range]], *, bias: bool = False
+        self,
+        inputs: int,
+        outputs: dict[str, tuple[int, range]] | list[Outputs],
+        *,
+        bias: bool = False,
     ) -> None:
-        """`outputs` gives, for each linear's name, its size and this rank's share of it."""
+        """A dict gives, for each linear's name, its size and this rank's share of it."""
+        if isinstance(outputs, dict):
+            outputs = [Outputs(name, size, (own,)) for name, (size, own) in outputs.items()]
         matrices, biases = [], []
-        for name, (size, own) in outputs.items():
-            matrices.append(Weight(f"{name}.weight", Shard((size, inputs), 0, (own,)), True))
-            biases.append(Weight(f"{name}.bias", Shard((size,), 0, (own,))))
+        for name, size, spans in outputs:
+            matrices.append(Weight(f"{name}.weight", Shard((size, inputs), 0, spans), True))
+            biases.append(Weight(f"{name}.bias", Shard((size,), 0, spans)))
         super().__init__(matrices, biases if bias else ())
+
+
+class ReplicatedLinear(Linear):
+    """Whole on every rank, whatever the options: it is tiny, or its input is a partial sum."""
+
+    def __init__(self, name: str, inputs: int, outputs: int, *, quantizable: bool = True) -> None:
+        super().__init__([Weight(f"{name}.weight", Shard((outputs, inputs)), quantizable)])
 
 
 class RowParallelLinear(Linear):
@@ -77,13 +100,15 @@ class UnpairedLinear(Linear):
         partition: Partition,
         *,
         quantizable: bool = True,
+        bias: bool = False,
     ) -> None:
         self._name = name
         self._replicated = not partition.shard_unpaired
         self._outputs = outputs
         spans = () if self._replicated else (partition.outputs(outputs),)
         shard = Shard((outputs, inputs), 0, spans)
-        super().__init__([Weight(f"{name}.weight", shard, quantizable)])
+        biases = [Weight(f"{name}.bias", Shard((outputs,), 0, spans))] if bias else []
+        super().__init__([Weight(f"{name}.weight", shard, quantizable)], biases)
 
     def collectives(self) -> Iterator[Collective]:
         if not self._replicated:
@@ -100,16 +125,16 @@ class UnpairedLinear(Linear):
         return own if self._gather is None else self._gather(own)
 
 
-class GateUpLinear(ColumnParallelLinear):
-    """The gate and up projections of an MLP."""
+class ActivatedLinear(ColumnParallelLinear):
+    """The first GEMM of an MLP."""
 
-    def swiglu(self, x: GemmInput) -> Tensor:
-        """silu(gate) * up, inside the GEMM where there is a kernel for that."""
-        fused = self._kernels.gated_linear
+    def activated(self, x: GemmInput, activation: Activation) -> Tensor:
+        """The activation runs inside the GEMM where there is a kernel for that."""
+        fused = self._kernels.activated_linear
         if fused is None or self._matrix.format != "plain" or self._bias is not None:
-            return self._kernels.silu_mul(self(x))
+            return self._kernels.activate(self(x), activation)
         assert x.plain is not None
-        return fused(x.plain, self._matrix.values)
+        return fused(x.plain, self._matrix.values, activation)
 
 
 def common_form(*forms: InputForm) -> InputForm:

@@ -13,7 +13,7 @@ from aserve.layers.rotary import Rotary
 class Mixer(Module):
     takes: InputForm
 
-    def __init__(self, cache_spec: PagedSpec, rotary: Rotary) -> None:
+    def __init__(self, cache_spec: PagedSpec, rotary: Rotary | None) -> None:
         self.cache_spec = cache_spec
         self._rotary = rotary
 
@@ -21,7 +21,7 @@ class Mixer(Module):
         """Take this layer's cache, and the index of its cache group in every `Batch`."""
         self._cache = cache
         self._group = group
-        self._angles = self._rotary.table(max_positions, cache.device)
+        self._angles = self._rotary.table(max_positions, cache.device) if self._rotary else None
 
     def __call__(self, x: GemmInput, batch: Batch) -> Tensor:
         raise NotImplementedError

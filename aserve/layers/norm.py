@@ -1,7 +1,9 @@
 """RMSNorm, fused with the all-reduce and the residual add before it and the quantization after."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from aserve.core.collective import Collective
@@ -12,18 +14,27 @@ from aserve.layers.loader import Loader
 from aserve.layers.module import Module, Weight
 
 
+class NormConfig(NamedTuple):
+    eps: float
+    adds_one: bool = False  # whether the norm multiplies by 1 + weight
+
+
 class RMSNorm(Module):
     """The norm of an input that is whole on every rank."""
 
-    def __init__(self, name: str, size: int, eps: float) -> None:
-        self.eps = eps
+    def __init__(self, name: str, size: int, eps: float, adds_one: bool = False) -> None:
+        self.eps, self._adds_one = eps, adds_one
         self._declared = Weight(f"{name}.weight", Shard((size,)))
 
     def weights(self) -> Iterator[Weight]:
         yield self._declared
 
     def load(self, loader: Loader) -> None:
-        self.weight = loader.checkpoint.read(self._declared)
+        if self._adds_one:  # in float32: BF16 would round away most of a small weight
+            name, shard, _ = self._declared
+            self.weight = loader.checkpoint.read_as(name, shard, torch.float32).add_(1)
+        else:
+            self.weight = loader.checkpoint.read(self._declared)
         self._add_norm = loader.kernels.add_norm
 
     def normalize(self, x: Tensor, form: InputForm) -> GemmInput:

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Generic, Literal, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from aserve.core.rope_config import PositionSettings, Positive, Size
 from aserve.kernels.batch import Batch
 from aserve.layers.loader import Loader
 from aserve.layers.module import Module
-from aserve.layers.norm import ResidualNorm, RMSNorm
+from aserve.layers.norm import NormConfig, ResidualNorm, RMSNorm
 from aserve.layers.partition import Partition
 from aserve.layers.rotary import Rotary
 from aserve.layers.vocabulary import Embedding, LMHead
@@ -25,6 +25,11 @@ _STAGE_OUTPUT = "stage output"
 class DecoderConfig(PositionSettings, frozen=True, kw_only=True):
     """The keys that all families share. Defaults are transformers', for keys that are absent."""
 
+    activations: ClassVar[tuple[str, ...]] = ("silu", "swish")  # that `hidden_act` may name
+    layer_kinds: ClassVar[tuple[str, ...]] = ("full_attention", "sliding_attention")
+    partial_rotary: ClassVar[bool] = False  # whether the family follows `partial_rotary_factor`
+    norms_add_one: ClassVar[bool] = False  # whether its norms multiply by 1 + weight
+
     vocab_size: Size
     hidden_size: Size
     intermediate_size: Size
@@ -35,12 +40,15 @@ class DecoderConfig(PositionSettings, frozen=True, kw_only=True):
     rms_norm_eps: Positive = 1e-6
     tie_word_embeddings: bool = False
     hidden_act: str = "silu"
-    layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] | None = None
+    layer_types: tuple[str, ...] | None = None
     sliding_window: Size | None = None
 
     def __post_init__(self) -> None:
-        if self.hidden_act not in ("silu", "swish"):
-            raise ValueError(f"the activation {self.hidden_act} is not supported, only silu")
+        if self.hidden_act not in self.activations:
+            only = self.activations[0]
+            raise ValueError(f"the activation {self.hidden_act} is not supported, only {only}")
+        if unknown := sorted(set(self.layer_types or ()) - set(self.layer_kinds)):
+            raise ValueError(f"layer_types has {', '.join(unknown)}, which is not supported")
         if self.layer_types and len(self.layer_types) < self.num_hidden_layers:
             listed = len(self.layer_types)
             raise ValueError(f"layer_types names {listed} of {self.num_hidden_layers} layers")
@@ -48,6 +56,15 @@ class DecoderConfig(PositionSettings, frozen=True, kw_only=True):
     @property
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def rotary_size(self) -> int:
+        """The part of a head that is rotated."""
+        return int(self.head_size * (self.rope.partial_rotary_factor if self.partial_rotary else 1))
+
+    @property
+    def norm(self) -> NormConfig:
+        return NormConfig(self.rms_norm_eps, self.norms_add_one)
 
     @property
     def attention_sizes(self) -> tuple[int, int, int]:
@@ -68,18 +85,23 @@ LayerCall = Callable[[Tensor, Tensor | None, Batch, Tensor | None], tuple[Tensor
 
 
 class Decoder(Model, Generic[C]):
+    # The checkpoint's names.
+    embedding_name = "model.embed_tokens"
+    layers_name = "model.layers"
+    norm_name = "model.norm"
+
     def __init__(self, config: C, partition: Partition) -> None:
         self.config, self.partition = config, partition
         hidden = config.hidden_size
         self.carry = {"hidden": hidden}
-        self.rotary = Rotary(config.rope, config.head_size)
-        embedding = Embedding("model.embed_tokens", config.vocab_size, hidden, partition)
+        self.rotary = Rotary(config.rope, config.rotary_size)
+        embedding = Embedding(self.embedding_name, config.vocab_size, hidden, partition)
         self._embedding: Embedding | None = embedding
         self.layers = [
-            self.build_layer(f"model.layers.{index}", index)
+            self.build_layer(f"{self.layers_name}.{index}", index)
             for index in range(config.num_hidden_layers)
         ]
-        self._norm: RMSNorm | None = RMSNorm("model.norm", hidden, config.rms_norm_eps)
+        self._norm: RMSNorm | None = RMSNorm(self.norm_name, hidden, *config.norm)
         self._head: LMHead | None = LMHead("lm_head", embedding, tied=config.tie_word_embeddings)
         self._compiled: Sequence[LayerCall] = ()
 

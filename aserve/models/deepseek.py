@@ -12,7 +12,7 @@ from msgspec import Meta
 from aserve.core.rope_config import Size
 from aserve.kernels.experts.reference import Routing
 from aserve.layers.latent_attention import LatentAttention
-from aserve.layers.mlp import GatedMLP
+from aserve.layers.mlp import MLP
 from aserve.layers.module import Module
 from aserve.models.decoder import Decoder
 from aserve.models.llama import LlamaConfig, LlamaLayer
@@ -112,9 +112,9 @@ class DeepseekV2ForCausalLM(Decoder[DeepseekV2Config]):
             scale=config.softmax_scale,
             interleaved=config.rope_interleave,
         )
-        mlp: GatedMLP | MoEBlock
+        mlp: MLP | MoEBlock
         if index < config.first_k_dense_replace:
-            mlp = GatedMLP(f"{name}.mlp", config.hidden_size, config.intermediate_size, partition)
+            mlp = MLP(f"{name}.mlp", config.hidden_size, config.intermediate_size, partition)
         else:
             mlp = MoEBlock(
                 f"{name}.mlp",
@@ -122,7 +122,7 @@ class DeepseekV2ForCausalLM(Decoder[DeepseekV2Config]):
                 config.routing(),
                 hidden=config.hidden_size,
                 inner=config.moe_intermediate_size,
-                shared=config.n_shared_experts or 0,
+                shared_width=(config.n_shared_experts or 0) * config.moe_intermediate_size,
             )
         return LlamaLayer(name, config, attention, mlp)
 

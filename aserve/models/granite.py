@@ -8,13 +8,15 @@ from aserve.core.rope_config import Positive, Size
 from aserve.kernels.batch import Batch
 from aserve.kernels.experts.reference import Routing
 from aserve.layers.attention import Attention
-from aserve.layers.mlp import GatedMLP
+from aserve.layers.mlp import MLP
 from aserve.layers.module import Module
 from aserve.models.base import Carry
 from aserve.models.decoder import Decoder
 from aserve.models.llama import LlamaConfig, LlamaLayer
 from aserve.moe.block import MoEBlock
 from aserve.moe.stacks import ExpertNames
+
+GRANITE_EXPERTS = ExpertNames("router.layer", stacks=("input_linear", "output_linear"))
 
 
 class GraniteConfig(LlamaConfig, frozen=True, kw_only=True):
@@ -33,7 +35,7 @@ class GraniteLayer(LlamaLayer):
     """h = x + m * attention(norm(x)), then h + m * mlp(norm(h))."""
 
     def __init__(
-        self, name: str, config: GraniteConfig, attention: Attention, mlp: GatedMLP | MoEBlock
+        self, name: str, config: GraniteConfig, attention: Attention, mlp: MLP | MoEBlock
     ) -> None:
         super().__init__(name, config, attention, mlp)
         self._multiplier = config.residual_multiplier
@@ -66,9 +68,9 @@ class GraniteForCausalLM(Decoder[GraniteConfig]):
         )
         return GraniteLayer(name, config, attention, self.build_mlp(name))
 
-    def build_mlp(self, layer: str) -> GatedMLP | MoEBlock:
+    def build_mlp(self, layer: str) -> MLP | MoEBlock:
         hidden, inner = self.config.hidden_size, self.config.intermediate_size
-        return GatedMLP(f"{layer}.mlp", hidden, inner, self.partition, bias=self.config.mlp_bias)
+        return MLP(f"{layer}.mlp", hidden, inner, self.partition, bias=self.config.mlp_bias)
 
     def embed(self, ids: Tensor) -> Carry:
         return {"hidden": super().embed(ids)["hidden"] * self.config.embedding_multiplier}
@@ -89,5 +91,5 @@ class GraniteMoeForCausalLM(GraniteForCausalLM):
             Routing(count=config.num_local_experts, per_token=config.num_experts_per_tok),
             hidden=config.hidden_size,
             inner=config.intermediate_size,
-            names=ExpertNames("router.layer", ("input_linear", "output_linear")),
+            names=GRANITE_EXPERTS,
         )

@@ -5,7 +5,7 @@ from torch import Tensor
 from aserve.kernels.batch import Batch
 from aserve.layers.attention import Attention
 from aserve.layers.mixer import Mixer
-from aserve.layers.mlp import GatedMLP
+from aserve.layers.mlp import MLP
 from aserve.layers.module import Module
 from aserve.layers.norm import ResidualNorm
 from aserve.models.decoder import Decoder, DecoderConfig
@@ -21,12 +21,12 @@ class LlamaLayer(Module):
     """h = x + attention(norm(x)), then h + mlp(norm(h)). Many families put their blocks in it."""
 
     def __init__(
-        self, name: str, config: DecoderConfig, attention: Mixer, mlp: GatedMLP | MoEBlock
+        self, name: str, config: DecoderConfig, attention: Mixer, mlp: MLP | MoEBlock
     ) -> None:
-        hidden, eps = config.hidden_size, config.rms_norm_eps
-        self.attention_norm = ResidualNorm(f"{name}.input_layernorm", hidden, eps)
+        hidden, norm = config.hidden_size, config.norm
+        self.attention_norm = ResidualNorm(f"{name}.input_layernorm", hidden, *norm)
         self.attention = attention
-        self.mlp_norm = ResidualNorm(f"{name}.post_attention_layernorm", hidden, eps)
+        self.mlp_norm = ResidualNorm(f"{name}.post_attention_layernorm", hidden, *norm)
         self.mlp = mlp
 
     def __call__(
@@ -55,5 +55,5 @@ class LlamaForCausalLM(Decoder[LlamaConfig]):
             output_bias=config.attention_bias,
         )
         hidden, inner = config.hidden_size, config.intermediate_size
-        mlp = GatedMLP(f"{name}.mlp", hidden, inner, partition, bias=config.mlp_bias)
+        mlp = MLP(f"{name}.mlp", hidden, inner, partition, bias=config.mlp_bias)
         return LlamaLayer(name, config, attention, mlp)

@@ -5,7 +5,7 @@ from typing import ClassVar
 from aserve.core.rope_config import Positive, Size
 from aserve.kernels.experts.reference import Routing
 from aserve.layers.attention import Attention
-from aserve.layers.mlp import GatedMLP
+from aserve.layers.mlp import MLP
 from aserve.layers.module import Module
 from aserve.models.decoder import Decoder, DecoderConfig
 from aserve.models.llama import LlamaLayer
@@ -42,9 +42,9 @@ class MistralForCausalLM(Decoder[MistralConfig]):
         )
         return LlamaLayer(name, config, attention, self.build_mlp(name))
 
-    def build_mlp(self, layer: str) -> GatedMLP | MoEBlock:
+    def build_mlp(self, layer: str) -> MLP | MoEBlock:
         hidden, inner = self.config.hidden_size, self.config.intermediate_size
-        return GatedMLP(f"{layer}.mlp", hidden, inner, self.partition)
+        return MLP(f"{layer}.mlp", hidden, inner, self.partition)
 
 
 MinistralForCausalLM = MistralForCausalLM  # transformers' name for a Mistral with `layer_types`

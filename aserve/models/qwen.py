@@ -5,7 +5,7 @@ from typing import ClassVar
 from aserve.core.rope_config import Size
 from aserve.kernels.experts.reference import Routing
 from aserve.layers.attention import Attention
-from aserve.layers.mlp import GatedMLP
+from aserve.layers.mlp import MLP
 from aserve.layers.module import Module
 from aserve.models.decoder import Decoder, DecoderConfig
 from aserve.models.llama import LlamaLayer
@@ -62,7 +62,7 @@ class Qwen2ForCausalLM(Decoder[Qwen2Config]):
             window=config.window(index),
             qkv_bias=True,
         )
-        mlp = GatedMLP(f"{name}.mlp", config.hidden_size, config.intermediate_size, self.partition)
+        mlp = MLP(f"{name}.mlp", config.hidden_size, config.intermediate_size, self.partition)
         return LlamaLayer(name, config, attention, mlp)
 
 
@@ -79,20 +79,20 @@ class Qwen3ForCausalLM(Decoder[Qwen3Config]):
             window=config.window(index),
             qkv_bias=config.attention_bias,
             output_bias=config.attention_bias,
-            qk_norm_eps=config.rms_norm_eps,
+            qk_norm=config.norm,
         )
         return LlamaLayer(name, config, attention, self.build_mlp(f"{name}.mlp", index))
 
-    def build_mlp(self, name: str, index: int) -> GatedMLP | MoEBlock:
+    def build_mlp(self, name: str, index: int) -> MLP | MoEBlock:
         config = self.config
-        return GatedMLP(name, config.hidden_size, config.intermediate_size, self.partition)
+        return MLP(name, config.hidden_size, config.intermediate_size, self.partition)
 
 
 class Qwen3MoeForCausalLM(Qwen3ForCausalLM):
     Config = Qwen3MoeConfig
     config: Qwen3MoeConfig
 
-    def build_mlp(self, name: str, index: int) -> GatedMLP | MoEBlock:
+    def build_mlp(self, name: str, index: int) -> MLP | MoEBlock:
         config = self.config
         if index in (config.mlp_only_layers or ()) or (index + 1) % config.decoder_sparse_step:
             return super().build_mlp(name, index)

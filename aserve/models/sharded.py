@@ -19,6 +19,7 @@ from aserve.layers.partition import Partition
 from aserve.layers.vocabulary import LMHead
 from aserve.models.base import Model
 from aserve.moe.block import MoEBlock
+from aserve.moe.stacks import OTHER_EXPERT_NAMES
 
 # Stored beside a linear's weight by quantization tools, or by old releases of transformers.
 _COMPANIONS = ("_scale", "_scale_inv", "_scale_2", "_packed", "_shape", "_zero_point", "inv_freq")
@@ -71,7 +72,8 @@ class ShardedModel:
         whole = build_model(self._config, Partition())
         used = {weight.name for weight in whole.weights()}
         used |= {head.declared.name for head in whole.find(LMHead)}
-        return [name for name in stored if name not in used and not name.endswith(_COMPANIONS)]
+        endings = _COMPANIONS + OTHER_EXPERT_NAMES
+        return [name for name in stored if name not in used and not name.endswith(endings)]
 
 
 def build_model(config: ModelConfig, partition: Partition) -> Model:

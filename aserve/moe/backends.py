@@ -10,6 +10,7 @@ from aserve.comm.tensor_group import TensorGroup
 from aserve.core.errors import StartupError
 from aserve.core.messages import Load
 from aserve.core.quantization import FP8_BLOCK
+from aserve.kernels.activation.reference import SWIGLU
 from aserve.kernels.suite import Kernels
 from aserve.moe.block import MoEBlock
 
@@ -71,6 +72,8 @@ def _deep_obstacle(load: Load, block: MoEBlock | None, largest: ActivationSpec) 
     elif options.quantization is None or block is None:
         return "DeepGEMM takes a block FP8 checkpoint, or experts with quantization=fp8"
     if block is not None:
+        if block.activation != SWIGLU:
+            return f"DeepGEMM's experts are swiglu, and these are {block.activation.kind}"
         # Experts that are quantized at load are sharded first, with no regard for FP8 blocks.
         grain = FP8_BLOCK * (1 if stored else options.tp // options.ep)
         if block.hidden % FP8_BLOCK or block.inner % grain:

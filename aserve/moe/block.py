@@ -7,16 +7,17 @@ from torch import Tensor
 
 from aserve.core.collective import Collective
 from aserve.core.sharding import Shard
+from aserve.kernels.activation.reference import SWIGLU, Activation
 from aserve.kernels.experts.reference import Choices, Routing
 from aserve.kernels.gemm.reference import GemmInput
-from aserve.layers.linear import UnpairedLinear, common_form
+from aserve.layers.linear import Linear, ReplicatedLinear, UnpairedLinear, common_form
 from aserve.layers.loader import Loader
-from aserve.layers.mlp import GatedMLP
+from aserve.layers.mlp import MLP
 from aserve.layers.module import Module, Weight
 from aserve.layers.partition import Partition
 from aserve.moe.dispatch import Dispatcher
 from aserve.moe.share import share_experts
-from aserve.moe.stacks import ExpertNames, ExpertStacks
+from aserve.moe.stacks import ExpertNames, ExpertSizes, ExpertStacks
 
 _USUAL_NAMES = ExpertNames()
 
@@ -30,35 +31,46 @@ class MoEBlock(Module):
         *,
         hidden: int,
         inner: int,
-        shared: int = 0,  # further experts, which every token takes
+        activation: Activation = SWIGLU,
         names: ExpertNames = _USUAL_NAMES,
+        shared_width: int = 0,  # of `shared_experts`, an MLP that every token takes
+        shared_mlp: MLP | None = None,  # the same under another name
+        shared_gate: str | None = None,  # a linear, whose sigmoid weighs that MLP
+        latent: int | None = None,  # the width to which tokens are projected for routed experts
     ) -> None:
         self._name = name
-        self.routing, self.hidden, self.inner = routing, hidden, inner
+        self.routing, self.activation = routing, activation
+        self.hidden, self.inner = latent or hidden, inner
         self.share = share_experts(routing.count, partition)
         # Shared experts that run as routed ones cost no launch of their own. They cannot where
         # experts are spread over ranks, or where a checkpoint may have quantized them differently.
-        self.fused_shared = shared if partition.ep == 1 and not partition.quantized else 0
+        fuses = partition.ep == 1 and not (partition.quantized or latent or shared_width % inner)
+        self.fused_shared = shared_width // inner if fuses else 0
         router = f"{name}.{names.router}"
         self._router = UnpairedLinear(router, hidden, routing.count, partition, quantizable=False)
         self._declared_bias = None
         if routing.sigmoid:
             bias = f"{router}.e_score_correction_bias"
             self._declared_bias = Weight(bias, Shard((routing.count,)))
-        self._experts = ExpertStacks(
-            name,
-            names.projections,
-            hidden=hidden,
-            inner=inner,
-            own_inner=partition.intermediate(inner, copies=partition.ep),
-            count=routing.count,
-            own=self.share.own,
-            fused_shared=self.fused_shared,
+        self._latent: list[Linear] = []
+        if latent:
+            self._latent = [
+                UnpairedLinear(f"{name}.fc1_latent_proj", hidden, latent, partition),
+                ReplicatedLinear(f"{name}.fc2_latent_proj", latent, hidden),
+            ]
+        own_inner = partition.intermediate(inner, copies=partition.ep)
+        sizes = ExpertSizes(
+            self.hidden, inner, own_inner, routing.count, self.share.own, self.fused_shared
         )
-        self._shared = None
-        if shared > self.fused_shared:
-            self._shared = GatedMLP(f"{name}.shared_experts", hidden, shared * inner, partition)
-        self._active_width = (routing.per_token + shared) * inner / partition.tp
+        self._experts = ExpertStacks(name, names, activation, sizes)
+        self._shared = shared_mlp
+        if shared_width and not fuses:
+            shared = f"{name}.shared_experts"
+            self._shared = MLP(shared, hidden, shared_width, partition, activation=activation)
+        self._shared_gate = None
+        if shared_gate:
+            self._shared_gate = ReplicatedLinear(shared_gate, hidden, 1, quantizable=False)
+        self._active_width = (routing.per_token + self.fused_shared) * inner / partition.tp
 
     def weights(self) -> Iterator[Weight]:
         yield from super().weights()
@@ -71,7 +83,8 @@ class MoEBlock(Module):
             yield Collective("all-to-all", f"{self._name} {phase}", self.hidden)
 
     def active_parameters(self) -> float:
-        return 3 * self.hidden * self._active_width
+        routed = (2 + self.activation.gated) * self.hidden * self._active_width
+        return routed + (self._shared.active_parameters() if self._shared else 0)
 
     def load(self, loader: Loader) -> None:
         super().load(loader)
@@ -85,12 +98,21 @@ class MoEBlock(Module):
         self.takes = common_form(
             self._router.takes,
             "fp8" if self._experts.gate_up.fp8_inputs else "plain",
-            (self._shared or self._router).takes,
+            *(each.takes for each in (self._shared, *self._latent[:1]) if each),
         )
 
     def __call__(self, x: GemmInput) -> Tensor:
-        out = self.uncompiled(x, self._router(x))
-        return out if self._shared is None else out + self._shared(x)
+        logits = self._router(x)
+        if self._latent:
+            narrow, widen = self._latent
+            out = widen(GemmInput(self.uncompiled(GemmInput(narrow(x)), logits)))
+        else:
+            out = self.uncompiled(x, logits)
+        if self._shared is None:
+            return out
+        if self._shared_gate is None:
+            return out + self._shared(x)
+        return out + self._kernels.sigmoid_gate(self._shared(x), self._shared_gate(x))
 
     def uncompiled(self, x: GemmInput, logits: Tensor) -> Tensor:
         """Route, and return this rank's partial sum over the chosen experts."""
@@ -103,4 +125,5 @@ class MoEBlock(Module):
         return dispatch(x.plain, choices, self._run_experts)
 
     def _run_experts(self, x: GemmInput, choices: Choices) -> Tensor:
-        return self._kernels.mix_experts(x, choices, self._experts.gate_up, self._experts.down)
+        stacks = self._experts.gate_up, self._experts.down
+        return self._kernels.mix_experts(x, choices, *stacks, self.activation)

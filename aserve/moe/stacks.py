@@ -7,41 +7,50 @@ import torch
 
 from aserve.core.errors import StartupError
 from aserve.core.sharding import Shard, shifted
+from aserve.kernels.activation.reference import Activation
 from aserve.kernels.gemm.reference import Matrix
 from aserve.layers.loader import Loader, join
+from aserve.layers.mlp import usual_projections
 from aserve.layers.module import Module, Weight
+
+# Endings of the names under which a checkpoint may store experts, other than the declared ones.
+OTHER_EXPERT_NAMES = ("experts.gate_up_proj", "experts.up_proj", "experts.down_proj")
 
 
 class ExpertNames(NamedTuple):
     """Where a family's checkpoints keep an MoE block's tensors, under the block's own name."""
 
     router: str = "gate"
-    # Each expert's gate, up and down. Two names instead mean two tensors that stack all experts.
-    projections: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+    projections: tuple[str, ...] = ()  # each expert's gate, up and down, if not as in an MLP
+    stacks: tuple[str, str] | None = None  # instead, two linears that stack all experts
+
+
+class ExpertSizes(NamedTuple):
+    hidden: int
+    inner: int
+    own_inner: range
+    total: int  # routed experts
+    own: range
+    fused_shared: int  # shared experts, which follow the routed ones in the stacks
 
 
 class ExpertStacks(Module):
     def __init__(
-        self,
-        name: str,
-        projections: tuple[str, ...],
-        *,
-        hidden: int,
-        inner: int,
-        own_inner: range,
-        count: int,
-        own: range,
-        fused_shared: int,  # shared experts, which follow the routed ones in the stacks
+        self, name: str, names: ExpertNames, activation: Activation, sizes: ExpertSizes
     ) -> None:
-        self._name, self._projections = name, projections
-        self._hidden, self._inner, self._own_inner = hidden, inner, own_inner
-        self._count, self._own, self._fused_shared = count, own, fused_shared
+        self._name, self._sizes, self._gated = name, sizes, activation.gated
+        self._projections = names.projections or usual_projections(activation)
+        self._stacks = [f"{name}.{each}.weight" for each in names.stacks or ()]
 
     def weights(self) -> Iterator[Weight]:
         for stack in self._declare():
             yield from stack
 
     def load(self, loader: Loader) -> None:
+        # transformers' own layout, in which some makers publish: two tensors for all experts.
+        first = f"{self._name}.experts.{'gate_up' if self._gated else 'up'}_proj"
+        if first in loader.checkpoint:
+            self._stacks = [first, f"{self._name}.experts.down_proj"]
         gate_up, down = (loader.finish(self._read(loader, stack)) for stack in self._declare())
         # The first GEMM quantizes its output for the second, so both take FP8 or neither does.
         if gate_up.fp8_inputs != down.fp8_inputs:
@@ -55,31 +64,33 @@ class ExpertStacks(Module):
         self.gate_up, self.down = arrange(gate_up, down) if arrange else (gate_up, down)
 
     def _read(self, loader: Loader, weights: list[Weight]) -> Matrix:
-        if weights[0].shard.stack is not None:
-            return loader.read_matrix(weights[0])
-        experts = len(self._own) + self._fused_shared
-        rows = join([loader.read_matrix(weight) for weight in weights], torch.cat)
-        return rows.apply(lambda part: part.unflatten(0, (experts, -1)))
+        parts = [loader.read_matrix(weight) for weight in weights]
+        if len(parts) == 1 and self._stacks:
+            return parts[0]
+        if self._stacks:  # shared experts follow
+            parts[0] = parts[0].apply(lambda part: part.flatten(0, 1))
+        experts = len(self._sizes.own) + self._sizes.fused_shared
+        return join(parts, torch.cat).apply(lambda part: part.unflatten(0, (experts, -1)))
 
     def _declare(self) -> tuple[list[Weight], list[Weight]]:
         """The weights of each stack, in its order. There can be thousands, so none is kept."""
-        name, hidden, inner, span = self._name, self._hidden, self._inner, self._own_inner
-        if len(self._projections) == 2:
-            first, second = (f"{name}.{each}.weight" for each in self._projections)
-            both = Shard(
-                (self._count, 2 * inner, hidden), 1, (span, shifted(span, inner)), self._own
-            )
-            down = Shard((self._count, hidden, inner), 2, (span,), self._own)
-            return [Weight(first, both, True)], [Weight(second, down, True)]
-        experts = [(f"{name}.experts.{index}", inner, span) for index in self._own]
+        hidden, inner, span, count, own, shared = self._sizes
+        gate_ups, downs, experts = [], [], []
+        if self._stacks:
+            spans = (span, shifted(span, inner)) if self._gated else (span,)
+            first = Shard((count, len(spans) * inner, hidden), 1, spans, own)
+            second = Shard((count, hidden, inner), 2, (span,), own)
+            gate_ups.append(Weight(self._stacks[0], first, True))
+            downs.append(Weight(self._stacks[1], second, True))
+        else:
+            experts = [(f"{self._name}.experts.{index}", inner, span) for index in own]
         # A checkpoint stores its shared experts as one MLP that is as wide as all of them.
         experts += [
-            (f"{name}.shared_experts", self._fused_shared * inner, shifted(span, index * inner))
-            for index in range(self._fused_shared)
+            (f"{self._name}.shared_experts", shared * inner, shifted(span, index * inner))
+            for index in range(shared)
         ]
-        gate_ups, downs = [], []
-        for stem, width, own in experts:
+        for stem, width, part in experts:
             *halves, last = (f"{stem}.{each}.weight" for each in self._projections)
-            gate_ups += [Weight(half, Shard((width, hidden), 0, (own,)), True) for half in halves]
-            downs.append(Weight(last, Shard((hidden, width), 1, (own,)), True))
+            gate_ups += [Weight(half, Shard((width, hidden), 0, (part,)), True) for half in halves]
+            downs.append(Weight(last, Shard((hidden, width), 1, (part,)), True))
         return gate_ups, downs

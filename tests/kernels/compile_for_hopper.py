@@ -7,6 +7,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from aserve.core.capacity import Capacity
+from aserve.kernels.activation.reference import SWIGLU
 from aserve.kernels.all_reduce.triton import Workspace, all_reduce
 from aserve.kernels.drafts.reference import Samples
 from aserve.kernels.experts.reference import Routing
@@ -18,6 +19,7 @@ from aserve.kernels.step_layout.reference import StepLayout
 from aserve.kernels.suite import triton_kernels
 from aserve.runner.tables import Tables
 from tests.kernels.cases import (
+    ACTIVATIONS,
     DEVICE,
     ints,
     latent_batch,
@@ -45,7 +47,7 @@ def call_each_kernel(dtype, size, window):
     all_reduce(x, x, Norm(x[0], 1e-5, "fp8"), space, two_shot=False)
     all_reduce(x, None, None, space, two_shot=True)
     for tokens in 1, 4, 1024:
-        kernels.gated_linear(normal(tokens, 1024, dtype=dtype), normal(512, 1024, dtype=dtype))
+        kernels.activated_linear(*(normal(n, 1024, dtype=dtype) for n in (tokens, 512)), SWIGLU)
     queries = kernels.rope_write(x, cache, normal(8, size), HeadNorms(x[0], x[1], 1e-5), batch)
     kernels.attend(queries, cache, 0.1, window, batch)
     capacity = Capacity(rows=3, step_tokens=3, max_model_len=16, pages=1, page_size=16)
@@ -74,10 +76,23 @@ def call_expert_kernels(form, tokens):
     sizes = dict(count=8, per_token=3, groups=4, groups_per_token=2)
     choices = kernels.route(x, normal(8), Routing(**sizes, sigmoid=True), 1)
     stacks = (matrix_in(form, 9, 1024, inputs, dtype=x.dtype) for inputs in (1024, 512))
-    kernels.mix_experts(GemmInput(x), choices, *stacks)
+    kernels.mix_experts(GemmInput(x), choices, *stacks, SWIGLU)
     if form != "plain":
         kernels.multiply(GemmInput(x), matrix_in(form, 1024, 1024, dtype=x.dtype), x[0])
-        kernels.silu_mul_fp8(x)
+        kernels.activate_fp8(x, SWIGLU)
+
+
+def call_other_activations_and_rotations():
+    kernels, x = triton_kernels(), normal(1024, 1024).bfloat16()
+    for activation in ACTIVATIONS[1:]:
+        kernels.activate(x, activation)
+        kernels.activated_linear(x, x, activation)
+    for gate in x, x[:, :1]:
+        kernels.sigmoid_gate(x, gate)
+    batch, slots = scattered_batch([3], [(0, 2)], 128, 1)
+    cache = normal(slots, 2, 1, 256, dtype=x.dtype)
+    for angles in None, normal(8, 64):
+        kernels.rope_write(x[:3], cache, angles, HeadNorms(*normal(2, 256), 1e-5), batch)
 
 
 if __name__ == "__main__":
@@ -93,6 +108,7 @@ if __name__ == "__main__":
     call_each_kernel(torch.bfloat16, 256, 4096)
     call_latent_kernels(torch.bfloat16)
     call_latent_kernels(FP8)
+    call_other_activations_and_rotations()
     for form in "plain", "fp8", "block fp8", "nvfp4":
         call_expert_kernels(form, 1)
         call_expert_kernels(form, 512)

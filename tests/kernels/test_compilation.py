@@ -18,5 +18,5 @@ def test_every_kernel_compiles_for_hopper_and_fits():
     kernels = [line.split() for line in run.stdout.splitlines()]
     names = {name for name, _ in kernels}
     assert {"_prefill", "_decode", "_rope_write", "_draw", "_decode_latent"} <= names
-    assert {"_multiply", "_gemv", "_gated", "_merge_verified", "_propose_ngrams"} <= names
+    assert {"_multiply", "_gemv", "_fused", "_merge_verified", "_propose_ngrams"} <= names
     assert all(int(shared) <= HOPPER_SHARED_MEMORY for _, shared in kernels), kernels

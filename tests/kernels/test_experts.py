@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from aserve.kernels.activation.reference import SQUARED_RELU, SWIGLU
 from aserve.kernels.experts.reference import Choices, Routing
 from aserve.kernels.gemm.reference import GemmInput
 from aserve.kernels.norm.reference import quantize_rows
@@ -29,14 +30,20 @@ def test_route(fields):
         assert len({*chosen} & {*range(fields["count"] + 2)}) == fields["per_token"] + 2
 
 
-def case(form, tokens, count=5, hidden=160, inner=144):
+def case(form, tokens, count=5, hidden=160, inner=144, activation=SWIGLU):
     """Some choices are none, and the last expert has no token."""
     experts, shares = REFERENCE.route(
         normal(tokens, count - 1), None, Routing(count=4, per_token=3), 0
     )
     experts[::3, 1] = -1
-    stacks = matrix_in(form, count, 2 * inner, hidden), matrix_in(form, count, hidden, inner)
-    return GemmInput(normal(tokens, hidden, dtype=HALF)), Choices(experts, shares), *stacks
+    height = (1 + activation.gated) * inner
+    stacks = matrix_in(form, count, height, hidden), matrix_in(form, count, hidden, inner)
+    return (
+        GemmInput(normal(tokens, hidden, dtype=HALF)),
+        Choices(experts, shares),
+        *stacks,
+        activation,
+    )
 
 
 @pytest.mark.parametrize("tokens", [1, 5, 30, 100, 700])
@@ -55,17 +62,20 @@ def test_mix_narrow_experts(form, tokens):
 @pytest.mark.gpu  # the interpreter rounds to FP8 wrongly
 @pytest.mark.parametrize("tokens", [1, 30, 700])
 @pytest.mark.parametrize("form", ["fp8", "block fp8"])
-def test_mix_experts_with_fp8_activations(form, tokens):
-    x, choices, *stacks = case(form, tokens)
+@pytest.mark.parametrize("activation", [SWIGLU, SQUARED_RELU])
+def test_mix_experts_with_fp8_activations(form, tokens, activation):
+    x, choices, *stacks, _ = case(form, tokens, activation=activation)
     fp8, scales = quantize_rows(x.plain)
     x = GemmInput(fp8.float() * scales, fp8, scales)  # so that only the inner rounding differs
-    exact = REFERENCE.mix_experts(x, choices, *(s._replace(fp8_inputs=False) for s in stacks))
-    error = (TRITON.mix_experts(x, choices, *stacks) - exact).float().norm(dim=1)
+    exact = REFERENCE.mix_experts(
+        x, choices, *(s._replace(fp8_inputs=False) for s in stacks), activation
+    )
+    error = (TRITON.mix_experts(x, choices, *stacks, activation) - exact).float().norm(dim=1)
     assert (error / exact.float().norm(dim=1)).max() < 0.06
 
 
 def test_mix_experts_in_float32():
-    x, choices, *stacks = case("plain", 100)
+    x, choices, *stacks, activation = case("plain", 100)
     wide = [stack._replace(values=stack.values.float(), dtype=torch.float32) for stack in stacks]
-    arguments = GemmInput(x.plain.float()), choices, *wide
+    arguments = GemmInput(x.plain.float()), choices, *wide, activation
     assert_near(TRITON.mix_experts(*arguments), REFERENCE.mix_experts(*arguments))

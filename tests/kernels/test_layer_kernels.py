@@ -9,7 +9,14 @@ from aserve.kernels.gemm.cpu import WideningLinear
 from aserve.kernels.norm.reference import Norm
 from aserve.kernels.rope.reference import HeadNorms
 from aserve.kernels.suite import torch_kernels, triton_kernels
-from tests.kernels.cases import DTYPES, assert_near, normal, scattered_batch, verify_batch
+from tests.kernels.cases import (
+    ACTIVATIONS,
+    DTYPES,
+    assert_near,
+    normal,
+    scattered_batch,
+    verify_batch,
+)
 
 REFERENCE, TRITON = torch_kernels(), triton_kernels()
 
@@ -27,21 +34,39 @@ def test_add_norm(dtype, width):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_silu_mul(dtype):
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activate(dtype, activation):
     gate_up = 4 * normal(3, 2 * 1100, dtype=dtype)
-    assert_near(TRITON.silu_mul(gate_up), REFERENCE.silu_mul(gate_up.float()))
+    assert_near(
+        TRITON.activate(gate_up, activation), REFERENCE.activate(gate_up.float(), activation)
+    )
+
+
+@pytest.mark.parametrize("columns", [1, 1100])
+def test_sigmoid_gate(columns):
+    x, gate = normal(3, 1100), normal(3, 1200)[:, -columns:]
+    assert_near(TRITON.sigmoid_gate(x, gate), REFERENCE.sigmoid_gate(x, gate))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "size", "normed"), [(9, 3, 24, 0), (4, 2, 128, 1), (4, 2, 32, 1)]
+    ("heads", "kv_heads", "size", "normed", "turned"),
+    [
+        (9, 3, 24, 0, 24),
+        (4, 2, 128, 1, 128),
+        (4, 2, 32, 1, 32),
+        (3, 1, 48, 1, 12),
+        (4, 2, 32, 0, 16),
+        (4, 2, 32, 0, 0),
+    ],
 )
-def test_rope_write(dtype, heads, kv_heads, size, normed):
+def test_rope_write(dtype, heads, kv_heads, size, normed, turned):
     batch, slots = scattered_batch([0, 40], [(14, 5)], 16, kv_heads)
     batch.rotary_positions = 60 - batch.positions  # they need not be the places in the cache
-    qkv = normal(7, (heads + 2 * kv_heads) * size, dtype=dtype)
+    qkv = normal(7, (heads + 2 * kv_heads + 1) * size, dtype=dtype)[:, :-size]
     norms = HeadNorms(*normal(2, size, dtype=dtype), 1e-6) if normed else None
-    angles, cache = normal(64, size), normal(slots, 2, kv_heads, size, dtype=dtype)
+    angles = normal(64, turned) if turned else None
+    cache = normal(slots, 2, kv_heads, size, dtype=dtype)
     expected = cache.clone()
     queries = TRITON.rope_write(qkv, cache, angles, norms, batch)
     assert_near(queries, REFERENCE.rope_write(qkv, expected, angles, norms, batch))

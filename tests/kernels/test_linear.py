@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from aserve.kernels.activation.reference import silu_mul
+from aserve.kernels.activation.reference import SQUARED_RELU, SWIGLU, activate
 from aserve.kernels.gemm import gemv, unquantized
 from aserve.kernels.gemm import triton as gemm_triton
 from aserve.kernels.gemm.reference import GemmInput, multiply
@@ -14,7 +14,7 @@ from tests.kernels.cases import HALF, assert_near, matrix_in, normal
 def launched(monkeypatch):
     """The names of the GEMM kernels that have run."""
     names = []
-    for kernel in gemv._gemv, gemm_triton._multiply, unquantized._gated:
+    for kernel in gemv._gemv, gemm_triton._multiply, unquantized._fused:
         hooks = [lambda *_, name=kernel.fn.__name__, **__: names.append(name)]
         monkeypatch.setattr(kernel, "pre_run_hooks", hooks)
     return names
@@ -47,16 +47,17 @@ def test_a_single_token_of_fp8_takes_the_gemv(form, tokens, kernel, launched):
 @pytest.mark.parametrize(
     "tokens, outputs, inputs, dtype, kernels",
     [
-        (1024, 128, 64, HALF, ["_gated"]),
-        (2200, 136, 72, HALF, ["_gated"]),  # a last band, strip and depth that are all partial
+        (1024, 128, 64, HALF, ["_fused"]),
+        (2200, 136, 72, HALF, ["_fused"]),  # a last band, strip and depth that are all partial
         (1024, 12, 64, HALF, []),
         (1024, 16, 64, torch.float32, []),
         (1, 136, 72, HALF, ["_gemv"]),
     ],
 )
-def test_gated_linear(tokens, outputs, inputs, dtype, kernels, launched):
+@pytest.mark.parametrize("activation", [SWIGLU, SQUARED_RELU])
+def test_activated_linear(activation, tokens, outputs, inputs, dtype, kernels, launched):
     x = normal(tokens, inputs, dtype=dtype)
     weight = matrix_in("plain", 2 * outputs, inputs, dtype=dtype).values
-    wanted = silu_mul(F.linear(x.float(), weight.float()))
-    assert_near(unquantized.gated_linear(x, weight), wanted)
+    wanted = activate(F.linear(x.float(), weight.float()), activation)
+    assert_near(unquantized.activated_linear(x, weight, activation), wanted)
     assert launched == kernels

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from aserve.kernels.activation.reference import SWIGLU
 from aserve.kernels.activation.triton import quantize_rows
 from aserve.kernels.gemm.reference import GemmInput, dequantize, quantize
 from aserve.kernels.norm import reference as norm
@@ -23,8 +24,8 @@ def test_multiply(form, tokens):
 def test_activations_are_quantized_by_token():
     x = normal(5, 2 * 1100, dtype=HALF) * torch.logspace(-3, 2, 5, device=DEVICE)[:, None].to(HALF)
     x[1] = 0
-    gated = REFERENCE.silu_mul(x.float())
-    for (fp8, scales), wanted in (quantize_rows(x), x), (TRITON.silu_mul_fp8(x), gated):
+    gated = REFERENCE.activate(x.float(), SWIGLU)
+    for (fp8, scales), wanted in (quantize_rows(x), x), (TRITON.activate_fp8(x, SWIGLU), gated):
         assert torch.allclose(
             fp8.float() * scales, wanted.float(), 2**-4, 1e-3 * scales.max().item()
         )

@@ -1,1 +1,1 @@
-"""The SwiGLU activation."""
+"""The activations of feed-forward blocks, and output gates."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from aserve.core.quantization import FP8_BLOCK
+from aserve.kernels.activation.reference import Activation
 from aserve.kernels.deep_gemm.layout import lay_out, quantize_blocks
 from aserve.kernels.experts import triton as experts_triton
 from aserve.kernels.experts.reference import Choices
@@ -31,7 +32,7 @@ def import_deep_gemm() -> Any:
 
 
 class DeepGemmKernels:
-    """Stand-ins for the Triton kernels of the same names."""
+    """Stand-ins for the Triton kernels of the same names. Their experts must be SwiGLU."""
 
     def __init__(self, library: Any) -> None:
         self._library = library
@@ -45,9 +46,11 @@ class DeepGemmKernels:
         self._library.fp8_gemm_nt((rows, scales), (matrix.values, matrix.tiles), out)
         return out if bias is None else out.add_(bias)
 
-    def mix_experts(self, x: GemmInput, choices: Choices, gate_up: Matrix, down: Matrix) -> Tensor:
+    def mix_experts(
+        self, x: GemmInput, choices: Choices, gate_up: Matrix, down: Matrix, activation: Activation
+    ) -> Tensor:
         if choices.experts.numel() < _FROM_ROWS * len(down.values):
-            return experts_triton.mix_experts(x, choices, gate_up, down)
+            return experts_triton.mix_experts(x, choices, gate_up, down, activation)
         _, counts, members = experts_triton.group_pairs(choices.experts, len(down.values))
         assert x.plain is not None and counts is not None
         owners, sources, places = lay_out(counts, members, choices.experts)
@@ -115,7 +118,9 @@ class Mega:
         (values, _), _ = self._library.transform_weights_for_mega_moe_sm90(*pairs)
         return gate_up._replace(values=values, blocks=None), down._replace(blocks=None)
 
-    def mix_experts(self, x: GemmInput, choices: Choices, gate_up: Matrix, down: Matrix) -> Tensor:
+    def mix_experts(
+        self, x: GemmInput, choices: Choices, gate_up: Matrix, down: Matrix, activation: Activation
+    ) -> Tensor:
         """Of this rank's tokens, by all ranks' experts. Every rank must call it."""
         assert x.plain is not None
         count, own = len(x.plain), self._buffer.buffer

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from msgspec import Struct
 from torch import Tensor
 
-from aserve.kernels.activation.reference import silu_mul
+from aserve.kernels.activation.reference import Activation, activate
 from aserve.kernels.gemm.reference import GemmInput, Matrix, multiply
 
 
@@ -65,6 +65,7 @@ def mix_experts(
     choices: Choices,
     gate_up: Matrix,
     down: Matrix,
+    activation: Activation,
     linear: Callable[[Tensor, Tensor, Tensor | None], Tensor] = F.linear,
 ) -> Tensor:
     def gemm(rows: Tensor, stack: Matrix, expert: int) -> Tensor:
@@ -76,6 +77,6 @@ def mix_experts(
     out = torch.zeros_like(x.plain, dtype=torch.float32)
     for expert in choices.experts[choices.experts >= 0].unique().tolist():
         tokens, place = torch.where(choices.experts == expert)
-        result = gemm(silu_mul(gemm(x.plain[tokens], gate_up, expert)), down, expert)
+        result = gemm(activate(gemm(x.plain[tokens], gate_up, expert), activation), down, expert)
         out.index_add_(0, tokens, result * choices.shares[tokens, place, None])
     return out.to(down.dtype)

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from aserve.kernels.activation.reference import Activation
 from aserve.kernels.dependent_launch import await_previous, dependent_launch
 from aserve.kernels.experts.reference import Choices, Routing
 from aserve.kernels.gemm.reference import GemmInput, Matrix
@@ -141,7 +142,10 @@ def weighted_sum(results: Tensor, choices: Choices, rows: Tensor | None = None) 
     return out
 
 
-def mix_experts(x: GemmInput, choices: Choices, gate_up: Matrix, down: Matrix) -> Tensor:
+def mix_experts(
+    x: GemmInput, choices: Choices, gate_up: Matrix, down: Matrix, activation: Activation
+) -> Tensor:
+    assert activation.kind == "swiglu"
     experts, count = choices.experts, len(down.values)
     lone = len(experts) == 1
     groups = ExpertGroups(experts.numel(), None, experts) if lone else group_pairs(experts, count)

@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from aserve.kernels.activation.triton import silu_mul
+from aserve.kernels.activation.reference import Activation
+from aserve.kernels.activation.triton import activate, activated
 from aserve.kernels.gemm.reference import GemmInput, Matrix
 from aserve.kernels.gemm.triton import multiply
 from aserve.kernels.hardware import fits_large_tiles, multiprocessors
@@ -18,10 +19,13 @@ _BAND = 16  # tiles of rows, which stay in the L2 cache while the weights pass
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _gated(x, weights, out, tokens, N: tl.constexpr, K: tl.constexpr, BAND: tl.constexpr):
+def _fused(
+    x, weights, out, tokens, N: tl.constexpr, K: tl.constexpr, BAND: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+):  # fmt: skip
     """A program takes tile after tile, and loads the next one's operands while it stores."""
     rows: tl.constexpr = out.block_shape[0]
-    columns: tl.constexpr = out.block_shape[1]
+    columns: tl.constexpr = weights.block_shape[1]
     depth: tl.constexpr = x.block_shape[1]
     strips: tl.constexpr = (N + columns - 1) // columns
     tiles = tl.cdiv(tokens, rows)
@@ -33,8 +37,13 @@ def _gated(x, weights, out, tokens, N: tl.constexpr, K: tl.constexpr, BAND: tl.c
         for start in range(0, K, depth):
             both = weights.load([0, column, start]).reshape(2 * columns, depth)
             total = tl.dot(x.load([row, start]), both.T, total)
-        gate, up = total.reshape(rows, 2, columns).permute(0, 2, 1).split()
-        out.store([row, column], (gate * tl.sigmoid(gate) * up).to(out.dtype))
+        low, high = total.reshape(rows, 2, columns).permute(0, 2, 1).split()
+        if ACTIVATION.gated:
+            out.store([row, column], activated(low, high, ACTIVATION).to(out.dtype))
+        else:
+            low, high = activated(low, low, ACTIVATION), activated(high, high, ACTIVATION)
+            out.store([row, 0, column], low.to(out.dtype).reshape(out.block_shape))
+            out.store([row, 1, column], high.to(out.dtype).reshape(out.block_shape))
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -43,17 +52,21 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return multiply(GemmInput(x), Matrix.plain(weight), bias)
 
 
-def gated_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """The gate and up GEMM, then SwiGLU. A large step fuses them, and never stores gate or up."""
-    outputs, inputs = len(weight) // 2, weight.shape[1]
-    copyable = x.element_size() == 2 and outputs % 8 == inputs % 8 == 0
+def activated_linear(x: Tensor, weight: Tensor, activation: Activation) -> Tensor:
+    """An MLP's first GEMM and its activation. A large step fuses them, and stores only the end.
+
+    A tile takes the same columns from both halves of the weight, which with a gate belong together.
+    """
+    half, inputs = len(weight) // 2, weight.shape[1]
+    copyable = x.element_size() == 2 and len(weight) % 16 == inputs % 8 == 0
     if len(x) < _FUSED_FROM or not copyable or not fits_large_tiles(x.device):
-        return silu_mul(linear(x, weight, None))
-    out = x.new_empty(len(x), outputs)
-    _gated[(multiprocessors(x.device),)](
+        return activate(linear(x, weight, None), activation)
+    halves = () if activation.gated else (2,)
+    out = x.new_empty(len(x), *halves, half)
+    _fused[(multiprocessors(x.device),)](
         TensorDescriptor.from_tensor(x, [_ROWS, _DEPTH]),
-        TensorDescriptor.from_tensor(weight.view(2, outputs, inputs), [2, _COLUMNS, _DEPTH]),
-        TensorDescriptor.from_tensor(out, [_ROWS, _COLUMNS]),
-        len(x), outputs, inputs, _BAND, num_warps=8, num_stages=4,
+        TensorDescriptor.from_tensor(weight.view(2, half, inputs), [2, _COLUMNS, _DEPTH]),
+        TensorDescriptor.from_tensor(out, [_ROWS, *[1] * len(halves), _COLUMNS]),
+        len(x), half, inputs, _BAND, activation, num_warps=8, num_stages=4,
     )  # fmt: skip
-    return out
+    return out.flatten(1)

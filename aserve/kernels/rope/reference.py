@@ -22,17 +22,31 @@ def to_cache(x: Tensor, cache: Tensor) -> Tensor:
 
 
 def rope_write(
-    qkv: Tensor, cache: Tensor, angles: Tensor, norms: HeadNorms | None, metadata: AttentionMetadata
+    qkv: Tensor,
+    cache: Tensor,
+    angles: Tensor | None,
+    norms: HeadNorms | None,
+    metadata: AttentionMetadata,
 ) -> Tensor:
-    """Store keys and values, and return the queries. `angles` is [positions, cosines + sines]."""
+    """Store keys and values, and return the queries.
+
+    `angles` is [positions, cosines + sines], and turns as much of each head as it is wide.
+    """
     _, _, kv_heads, size = cache.shape
     heads = qkv.view(qkv.shape[0], -1, size)
     turned = heads[:, :-kv_heads].float()
     if norms is not None:
         query = rms_norm(turned[:, :-kv_heads], norms.query, norms.eps)
         turned = torch.cat([query, rms_norm(turned[:, -kv_heads:], norms.key, norms.eps)], 1)
-    cos, sin = angles.index_select(0, metadata.rotary_positions).unsqueeze(1).chunk(2, dim=-1)
-    low, high = turned.chunk(2, dim=-1)
-    heads[:, :-kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    if angles is not None:
+        turned = _rotate(turned, angles.index_select(0, metadata.rotary_positions))
+    heads[:, :-kv_heads] = turned
     cache[metadata.slots] = to_cache(heads[:, -2 * kv_heads :].unflatten(1, (2, kv_heads)), cache)
     return heads[:, : -2 * kv_heads]
+
+
+def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
+    cos, sin = angles.unsqueeze(1).chunk(2, dim=-1)
+    low, high = heads[..., : angles.shape[1]].chunk(2, dim=-1)
+    rest = heads[..., angles.shape[1] :]
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)

@@ -30,33 +30,75 @@ def _turn(source, target, angles, norm, eps, HEADS: tl.constexpr, HALF: tl.const
 
 
 @triton.jit
+def _turn_part(
+    source, target, angles, norm, eps, HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
+):  # fmt: skip
+    """Rotate only the first 2 * HALF numbers of each head, which may be none."""
+    heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
+    columns = tl.arange(0, triton.next_power_of_2(SIZE))[None, :]
+    inside = (heads < HEADS) & (columns < SIZE)
+    value = tl.load(source + heads * SIZE + columns, inside, 0.0).to(tl.float32)
+    if norm is not None:
+        scale = tl.rsqrt(tl.sum(value * value, 1, keep_dims=True) / SIZE + eps)
+        value *= scale * tl.load(norm + columns, columns < SIZE).to(tl.float32)
+    if HALF > 0:
+        turns, partners = columns < 2 * HALF, (columns + HALF) % (2 * HALF)
+        other = tl.load(source + heads * SIZE + partners, inside & turns, 0.0).to(tl.float32)
+        if norm is not None:
+            other *= scale * tl.load(norm + partners).to(tl.float32)
+        cos = tl.load(angles + columns % HALF, turns, 1.0)
+        sin = tl.load(angles + columns % HALF + HALF, turns, 0.0)
+        value = value * cos + other * tl.where(columns < HALF, -sin, sin)
+    tl.store(target + heads * SIZE + columns, value, inside)
+
+
+@triton.jit
+def _prepare(
+    source, target, angles, norm, eps, HEADS: tl.constexpr, SIZE: tl.constexpr,
+    TURNED: tl.constexpr,
+):  # fmt: skip
+    if TURNED == SIZE:
+        _turn(source, target, angles, norm, eps, HEADS, SIZE // 2)
+    else:
+        _turn_part(source, target, angles, norm, eps, HEADS, SIZE, TURNED // 2)
+
+
+@triton.jit
 def _rope_write(
     qkv, queries, cache, angles, positions, slots, query_norm, key_norm, eps,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PDL: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, TURNED: tl.constexpr,
+    STRIDE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     await_previous(PDL)
     token = (tl.program_id(0) // 3).to(tl.int64)
     part = tl.program_id(0) % 3
-    qkv += token * (HEADS + 2 * KV_HEADS) * SIZE
-    angles += tl.load(positions + token).to(tl.int64) * SIZE
+    qkv += token * STRIDE
+    if angles is not None:
+        angles += tl.load(positions + token).to(tl.int64) * TURNED
     cache += tl.load(slots + token).to(tl.int64) * 2 * KV_HEADS * SIZE
     if part == 0:
-        _turn(qkv, queries + token * HEADS * SIZE, angles, query_norm, eps, HEADS, SIZE // 2)
+        _prepare(qkv, queries + token * HEADS * SIZE, angles, query_norm, eps, HEADS, SIZE, TURNED)
     elif part == 1:
-        _turn(qkv + HEADS * SIZE, cache, angles, key_norm, eps, KV_HEADS, SIZE // 2)
+        _prepare(qkv + HEADS * SIZE, cache, angles, key_norm, eps, KV_HEADS, SIZE, TURNED)
     else:
         values = qkv + (HEADS + KV_HEADS) * SIZE
         _turn(values, cache + KV_HEADS * SIZE, None, None, eps, KV_HEADS, SIZE // 2)
 
 
 def rope_write(
-    qkv: Tensor, cache: Tensor, angles: Tensor, norms: HeadNorms | None, metadata: AttentionMetadata
+    qkv: Tensor,
+    cache: Tensor,
+    angles: Tensor | None,
+    norms: HeadNorms | None,
+    metadata: AttentionMetadata,
 ) -> Tensor:
     _, _, kv_heads, size = cache.shape
     tokens, heads = qkv.shape[0], qkv.shape[1] // size - 2 * kv_heads
     queries = qkv.new_empty(tokens, heads, size)
+    turned = 0 if angles is None else angles.shape[1]
     _rope_write[(3 * tokens,)](
         qkv, queries, cache, angles, metadata.rotary_positions, metadata.slots,
-        *(norms or (None, None, 0.0)), heads, kv_heads, size, **dependent_launch(qkv),
+        *(norms or (None, None, 0.0)), heads, kv_heads, size, turned, qkv.stride(0),
+        **dependent_launch(qkv),
     )  # fmt: skip
     return queries
