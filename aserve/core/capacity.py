@@ -25,6 +25,9 @@ class Capacity(Struct, frozen=True, kw_only=True):
         """The most tokens in a step that has drafts."""
         return min(_VERIFY_TOKENS, self.rows, self.step_tokens)
 
+    def free_tokens(self, free_pages: int) -> int:
+        return self.cache_tokens * free_pages // self.pages
+
     def pages_of(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 

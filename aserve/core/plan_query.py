@@ -11,6 +11,8 @@ from aserve.core.launchers import python_path
 from aserve.core.model_config import ModelConfig
 from aserve.core.options import Options
 
+_SECONDS = 300
+
 
 class PlanQuery(Struct):
     config: ModelConfig
@@ -20,13 +22,17 @@ class PlanQuery(Struct):
 
 def ask_for_plan(query: PlanQuery) -> str:
     """Raises `StartupError` if the model's family cannot run this config with these options."""
-    child = subprocess.run(
-        [sys.executable, "-P", "-m", "aserve.runner.plan_report"],
-        input=json.encode(query).decode(),
-        capture_output=True,
-        encoding="utf-8",
-        env=os.environ | {"PYTHONPATH": python_path(), "PYTHONUTF8": "1"},
-    )
-    if child.returncode:
-        raise StartupError(child.stderr.strip())
+    try:
+        child = subprocess.run(
+            [sys.executable, "-P", "-m", "aserve.runner.plan_report"],
+            input=json.encode(query).decode(),
+            capture_output=True,
+            encoding="utf-8",
+            env=os.environ | {"PYTHONPATH": python_path(), "PYTHONUTF8": "1"},
+            timeout=_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise StartupError(f"Planning the model took more than {_SECONDS} s.") from None
+    if status := child.returncode:
+        raise StartupError(child.stderr.strip() or f"Planning ended with status {status}.")
     return child.stdout

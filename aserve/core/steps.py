@@ -11,7 +11,7 @@ from aserve.core.sampling import Sampling
 Alternatives = list[tuple[int, float]]  # (token, logprob), likeliest first
 
 
-class Admission(Struct, array_like=True):
+class RowAdmission(Struct, array_like=True):
     """A request takes a row: for the first time, or again after it was preempted."""
 
     row: int
@@ -24,7 +24,7 @@ class StepPlan(Struct, tag=True, kw_only=True):
     """Changes to the device tables, then the pieces to compute. Ranks run plans in order."""
 
     number: int
-    admissions: list[Admission] = []
+    admissions: list[RowAdmission] = []
     page_writes: list[tuple[int, int, int, int]] = []  # (row, cache group, index in the row, page)
     # The last stage writes samples and drafts into its own table and advances its own lengths. So
     # decodes need these two only in a pipeline, whose other stages learn the outcome this way.

@@ -17,7 +17,7 @@ def dependent_launch(operand: Tensor) -> dict[str, bool]:
 
 @triton.jit
 def await_previous(PDL: tl.constexpr):
-    """Only loads of weights may come before it. Any other load, store or return would race."""
+    """Only loads of what no kernel writes, such as weights, may come before it: not a return."""
     if PDL:
         gdc_launch_dependents()  # first, so that a GEMM further on can fetch its weights
         gdc_wait()

@@ -141,6 +141,8 @@ class Engine:
         try:
             await self._undeploy()
         finally:
+            if hasattr(self, "preparer"):
+                self.preparer.close()
             if self._own_workers:
                 self._own_workers.close()
 
@@ -174,7 +176,7 @@ class Engine:
             "waiting": max(0, len(self.open) - counters.running),
             "max_model_len": ready.capacity.max_model_len if ready else None,
             "cache_tokens": ready.capacity.cache_tokens if ready else 0,
-            "free_cache_tokens": ready.capacity.tokens_in(counters.free_pages) if ready else 0,
+            "free_cache_tokens": ready.capacity.free_tokens(counters.free_pages) if ready else 0,
             **self._totals,
         }
 

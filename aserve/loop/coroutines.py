@@ -51,7 +51,7 @@ async def run_rank(
 
 
 async def pump_mpi(pump: "Pump | None") -> None:
-    """A lone rank has no pump."""
+    """Keep calling MPI, whatever the device does. A lone rank has no MPI, and so no pump."""
     if pump is not None:
         with closing(pump):
             while True:

@@ -101,7 +101,7 @@ class Mailbox:
         return [msgpack.decode(parts[rank], type=type(value)) for rank in sorted(parts)]
 
     async def take_leave(self) -> bool:
-        """Wait to be dismissed, with the pump gone. True if all ranks then sent their last word."""
+        """Poll MPI until the rank is dismissed. True if every rank then confirms that it exits."""
         if (channel := self._channel) is None:
             await self.dismissed.wait()
             return True

@@ -5,6 +5,7 @@ The second thread only waits for CUDA events, so that no launch queues behind a 
 
 import asyncio
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from aserve.comm.pace import Pace
@@ -26,12 +27,12 @@ class RankThreads(NamedTuple):
 
 class LaunchedStep(NamedTuple):
     launcher: "StepLauncher"
-    launch: "asyncio.Future[PendingStep | StepResult]"
+    result: asyncio.Future[StepResult]
 
     def abandon(self) -> None:
         """Without this, asyncio would log its failure beside the earlier one that caused it."""
-        if not self.launch.cancel():
-            self.launch.exception()
+        if not self.result.cancel():
+            self.result.exception()
 
 
 class StepLauncher:
@@ -56,34 +57,37 @@ class StepLauncher:
     def launch(self, plan: StepPlan) -> LaunchedStep:
         self._pace.busy += 1
         self._pace.plan_likely_since = time.monotonic()
-        return LaunchedStep(self, self._threads.device.call(self._launch, plan))
+        device, waiter = self._threads
+        if self._runner.executor.asynchronous:
+            return LaunchedStep(self, waiter.call(self._wait, device.hand_over(self._queue, plan)))
+        return LaunchedStep(self, device.call(self._compute, plan))
 
     async def result(self, step: LaunchedStep) -> StepResult:
-        outcome = await step.launch
-        if not isinstance(outcome, StepResult):
-            outcome = await self._threads.waiter.call(self._wait, outcome)
+        result = await step.result
         self._pace.busy -= 1
         # Only the first stage idles for want of a plan. Later stages get theirs well before the
         # activations, and polling eagerly would take a core from the rank that is to receive them.
         if self.placement.embeds:
             self._pace.plan_likely_since = time.monotonic()
-        return outcome
+        return result
 
-    def _launch(self, plan: StepPlan) -> "PendingStep | StepResult":
+    def _compute(self, plan: StepPlan) -> StepResult:
+        with self._timeline.doing("compute", "cpu", plan.number):
+            return self._launch_in_order(plan).wait()
+
+    def _queue(self, plan: StepPlan) -> "PendingStep":
+        with self._timeline.doing("launch", self._launch_kind, plan.number):
+            return self._launch_in_order(plan)
+
+    def _wait(self, queued: Callable[[], "PendingStep"]) -> StepResult:
+        pending = queued()
+        with self._timeline.doing("wait for the GPU", "gpu", pending.number, waiter=True):
+            return pending.wait()
+
+    def _launch_in_order(self, plan: StepPlan) -> "PendingStep":
         # Peers still wait for a failed step's tensors, and would take this step's for them.
         if plan.number != self._launched:
             raise EngineError(f"Step {plan.number} cannot run, for step {self._launched} failed.")
-        executor = self._runner.executor
-        outcome: PendingStep | StepResult
-        if executor.asynchronous:
-            with self._timeline.doing("launch", self._launch_kind, plan.number):
-                outcome = executor.launch(plan)
-        else:
-            with self._timeline.doing("compute", "cpu", plan.number):
-                outcome = executor.launch(plan).wait()
+        pending = self._runner.executor.launch(plan)
         self._launched += 1
-        return outcome
-
-    def _wait(self, pending: "PendingStep") -> StepResult:
-        with self._timeline.doing("wait for the GPU", "gpu", pending.number, waiter=True):
-            return pending.wait()
+        return pending

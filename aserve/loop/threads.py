@@ -6,6 +6,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -43,6 +44,19 @@ class JobThread:
 
         self._jobs.put(job)
         return future
+
+    def hand_over(self, function: Callable[..., T], *arguments: Any) -> Callable[[], T]:
+        """Like `call`, for a result that another thread blocks on. The loop is not woken."""
+        future: Future[T] = Future()
+
+        def job() -> None:
+            try:
+                future.set_result(function(*arguments))
+            except BaseException as error:
+                future.set_exception(error)
+
+        self._jobs.put(job)
+        return future.result
 
     def cpu_seconds(self) -> float:
         assert self._thread.ident is not None

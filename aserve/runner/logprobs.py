@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aserve.core.steps import Admission, StepPlan
+from aserve.core.steps import RowAdmission, StepPlan
 from aserve.models.base import Model
 from aserve.runner.device import download, upload
 from aserve.runner.pending import PendingStep, Ranking, ScoredPiece
@@ -20,9 +20,9 @@ class ExtraLogprobs:
         self._model = model
         self._tokens = tables.rows.tokens
         self._vocabulary = tables.sampling.vocabulary
-        self._asking: dict[int, Admission] = {}  # by row
+        self._asking: dict[int, RowAdmission] = {}  # by row
 
-    def admit(self, admissions: list[Admission]) -> None:
+    def admit(self, admissions: list[RowAdmission]) -> None:
         for admission in admissions:
             self._asking.pop(admission.row, None)
             if admission.sampling.top_logprobs or admission.sampling.prompt_logprobs is not None:

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 T = TypeVar("T")
+_STACK_BYTES = 16 << 20  # llguidance recurses. The frontend has tried each grammar on less
 _GRAMMARS_KEPT = 4  # compiled ones, for a request's other choices and an agent's next turn
 
 
@@ -91,6 +92,7 @@ class MaskWorker:
         self._compiled = _once_each(lambda grammar: new_matcher(self._tokens(""), grammar))
 
     def serve(self) -> None:
+        threading.stack_size(_STACK_BYTES)
         threads = ThreadPoolExecutor(2 * len(self._masks))
         for line in sys.stdin.buffer:
             for job in json.decode(line, type=list[MaskJob]):

@@ -13,7 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from aserve.comm.tensor_group import TensorGroup
-from aserve.core.steps import Admission, StepPlan
+from aserve.core.steps import RowAdmission, StepPlan
 from aserve.runner.device import upload
 from aserve.runner.mask_client import MaskClient
 from aserve.runner.mask_worker import MaskJob
@@ -49,7 +49,7 @@ class TokenMasks:
         self._tickets = count()
         self._worker: MaskClient | None = None  # started for the first request that needs it
 
-    def admit(self, admissions: list[Admission]) -> None:
+    def admit(self, admissions: list[RowAdmission]) -> None:
         jobs = []
         for admission in admissions:
             self._rows.pop(admission.row, None)

@@ -5,7 +5,7 @@ from typing import Protocol
 import numpy as np
 from torch import Tensor
 
-from aserve.core.steps import Admission
+from aserve.core.steps import RowAdmission
 from aserve.kernels.drafts.reference import LONGEST_DRAFT, NGRAM_STATE, Samples
 from aserve.kernels.step_layout.reference import RowTables
 from aserve.kernels.suite import Kernels
@@ -16,7 +16,7 @@ class Proposer(Protocol):
     # At each piece's first sample: how many drafts are worth verifying, and then the drafts.
     proposals: Tensor
 
-    def admit(self, admissions: list[Admission]) -> None:
+    def admit(self, admissions: list[RowAdmission]) -> None:
         """Forget the requests that had these rows."""
 
     def propose(self, samples: Samples, accepted: Tensor) -> None:
@@ -30,7 +30,7 @@ class NgramProposer:
         self._state = tables.tokens.new_zeros(len(tables.tokens), NGRAM_STATE)
         self.proposals = tables.tokens.new_zeros(most_samples, 1 + LONGEST_DRAFT)
 
-    def admit(self, admissions: list[Admission]) -> None:
+    def admit(self, admissions: list[RowAdmission]) -> None:
         rows = np.array([admission.row for admission in admissions])
         self._state.index_fill_(0, upload(rows, self._state.device), 0)
 

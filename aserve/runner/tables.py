@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from aserve.core.capacity import Capacity
-from aserve.core.steps import Admission, StepPlan
+from aserve.core.steps import RowAdmission, StepPlan
 from aserve.kernels.sampling import reference as columns
 from aserve.kernels.sampling.reference import SamplingState
 from aserve.kernels.step_layout.reference import RowTables
@@ -68,7 +68,7 @@ class Tables:
             both = upload(np.concatenate(places + values, dtype=np.int64), self._device).view(2, -1)
             self._cells.view(-1).index_copy_(0, both[0], both[1].int())
 
-    def _prepare_sampling(self, admission: Admission) -> np.ndarray:
+    def _prepare_sampling(self, admission: RowAdmission) -> np.ndarray:
         """Fill the row's history and bias if it needs them, and return its settings."""
         sampling, vocabulary = admission.sampling, self.sampling.vocabulary
         temperature = sampling.temperature if sampling.temperature >= _COLDEST else 0.0
@@ -101,7 +101,7 @@ def _aligned(count: int) -> int:
     return -(-count // 16) * 16
 
 
-def _history(admission: Admission, vocabulary: int) -> np.ndarray:
+def _history(admission: RowAdmission, vocabulary: int) -> np.ndarray:
     def counts(ids: list[int] | tuple[int, ...]) -> np.ndarray:
         return np.bincount(np.array(ids, np.int64), minlength=vocabulary)[:vocabulary]
 

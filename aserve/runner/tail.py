@@ -10,7 +10,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from aserve.core.steps import Admission, StepPlan
+from aserve.core.steps import RowAdmission, StepPlan
 from aserve.kernels.suite import Kernels
 from aserve.models.base import Model
 from aserve.runner.device import download
@@ -50,7 +50,7 @@ class SamplingTail:
         if shapes.most_verified:
             self._proposer = NgramProposer(kernels, tables.rows, shapes.most_verified)
 
-    def admit(self, admissions: list[Admission]) -> None:
+    def admit(self, admissions: list[RowAdmission]) -> None:
         self._masks.admit(admissions)
         self._logprobs.admit(admissions)
         if self._proposer is not None:

@@ -4,6 +4,7 @@ from typing import Protocol
 
 from aserve.core.steps import StepPlan
 from aserve.sched.prefixes import Prefix
+from aserve.sched.request import RequestState
 
 
 class CacheGroup(Protocol):
@@ -23,7 +24,7 @@ class CacheGroup(Protocol):
     def pages_to_admit(self, path: list[Prefix], hit: int, tokens: int) -> int:
         """The most free pages that a prompt of `tokens` takes at once, when resumed at `hit`."""
 
-    def admit(self, row: int, path: list[Prefix], hit: int, plan: StepPlan) -> None:
+    def admit(self, request: RequestState, hit: int, plan: StepPlan) -> None:
         """Take what `match` found."""
 
     def reserve(self, row: int, pages: int, plan: StepPlan) -> None:
@@ -32,7 +33,7 @@ class CacheGroup(Protocol):
     def publish(self, row: int, path: list[Prefix], pages: int) -> None:
         """The first `pages` are final, in time for any step from this one on: offer them."""
 
-    def retire(self, row: int, computed: int, prompt_length: int) -> None:
+    def retire(self, row: int, computed: int) -> None:
         """No step in flight computes a position before `computed`: free what only those needed."""
 
     def release(self, row: int) -> None:

@@ -21,7 +21,8 @@ class KVCacheManager:
         ]
         self._growth = sum(group.growth for group in self._groups)
         self.frees_early = any(group.frees_early for group in self._groups)
-        self._refused: tuple[RequestState | None, int] = None, 0  # with the room there was
+        # The last request that did not fit, and how much room there was when it was tried.
+        self._refused: tuple[RequestState | None, int] = None, 0
 
     @property
     def free_pages(self) -> int:
@@ -45,9 +46,9 @@ class KVCacheManager:
             self._refused = request, room
             return False
         self._refused = None, 0
-        for group in self._groups:
-            group.admit(row, path, hit, plan)
         request.row = row
+        for group in self._groups:
+            group.admit(request, hit, plan)
         request.planned = request.reserved = hit * self._page_size
         return True
 
@@ -71,7 +72,7 @@ class KVCacheManager:
         """Free what lies behind every window. It stays in the prefix cache until it is needed."""
         self.publish(request, computed)
         for group in self._groups:
-            group.retire(request.row, computed, request.prompt_length)
+            group.retire(request.row, computed)
 
     def release(self, request: RequestState, computed: int) -> None:
         self.publish(request, computed)
@@ -80,10 +81,14 @@ class KVCacheManager:
 
     def _match(self, request: RequestState) -> int:
         """The longest prefix, in pages, that every group can resume from."""
-        if request.sampling.prompt_logprobs is not None:
-            return 0
         # The last token is always computed, because its logits are needed.
         hit, tried = (len(request.tokens) - 1) // self._page_size, None
+        if not request.resume_points:
+            salt = request.sampling.cache_salt
+            known = self._prefixes.known_pages(request.path, request.tokens, hit, salt)
+            request.resume_points = known, hit
+        if request.sampling.prompt_logprobs is not None:
+            return 0
         self._extend_path(request, hit)
         while hit != tried:  # a group that can resume at one length may not at a shorter one
             tried = hit

@@ -6,6 +6,7 @@ from aserve.core.capacity import Capacity
 from aserve.core.steps import StepPlan
 from aserve.sched.pages import PagePool, Worth
 from aserve.sched.prefixes import Prefix
+from aserve.sched.request import RequestState
 
 
 @dataclass(slots=True)
@@ -13,7 +14,8 @@ class _PageTable:
     first: int  # the index of the first page that is still held
     pages: list[int]  # from that one on
     published: int  # pages before this index have been offered to the prefix cache
-    passed: list[int] = field(default_factory=list)  # the prompt's pages that the window has left
+    wanted: list[range]  # the indices that a hit at each of the request's resume points needs
+    passed: list[int] = field(default_factory=list)  # the wanted pages that the window has left
 
 
 class PagedGroup:
@@ -49,8 +51,10 @@ class PagedGroup:
             fresh = min(fresh, at_once - len(reused))
         return fresh + sum(map(self._pool.is_idle, reused))
 
-    def admit(self, row: int, path: list[Prefix], hit: int, plan: StepPlan) -> None:
-        table = _PageTable(self._first_visible(hit), self._hit_pages(path, hit), hit)
+    def admit(self, request: RequestState, hit: int, plan: StepPlan) -> None:
+        row, pages = request.row, self._hit_pages(request.path, hit)
+        wanted = [range(self._first_visible(point), point) for point in request.resume_points]
+        table = _PageTable(self._first_visible(hit), pages, hit, wanted)
         self._tables[row] = table
         for index, page in enumerate(table.pages, table.first):
             self.quota -= self._pool.is_idle(page)
@@ -71,14 +75,15 @@ class PagedGroup:
             self._pool.cache(table.pages[index - table.first], path[index], self._index)
         table.published = max(table.published, pages)
 
-    def retire(self, row: int, computed: int, prompt_length: int) -> None:
+    def retire(self, row: int, computed: int) -> None:
         table = self._tables[row]
         behind = max(self._first_visible(computed // self._capacity.page_size) - table.first, 0)
         for index, page in enumerate(table.pages[:behind], table.first):
-            # A running request's prompt is a likely prefix hit, and the middle of a reply is not.
-            in_prompt = (index + 1) * self._capacity.page_size <= prompt_length
-            self.quota += self._pool.drop(page, Worth.HIGH if in_prompt else Worth.LOW)
-            table.passed += [page] * in_prompt
+            if any(index in span for span in table.wanted):
+                self.quota += self._pool.drop(page, Worth.HIGH)
+                table.passed.append(page)
+            else:
+                self.quota += self._pool.drop(page, Worth.LOW)
         del table.pages[:behind]
         table.first += behind
 

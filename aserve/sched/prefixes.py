@@ -34,6 +34,14 @@ class PrefixIndex:
             parent = path[-1] if path else self._child(None, salt)
             path.append(self._child(parent, tuple(tokens[start : start + size])))
 
+    def known_pages(
+        self, path: list[Prefix], tokens: list[int], pages: int, salt: str | None
+    ) -> int:
+        """`extend`, which also says how many of those pages another request has had."""
+        first_new = next(self._serials)
+        self.extend(path, tokens, pages, salt)
+        return sum(prefix.serial < first_new for prefix in path)
+
     def _child(self, parent: Prefix | None, label: object) -> Prefix:
         key = parent.serial if parent else 0, label
         if (node := self._nodes.get(key)) is None:

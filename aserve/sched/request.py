@@ -13,7 +13,7 @@ class RequestState:
 
     __slots__ = (
         "drafts", "ended", "id", "last_step", "limit", "path", "planned", "prompt_length",
-        "reserved", "row", "running", "sampling", "scored", "stops", "tokens",
+        "reserved", "resume_points", "row", "running", "sampling", "scored", "stops", "tokens",
     )  # fmt: skip
 
     def __init__(self, submit: Submit, max_model_len: int) -> None:
@@ -31,6 +31,9 @@ class RequestState:
         # A request that stops running keeps its row and pages until `last_step` has retired.
         self.row = -1
         self.path: list[Prefix] = []  # a node for each whole page of `tokens`, made when needed
+        # In pages: where a later request is likely to resume. These are the end of the prompt, and
+        # the point at which it departs from earlier prompts.
+        self.resume_points: tuple[int, ...] = ()
         self.last_step = -1
         # Tokens in the cache once every step in flight has run, if all their drafts are accepted.
         self.planned = 0

@@ -10,7 +10,7 @@ from itertools import chain
 from aserve.core.capacity import Capacity
 from aserve.core.errors import RequestError
 from aserve.core.messages import Counters, Output, Submit
-from aserve.core.steps import Admission, StepPlan, StepResult
+from aserve.core.steps import RowAdmission, StepPlan, StepResult
 from aserve.sched.drafts import add_drafts
 from aserve.sched.kv_cache import KVCacheManager
 from aserve.sched.request import RequestState, StepInFlight
@@ -257,7 +257,7 @@ class Scheduler:
             step.cached_tokens[request.id] = min(request.planned, request.prompt_length)
         self._prefilling = self._running[request.id] = self._waiting.pop(request.id)
         tokens = request.tokens.copy()
-        plan.admissions.append(Admission(row, tokens, request.prompt_length, request.sampling))
+        plan.admissions.append(RowAdmission(row, tokens, request.prompt_length, request.sampling))
         return request
 
     def _preempt_youngest(self) -> None:

@@ -6,7 +6,7 @@ from transformers import generation
 
 from aserve.core.capacity import Capacity
 from aserve.core.sampling import Sampling
-from aserve.core.steps import Admission, StepPlan
+from aserve.core.steps import RowAdmission, StepPlan
 from aserve.kernels.suite import torch_kernels, triton_kernels
 from aserve.runner.tables import Tables
 from tests.kernels.cases import DEVICE, ints, normal
@@ -22,7 +22,7 @@ def sample(kernels, logits, settings, vocabulary=None, allowed=None):
     capacity = Capacity(rows=count, step_tokens=1, max_model_len=16, pages=1, page_size=16)
     tables = Tables(capacity, vocabulary or logits.shape[-1], torch.device(DEVICE))
     admissions = [
-        Admission(row, PROMPT + REPLY, len(PROMPT), Sampling(max_tokens=9, **each))
+        RowAdmission(row, PROMPT + REPLY, len(PROMPT), Sampling(max_tokens=9, **each))
         for row, each in enumerate(settings)
     ]
     tables.apply(StepPlan(number=0, admissions=admissions))

@@ -133,7 +133,9 @@ def check_pages(scheduler, capacity):
     assert [held[page] for page in range(capacity.pages)] == pool._holders
     for group in cache._groups:
         own = {page for request in holders for page in group._tables[request.row].pages}
-        assert group.quota == capacity.pages - len(own)
+        capped = capacity.asked_tokens and not group.frees_early
+        most = capacity.pages_of(capacity.asked_tokens) if capped else capacity.pages
+        assert group.quota == most - len(own) >= 0
     assert sorted([*held, *pool._blank, *pool._idle]) == list(range(capacity.pages))
     rows = [*scheduler._free_rows, *(request.row for request in holders)]
     assert sorted(rows) == list(range(capacity.rows))
@@ -164,6 +166,9 @@ def simulate(seed, stages, speculates, windowed):
         windows=rng.choice([(None, 3), (5,), (1, 4, None), (2, 7)]) if windowed else (None,),
     )
     capacity = replace(capacity, pages=capacity.pages_for(capacity.max_model_len, 1))
+    if windowed and seed % 2:  # as `kv_cache_tokens` sizes it
+        asked = capacity.max_model_len
+        capacity = replace(capacity, asked_tokens=asked, pages=capacity.pages_for(asked, 2))
     scheduler = Scheduler(capacity, stages)
     device, results, accepted = Device(capacity, stages, rng if speculates else None), deque(), 0
     wanted, replies, scores, reasons, aborted = {}, {}, {}, {}, set()
@@ -320,3 +325,24 @@ def test_a_long_reply_does_not_evict_the_windows_of_its_prompt():
         scheduler.submit(Submit(number, [1] * 96 + [number], 97, Sampling(max_tokens=reply)))
         _, outputs = run_to_the_end(scheduler, device)
     assert outputs[0].cached_tokens == {1: 96}
+
+
+@pytest.mark.parametrize("windows", [(None,), (None, 64), (64,)])
+def test_free_tokens_fall_in_step_with_free_pages(windows):
+    capacity = replace(ROOMY, windows=windows)
+    free = [capacity.free_tokens(pages) for pages in (4096, 2048, 0)]
+    assert free == [capacity.cache_tokens, capacity.cache_tokens // 2, 0]
+
+
+def cached_tokens(scheduler, device, prompt):
+    scheduler.submit(Submit(0, prompt, len(prompt), Sampling(max_tokens=1)))
+    _, outputs = run_to_the_end(scheduler, device)
+    return sum(output.cached_tokens.get(0, 0) for output in outputs)
+
+
+def test_a_long_prompt_evicts_no_window_from_which_others_resume():
+    capacity = replace(ROOMY, step_tokens=32, pages=24, windows=(20,))
+    machine = Scheduler(capacity), Device(capacity, 1)
+    system = [1] * 160
+    prompts = [system + [2] * 500, system + [3] * 500, [4] * 900, [*system, 5], system + [2] * 600]
+    assert [cached_tokens(*machine, prompt) for prompt in prompts] == [0, 0, 0, 160, 656]

@@ -33,6 +33,7 @@ class Tuning(NamedTuple):
 
 
 DECODE = Tuning(64, 2, 3)
+VERIFY = Tuning(64, 4, 3)
 PREFILL = Tuning(64, 4, 4)
 LARGE = Tuning(128, 8, 5)  # a prefill that fills Hopper's shared memory with heads of 256 bytes
 WIDE = Tuning(32, 4, 2)  # heads of more than 256 bytes, which would outgrow shared memory
@@ -135,14 +136,15 @@ def _decode(
     TOKENS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A program takes one item, of up to TOKENS tokens, for all the heads of one KV head."""
-    await_previous(PDL)
     kv_head, index = tl.program_id(0), tl.program_id(1)
-    if index >= tl.load(lengths):
-        return
-    item = items + index * FIELDS
+    # The host copied the work lists before the step's first kernel, so they can be read early.
+    listed, item = tl.load(lengths), items + index * FIELDS
     token, row, begin, end = tl.load(item), tl.load(item + 1), tl.load(item + 2), tl.load(item + 3)
     first, splits = tl.load(item + 4), tl.load(item + 5)
     count = tl.load(item + 6) if TOKENS > 1 else 1
+    await_previous(PDL)
+    if index >= listed:
+        return
     position = tl.load(positions + token)
     end = tl.minimum(end, position + count)
     if WINDOW is not None:
@@ -178,7 +180,7 @@ def _decode(
             _merge(
                 partials + (first * HEADS + kv_head * group) * (WIDTH + 16),
                 outputs + (token * HEADS + kv_head * group) * SIZE, splits, HEADS, group, SIZE,
-                WIDTH,
+                WIDTH, 32,
             )  # fmt: skip
 
 
@@ -188,14 +190,16 @@ def _merge_verified(
     WIDTH: tl.constexpr, TOKENS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """With several tokens to an item, merging is too much work to leave to one decode program."""
-    await_previous(PDL)
     head, token = tl.program_id(0), tl.program_id(1)
     entry = merges + 3 * token
-    if token < tl.load(lengths + 2) and tl.load(entry + 1) > 1:
-        first = (tl.load(entry) * TOKENS + tl.load(entry + 2)) * HEADS + head
+    splits = tl.load(entry + 1, token < tl.load(lengths + 2), 0)
+    item, later = tl.load(entry, splits > 1), tl.load(entry + 2, splits > 1)
+    await_previous(PDL)
+    if splits > 1:
+        first = (item * TOKENS + later) * HEADS + head
         _merge(
             partials + first * (WIDTH + 16), outputs + (token * HEADS + head) * SIZE,
-            tl.load(entry + 1), TOKENS * HEADS, 1, SIZE, WIDTH,
+            splits, TOKENS * HEADS, 1, SIZE, WIDTH, 64,
         )  # fmt: skip
 
 
@@ -203,10 +207,11 @@ def _merge_verified(
 def _merge(
     partials, outputs, splits,
     STRIDE: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
+    AT_ONCE: tl.constexpr,
 ):  # fmt: skip
     """Combine GROUP heads over their splits, whose partial results lie STRIDE heads apart."""
     height: tl.constexpr = triton.next_power_of_2(GROUP)
-    depth: tl.constexpr = max(32 // height, 1)
+    depth: tl.constexpr = max(AT_ONCE // height, 1)
     members = tl.arange(0, height)
     columns = tl.arange(0, WIDTH)
     out = tl.zeros((height, WIDTH), tl.float32)
@@ -253,7 +258,7 @@ def attend(
             *tensors, work.tiles, blocks, *scalars, *shape, keys, width, TILE_FIELDS, TILE_TOKENS,
             num_warps=warps, num_stages=stages,
         )  # fmt: skip
-    keys, warps, stages = WIDE if wide else DECODE
+    keys, warps, stages = WIDE if wide else DECODE if work.merges is None else VERIFY
     together = 1 if work.merges is None else VERIFY_TOKENS
     warps = max(warps, min(triton.next_power_of_2(together * heads // kv_heads) // 16, 8))
     partials = queries.new_empty(len(work.items), together, heads, width + 16, dtype=torch.float32)

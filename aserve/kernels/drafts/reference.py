@@ -57,7 +57,7 @@ def propose_ngrams(
             continue
         extra, last_accepted, last_proposed = state[row].tolist()
         if drafts and last_proposed:
-            # Each miss raises the match needed, so that text which only rhymes costs little.
+            # Each rejection asks for a longer match next time, so chance matches cost little.
             last_accepted = int(accepted[first])
             extra = 0 if last_accepted > 1 else extra + 2
         known = tables.tokens[row, : int(tables.lengths[row]) + 1].cpu().numpy()
@@ -70,7 +70,7 @@ def propose_ngrams(
             room = tables.tokens[row, len(known) :][:LONGEST_DRAFT]
             room[:] = proposal[: len(room)]
             if matched >= NGRAM + extra:
-                # A longer match earns more, and a copy that an edit broke off tends to go on.
+                # Longer matches get more drafts, and so does a row whose last ones were accepted.
                 count = min(2 * matched - NGRAM + last_accepted, LONGEST_DRAFT)
         out[first, 0] = count
         state[row] = state.new_tensor([extra, last_accepted, count])

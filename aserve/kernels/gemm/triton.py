@@ -52,13 +52,14 @@ class ExpertGroups(NamedTuple):
 # Tilings, by the largest number of tokens that each is used for. Beyond the last entry, FP8 goes to
 # torch._scaled_mm if it can, and the rest takes `_LARGE`.
 FEW_OUTPUTS = {
-    8: Tiling(16, 64, 512, 4, 4, fold=2),
+    8: Tiling(16, 64, 512, 4, 4, fold=2, prefetch=1024),
     16: Tiling(32, 64, 256, 4, 6, True, fold=2),
     64: Tiling(32, 64, 256, 4, 6, True),
     128: Tiling(64, 64, 256, 4, 4, True),
     256: Tiling(64, 128, 128, 4, 6, True),
 }
 MANY_OUTPUTS = {
+    8: Tiling(16, 64, 256, 4, 6, prefetch=512),
     16: Tiling(16, 64, 512, 4, 4),
     32: Tiling(32, 64, 256, 4, 4, True),
     64: Tiling(64, 64, 128, 4, 6, True),
