@@ -82,9 +82,7 @@ class Preparer:
         jobs: list[Job] = []
         for prompt in prompts:
             ids = self._prompt_ids(prompt, params, params.add_special_tokens is not False)
-            job = (
-                self._like(jobs[0], ids, params) if jobs else self._job(ids, params, grammar, None)
-            )
+            job = self._like(jobs[0], ids, params) if jobs else self._job(ids, params, grammar)
             jobs.append(job)
         return jobs
 
@@ -92,12 +90,11 @@ class Preparer:
         text, markup = self.chat_format.render(chat)
         # By default the template writes whatever special tokens the model expects.
         prompt = self._prompt_ids(text, params, params.add_special_tokens is True)
-        self._room_after(prompt)  # refuse what is too long before a grammar is compiled for it
         grammar = None
         if markup.forced or not isinstance(params.response_format, TextFormat):
             grammar, markup = self._chat_grammar(chat, markup, params.response_format)
-        job = self._job(prompt, params, grammar, None if markup.is_plain else markup)
-        return job if grammar or markup.continued else replace(job, opens_turn=True)
+        opens_turn = not (grammar or markup.continued)
+        return self._job(prompt, params, grammar, None if markup.is_plain else markup, opens_turn)
 
     def _chat_grammar(
         self, chat: Chat, markup: Markup, wanted: ResponseFormat
@@ -125,24 +122,34 @@ class Preparer:
 
     def _prompt_ids(self, prompt: str | list[int], params: Params, special: bool) -> list[int]:
         if params.truncate_prompt_tokens:
-            return truncate(prompt, params, self.window, self.tokenizer, special)
-        if isinstance(prompt, str):
-            return self.tokenizer.encode(prompt, add_special_tokens=special, limit=self.window)
+            prompt = truncate(prompt, params, self.window, self.tokenizer, special)
+        elif isinstance(prompt, str):
+            prompt = self.tokenizer.encode(prompt, add_special_tokens=special, limit=self.window)
+        if not prompt:
+            raise RequestError("The prompt is empty.", "prompt")
+        if len(prompt) >= self.window:
+            raise PromptTooLong(len(prompt), self.window)
+        self.check_ids(prompt, "prompt")
         return prompt
 
     def _job(
-        self, prompt: list[int], params: Params, grammar: str | None, markup: Markup | None
+        self,
+        prompt: list[int],
+        params: Params,
+        grammar: str | None,
+        markup: Markup | None = None,
+        opens_turn: bool = False,
     ) -> Job:
-        room = self._room_after(prompt)
         self.check_ids(params.logit_bias, "logit_bias")
         self.check_ids(params.stop_token_ids, "stop_token_ids")
         stops = [params.stop] if isinstance(params.stop, str) else params.stop
         return Job(
             prompt=prompt,
-            sampling=self._sampling(params, room, grammar),
+            sampling=self._sampling(params, self.window - len(prompt), grammar),
             stops=tuple(stop for stop in stops if stop),
             hidden=self._hidden(markup, stops) if params.skip_special_tokens else frozenset(),
             keeps_stop=params.include_stop_str_in_output,
+            opens_turn=opens_turn,
             markup=markup,
             logprobs=params.wants_logprobs,
             prompt_only=params.max_tokens == 0,
@@ -150,17 +157,8 @@ class Preparer:
 
     def _like(self, job: Job, prompt: list[int], params: Params) -> Job:
         """A job for another prompt. It shares `job`'s lists of tokens, which may be long."""
-        own = _lengths_and_seed(params, self._room_after(prompt))
+        own = _lengths_and_seed(params, self.window - len(prompt))
         return replace(job, prompt=prompt, sampling=msgspec.structs.replace(job.sampling, **own))
-
-    def _room_after(self, prompt: list[int]) -> int:
-        """How many tokens fit after a prompt, which is checked here."""
-        if not prompt:
-            raise RequestError("The prompt is empty.", "prompt")
-        if len(prompt) >= self.window:
-            raise PromptTooLong(len(prompt), self.window)
-        self.check_ids(prompt, "prompt")
-        return self.window - len(prompt)
 
     def _sampling(self, params: Params, room: int, grammar: str | None) -> Sampling:
         if params.max_tokens is not None and params.min_tokens > params.max_tokens:
