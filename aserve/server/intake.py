@@ -59,8 +59,7 @@ class Intake:
             if request.content.is_eof():  # a small body arrives with its headers
                 data = request.content.read_nowait()
             else:
-                async with asyncio.timeout(_BODY_SECONDS):
-                    data = await self._receive_pieces(request)
+                data = await self._receive_pieces(request)
         except TimeoutError:
             raise Refusal(408, f"The body did not arrive within {_BODY_SECONDS} s.") from None
         except web.RequestPayloadError:
@@ -78,18 +77,27 @@ class Intake:
         fields = parse_body(data) if len(data) <= _LIGHT_ID_BYTES else None
         if fields is not None and _is_light(fields, len(data)):
             return read(convert(fields, model))
-        huge = len(data) > _HUGE_BODY_BYTES
+        run = asyncio.get_running_loop().run_in_executor
+        if len(data) > _HUGE_BODY_BYTES:
+            return await run(self._thread_for_huge, self._prepare_huge, data, model, read)
 
         def validate_and_read() -> T | Body:
             body = convert(self._parse_large(data, model) if fields is None else fields, model)
             slow = isinstance(body, GenerationBody) and body.needs_grammar()
-            return body if slow and not huge else read(body)
+            return body if slow else read(body)
 
-        run = asyncio.get_running_loop().run_in_executor
-        result: Any = await run(self._thread_for_huge if huge else self._threads, validate_and_read)
+        result: Any = await run(self._threads, validate_and_read)
         if isinstance(result, model):
             return await run(self._threads_for_grammars, read, result)
         return result  # type: ignore[no-any-return]
+
+    def _prepare_huge(self, data: bytes, model: type[Body], read: Callable[[Body], T]) -> T:
+        fields = self._parse_large(data, model)
+        try:
+            return read(convert(fields, model))
+        except RequestError:
+            dismantle(fields)  # or the loop would free them, along with the error's traceback
+            raise
 
     def _parse_large(self, data: bytes, model: type[InputModel]) -> dict[str, Any]:
         names = {field.alias or name for name, field in model.model_fields.items()}
@@ -106,17 +114,25 @@ class Intake:
     async def _receive_pieces(self, request: web.Request) -> bytes:
         pieces, size = [], 0
         try:
-            async for piece in request.content.iter_any():
-                pieces.append(piece)
-                size += len(piece)
-                self._held_bytes += len(piece)
-                if size > MAX_BODY_BYTES:
-                    raise _too_large()
-                if size > _HUGE_BODY_BYTES and self._held_bytes > MAX_HELD_BYTES:
-                    raise try_again(f"Over {MAX_HELD_BYTES} bytes of request bodies are waiting.")
+            async with asyncio.timeout(_BODY_SECONDS):
+                async for piece in request.content.iter_any():
+                    pieces.append(piece)
+                    size += len(piece)
+                    self._held_bytes += len(piece)
+                    self._check_size(size)
+            if size <= _HUGE_BODY_BYTES:
+                return b"".join(pieces)
+            # Copying into fresh pages takes tens of milliseconds, and `join` releases the GIL.
+            run = asyncio.get_running_loop().run_in_executor
+            return await run(self._thread_for_huge, b"".join, pieces)
         finally:
             self._held_bytes -= size
-        return b"".join(pieces)
+
+    def _check_size(self, size: int) -> None:
+        if size > MAX_BODY_BYTES:
+            raise _too_large()
+        if size > _HUGE_BODY_BYTES and self._held_bytes > MAX_HELD_BYTES:
+            raise try_again(f"Over {MAX_HELD_BYTES} bytes of request bodies are waiting.")
 
 
 def _too_large() -> Refusal:

@@ -14,6 +14,7 @@ MAX_BODY_BYTES = 16 << 20
 MAX_CONTAINERS = 400_000
 MAX_NESTING = 64
 _DECODED_AT_ONCE = 256 << 10
+_FREED_AT_ONCE = 1 << 16
 
 encode = msgspec.json.Encoder().encode
 
@@ -47,7 +48,10 @@ def parse_body(body: bytes, names: Container[str] | None = None) -> dict[str, An
 
 def parse_object(body: bytes, subject: str, names: Container[str] | None = None) -> dict[str, Any]:
     # Each array or object takes a hundred bytes or more once it is decoded.
-    containers = body.count(b"{") + body.count(b"[")
+    containers = 0
+    for start in range(0, len(body), _DECODED_AT_ONCE):  # in slices, to let go of the GIL
+        end = start + _DECODED_AT_ONCE
+        containers += body.count(b"{", start, end) + body.count(b"[", start, end)
     if containers > MAX_CONTAINERS:
         raise RequestError(f"{subject} opens more brackets than the limit of {MAX_CONTAINERS}.")
     try:
@@ -73,7 +77,10 @@ def dismantle(fields: dict[str, Any]) -> None:
     """Free the arrays and objects one at a time. Freed at once, they would hold the GIL."""
     for level in [*_levels(fields)]:
         while level:
-            level.pop().clear()
+            container = level.pop()
+            while isinstance(container, list) and len(container) > _FREED_AT_ONCE:
+                del container[-_FREED_AT_ONCE:]
+            container.clear()
 
 
 def _levels(fields: dict[str, Any]) -> Iterator[list[Any]]:
