@@ -7,7 +7,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from aserve.core.capacity import Capacity
-from aserve.kernels.activation.reference import SWIGLU
+from aserve.kernels.activation.reference import SQUARED_RELU, SWIGLU
 from aserve.kernels.all_reduce.triton import Workspace, all_reduce
 from aserve.kernels.drafts.reference import Samples
 from aserve.kernels.experts.reference import Routing
@@ -87,6 +87,9 @@ def call_other_activations_and_rotations():
     for activation in ACTIVATIONS[1:]:
         kernels.activate(x, activation)
         kernels.activated_linear(x, x, activation)
+    choices = kernels.route(x[:4], None, Routing(count=8, per_token=2), 0)
+    stack = matrix_in("plain", 8, 1024, 1024, dtype=x.dtype)
+    kernels.mix_experts(GemmInput(x[:4]), choices, stack, stack, SQUARED_RELU)
     for gate in x, x[:, :1]:
         kernels.sigmoid_gate(x, gate)
     batch, slots = scattered_batch([3], [(0, 2)], 128, 1)

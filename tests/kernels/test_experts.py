@@ -6,7 +6,7 @@ from aserve.kernels.experts.reference import Choices, Routing
 from aserve.kernels.gemm.reference import GemmInput
 from aserve.kernels.norm.reference import quantize_rows
 from aserve.kernels.suite import torch_kernels, triton_kernels
-from tests.kernels.cases import HALF, assert_near, matrix_in, normal
+from tests.kernels.cases import ACTIVATIONS, HALF, assert_near, matrix_in, normal
 
 REFERENCE, TRITON = torch_kernels(), triton_kernels()
 RULES = [
@@ -78,4 +78,10 @@ def test_mix_experts_in_float32():
     x, choices, *stacks, activation = case("plain", 100)
     wide = [stack._replace(values=stack.values.float(), dtype=torch.float32) for stack in stacks]
     arguments = GemmInput(x.plain.float()), choices, *wide, activation
+    assert_near(TRITON.mix_experts(*arguments), REFERENCE.mix_experts(*arguments))
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS[1:])
+def test_mix_experts_with_other_activations(activation):
+    arguments = case("plain", 5, activation=activation)
     assert_near(TRITON.mix_experts(*arguments), REFERENCE.mix_experts(*arguments))

@@ -145,10 +145,9 @@ def weighted_sum(results: Tensor, choices: Choices, rows: Tensor | None = None) 
 def mix_experts(
     x: GemmInput, choices: Choices, gate_up: Matrix, down: Matrix, activation: Activation
 ) -> Tensor:
-    assert activation.kind == "swiglu"
     experts, count = choices.experts, len(down.values)
     lone = len(experts) == 1
     groups = ExpertGroups(experts.numel(), None, experts) if lone else group_pairs(experts, count)
     first, second = (choose_tiling(each, groups.pairs / count) for each in (GATE_UP, DOWN))
-    inner = launch(*operands(x, gate_up), gate_up, first, groups=groups, gated=True)
+    inner = launch(*operands(x, gate_up), gate_up, first, groups=groups, activation=activation)
     return weighted_sum(launch(*inner, down, second, groups=groups)[0], choices)

@@ -13,7 +13,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from aserve.kernels.activation.triton import quantize_rows
+from aserve.kernels.activation.reference import Activation
+from aserve.kernels.activation.triton import activated, quantize_rows
 from aserve.kernels.dependent_launch import await_previous, dependent_launch, prefetch_to_l2
 from aserve.kernels.gemm.gemv import fits_gemv, gemv
 from aserve.kernels.gemm.reference import FP8, GemmInput, Matrix
@@ -123,7 +124,7 @@ def _accumulate(
 @triton.jit(do_not_specialize=["tokens"])
 def _multiply(
     source, matrix, descriptor, target, groups, tokens,
-    SHAPE: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
+    SHAPE: tl.constexpr, TILE: tl.constexpr, ACTIVATION: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """SHAPE is a `_Shape`, and TILE a `Tiling` whose depth is in numbers."""
     x, x_scales = source
@@ -204,8 +205,10 @@ def _multiply(
             up *= tl.load(scales + lines + N)
     if bias is not None:
         total += tl.load(bias + lines).to(tl.float32)
-    if GATED:
-        total *= tl.sigmoid(total) * up
+        if GATED:
+            up += tl.load(bias + lines + N).to(tl.float32)
+    if ACTIVATION is not None:
+        total = activated(total, up, ACTIVATION)
     if out_scales is not None:
         peak = tl.max(tl.where(columns < N, tl.abs(total), 0.0), 0)
         step = tl.maximum(peak, norm.SMALLEST_PEAK) * (1 / norm.FP8_MAX)
@@ -227,9 +230,10 @@ def launch(
     *,
     bias: Tensor | None = None,
     groups: ExpertGroups | None = None,
-    gated: bool = False,
+    activation: Activation | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """The output, and its scales if it is FP8. `gated` applies SwiGLU, for the next GEMM."""
+    """The output, and its scales if it is FP8. After an activation, it feeds the next GEMM."""
+    gated = activation is not None and activation.gated
     if x.dtype == torch.float32:
         tiling = _FLOAT32
     weights, (rows, columns, depth, warps, stages, tma, fold, prefetch) = matrix.values, tiling
@@ -256,7 +260,7 @@ def launch(
         tiles = min(count, count // rows + experts)
     elif members is not None:
         tiles = count
-    strips, narrow = triton.cdiv(outputs, columns), gated and matrix.fp8_inputs
+    strips, narrow = triton.cdiv(outputs, columns), activation is not None and matrix.fp8_inputs
     out = x.new_empty(count // fold, outputs // fold, dtype=FP8 if narrow else matrix.dtype)
     out_scales = x.new_empty(count, strips, dtype=torch.float32) if narrow else None
     _multiply[(tiles * strips,)](
@@ -268,6 +272,7 @@ def launch(
         tokens,
         _Shape(outputs, inputs, experts, count // len(x), gated, x_groups, matrix.block),
         Tiling(rows, columns, depth, warps, stages, fold=fold, prefetch=prefetch),
+        activation,
         num_warps=warps,
         num_stages=stages,
         **dependent_launch(x),
