@@ -1,5 +1,6 @@
 """Small random checkpoints, written by transformers."""
 
+import copy
 import json
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -52,6 +53,29 @@ FAMILIES = {
     "deepseek_v3": DEEPSEEK
     | dict(q_lora_rank=48, rope_parameters=YARN | dict(mscale=0.8, mscale_all_dim=1.2)),
 }
+GEMMA = dict(sliding_window=20, query_pre_attn_scalar=24, initializer_range=0.1)
+# These take one test of several ranks, where the others take every layout. "/" marks a variant.
+LATER_FAMILIES = {
+    "glm4_moe": dict(
+        attention_bias=True,
+        use_qk_norm=True,
+        moe_intermediate_size=32,
+        n_routed_experts=6,
+        num_experts_per_tok=2,
+        routed_scaling_factor=1.5,
+    ),
+    "gpt_oss": dict(
+        sliding_window=20,
+        num_local_experts=5,
+        num_experts_per_tok=2,
+        intermediate_size=96,
+        swiglu_limit=1.5,
+        rope_parameters=YARN | dict(truncate=False),
+    ),
+    "gemma2": GEMMA | dict(attn_logit_softcapping=1.0, final_logit_softcapping=3.0),
+    "gemma3_text": GEMMA
+    | dict(sliding_window_pattern=2, rope_scaling=dict(rope_type="linear", factor=8.0)),
+}
 TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
@@ -62,16 +86,17 @@ def write_checkpoint(folder, family, **overrides):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    config = AutoConfig.for_model(family, **SMALL | FAMILIES[family] | overrides)
+    settings = SMALL | (FAMILIES | LATER_FAMILIES)[family] | overrides
+    config = AutoConfig.for_model(family.partition("/")[0], **copy.deepcopy(settings))
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         model = AutoModelForCausalLM.from_config(config)
         # Biases start as zeros and norms as ones, which would hide one that was never loaded.
-        for parameter in model.parameters():
-            if parameter.ndim == 1:
+        for name, parameter in model.named_parameters():
+            if parameter.ndim == 1 or name.endswith("proj_bias"):
                 parameter += 0.2 * torch.randn_like(parameter)
         for name, buffer in model.named_buffers():
-            if name.endswith("correction_bias"):
+            if name.endswith(("correction_bias", "layer_scalar")):
                 buffer += 0.1 * torch.randn_like(buffer)
     model.save_pretrained(folder)
     write_tokenizer(folder)

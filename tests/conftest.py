@@ -30,7 +30,9 @@ def checkpoint(tmp_path_factory):
     def build(family="llama", **config):
         key = repr((family, config))
         if key not in folders:
-            folders[key] = write_checkpoint(tmp_path_factory.mktemp(family), family, **config)
+            folders[key] = write_checkpoint(
+                tmp_path_factory.mktemp(family.replace("/", "-")), family, **config
+            )
         return folders[key]
 
     return build

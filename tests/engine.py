@@ -83,6 +83,8 @@ class Oracle:
         from transformers import AutoModelForCausalLM
 
         self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
+        if self.model.config.model_type == "gemma2":  # SDPA would leave out the soft cap
+            self.model.set_attn_implementation("eager")
 
     @torch.no_grad()
     def logprobs(self, tokens):

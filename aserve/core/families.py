@@ -8,6 +8,8 @@ class Family(NamedTuple):
     module: str  # under `aserve.models`
     default_context: int  # transformers' `max_position_embeddings`, where config.json has none
     wrappers: tuple[str, ...] = ()  # types of the multimodal models whose language model it is
+    # Makers leave out of a nested config the keys that have transformers' default values.
+    defaults: tuple[tuple[str, int], ...] = ()
 
 
 FAMILIES = {
@@ -22,4 +24,14 @@ FAMILIES = {
     "granitemoe": Family("GraniteMoeForCausalLM", "granite", 2048),
     "deepseek_v2": Family("DeepseekV2ForCausalLM", "deepseek", 2048),
     "deepseek_v3": Family("DeepseekV3ForCausalLM", "deepseek", 4096),
+    "glm4_moe": Family("Glm4MoeForCausalLM", "glm", 131072),
+    "gpt_oss": Family("GptOssForCausalLM", "gpt_oss", 131072),
+    "gemma2": Family("Gemma2ForCausalLM", "gemma", 8192),
+    "gemma3_text": Family(
+        "Gemma3ForCausalLM",
+        "gemma",
+        131072,
+        ("gemma3",),
+        (("vocab_size", 262208), ("num_attention_heads", 8)),
+    ),
 }

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, get_args
 
 import msgspec
 from msgspec import Struct
@@ -14,6 +14,7 @@ from aserve.core.families import FAMILIES
 from aserve.core.quantization import Quantization, read_quantization
 from aserve.core.rope_config import PositionSettings, Size
 
+S = TypeVar("S", bound=Struct)
 _OUTER_KEYS = "tie_word_embeddings", "dtype", "torch_dtype", "quantization_config"
 
 
@@ -44,6 +45,8 @@ def parse_model_config(contents: object, path: Path) -> ModelConfig:
     written = _language_model(msgspec.convert(contents, dict[str, Any]))
     model_type = _model_type(written)
     written = {"max_position_embeddings": FAMILIES[model_type].default_context} | written
+    if not written.get("rope_scaling"):  # which is also written as false
+        written.pop("rope_scaling", None)
     if pattern := written.get("layers_block_type") or written.get("hybrid_override_pattern"):
         written["num_hidden_layers"] = len(pattern)  # in Nemotron-H, this overrides the key
     derived = {
@@ -55,6 +58,14 @@ def parse_model_config(contents: object, path: Path) -> ModelConfig:
         "json": json.dumps(written),
     }
     return msgspec.convert(written | derived, ModelConfig, strict=False)
+
+
+def read_family_config(config: ModelConfig, kind: type[S]) -> S:
+    """A null stands for the key's default, unless the key has a meaning for null."""
+    nullable = {f.name for f in msgspec.structs.fields(kind) if type(None) in get_args(f.type)}
+    written = json.loads(config.json).items()
+    given = {key: value for key, value in written if value is not None or key in nullable}
+    return msgspec.convert(given, kind, strict=False)
 
 
 @contextmanager
@@ -74,7 +85,8 @@ def _language_model(written: dict[str, Any]) -> dict[str, Any]:
             if not isinstance(nested, dict):
                 raise ValueError("it has neither a text_config nor an llm_config")
             outer = {key: written[key] for key in _OUTER_KEYS if written.get(key) is not None}
-            return nested | outer | {"model_type": known, "architectures": [family.architecture]}
+            kind = {"model_type": known, "architectures": [family.architecture]}
+            return dict(family.defaults) | nested | outer | kind
     return written
 
 

@@ -8,8 +8,9 @@ from aserve.core.errors import StartupError
 
 FP8_BLOCK = 128  # outputs and inputs that share a scale
 FP4_BLOCK = 16  # inputs that share a scale
+MX_BLOCK = 32  # the same in MXFP4
 
-FormatName = Literal["plain", "fp8", "block fp8", "nvfp4"]
+FormatName = Literal["plain", "fp8", "block fp8", "nvfp4", "mxfp4"]
 
 
 class Quantization(Struct, frozen=True, kw_only=True):
@@ -39,6 +40,8 @@ def read_quantization(written: dict[str, Any]) -> Quantization | None:
         if block:
             return Quantization(name="block FP8", formats=("block fp8",), fp8_inputs=True)
         return Quantization(name="FP8", formats=("fp8",), fp8_inputs=True)
+    if method == "mxfp4":
+        return Quantization(name="MXFP4", formats=("mxfp4",))
     if method == "modelopt":
         return _modelopt(dict(written.get("quantization") or written))
     if method == "compressed-tensors":

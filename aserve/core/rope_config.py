@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 Size = Annotated[int, Meta(ge=1)]
+Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[float, Meta(gt=0)]
 Share = Annotated[float, Meta(gt=0, le=1)]
 
@@ -16,6 +17,7 @@ ROPE_SCALINGS = {
     "dynamic": (),  # differs from the default only past the context length, where no request goes
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": ("factor",),
+    "proportional": (),  # pairs span the whole head, and only the fastest of them turn
 }
 
 

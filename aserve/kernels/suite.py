@@ -12,6 +12,7 @@ from torch import Tensor
 
 from aserve.kernels.activation import reference as activation
 from aserve.kernels.activation.reference import Activation
+from aserve.kernels.attention.reference import Softmax
 from aserve.kernels.batch import AttentionMetadata
 from aserve.kernels.drafts.reference import Samples
 from aserve.kernels.experts import reference as experts
@@ -32,7 +33,7 @@ _OPERATIONS = {
     "gemm": ("multiply",),
     "latent_attention": ("attend_latent",),
     "norm": ("add_norm",),
-    "rope": ("rope_write",),
+    "rope": ("rope_write", "rope_queries"),
     "sampling": ("sample",),
     "step_layout": ("lay_out_step",),
 }
@@ -51,7 +52,8 @@ class Kernels:
     rope_write: Callable[
         [Tensor, Tensor, Tensor | None, HeadNorms | None, AttentionMetadata], Tensor
     ]
-    attend: Callable[[Tensor, Tensor, float, int | None, AttentionMetadata], Tensor]
+    rope_queries: Callable[[Tensor, Tensor, HeadNorms, AttentionMetadata], Tensor]
+    attend: Callable[[Tensor, Tensor, float, int | None, AttentionMetadata, Softmax | None], Tensor]
     attend_latent: Callable[[Tensor, Tensor, Tensor, Tensor, Latent, AttentionMetadata], Tensor]
     route: Callable[[Tensor, Tensor | None, experts.Routing, int], experts.Choices]
     mix_experts: Callable[[GemmInput, experts.Choices, Matrix, Matrix, Activation], Tensor]

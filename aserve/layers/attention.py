@@ -1,15 +1,20 @@
 """Grouped-query attention, over the whole context or a sliding window."""
 
+from collections.abc import Iterator
+
+import torch
 from torch import Tensor
 
 from aserve.core.cache_layout import PagedSpec
-from aserve.core.sharding import scaled, shifted, split_heads
-from aserve.kernels.batch import Batch
+from aserve.core.sharding import Shard, scaled, shifted, split_heads
+from aserve.kernels.attention.reference import Softmax
+from aserve.kernels.batch import AttentionMetadata, Batch
 from aserve.kernels.gemm.reference import GemmInput
 from aserve.kernels.rope.reference import HeadNorms
 from aserve.layers.linear import ColumnParallelLinear, Outputs, RowParallelLinear
 from aserve.layers.loader import Loader
 from aserve.layers.mixer import Mixer
+from aserve.layers.module import Module, Weight
 from aserve.layers.norm import NormConfig, RMSNorm
 from aserve.layers.partition import Partition
 from aserve.layers.rotary import Rotary
@@ -32,9 +37,15 @@ class Attention(Mixer):
         qk_norm: NormConfig | None = None,  # with it, each query and key head is normalized
         scale: float | None = None,  # in place of 1 / sqrt(head size)
         output_gate: bool = False,  # in q_proj, each head is followed by the logits of its gate
+        value_norm: bool = False,  # whether values are normalized like keys, but with no weight
+        values_from_keys: bool = False,  # whether k_proj serves as v_proj too
+        sinks: bool = False,
+        soft_cap: float | None = None,
     ) -> None:
         if heads % kv_heads:
             raise ValueError(f"{kv_heads} key/value heads do not divide {heads} attention heads")
+        if window is not None and window < 1:
+            raise ValueError(f"sliding_window is {window}, and must be at least 1 or null")
         size = head_size or (rotary.size if rotary else hidden // heads)
         own_heads, own_kv_heads = split_heads(heads, kv_heads, partition.tp)[partition.rank]
         super().__init__(PagedSpec("gqa", (2, len(own_kv_heads), size), window), rotary)
@@ -45,7 +56,8 @@ class Attention(Mixer):
             queries = queries._replace(size=2 * width, spans=spans)
             gates = [queries._replace(spans=tuple(shifted(span, size) for span in spans))]
         own_keys = (scaled(own_kv_heads, size),)
-        keys_values = [Outputs(f"{name}.{x}_proj", kv_heads * size, own_keys) for x in "kv"]
+        sources = "kk" if values_from_keys else "kv"
+        keys_values = [Outputs(f"{name}.{x}_proj", kv_heads * size, own_keys) for x in sources]
         self._qkv = ColumnParallelLinear(hidden, [queries, *keys_values, *gates], bias=qkv_bias)
         self._gate_width = len(own) if output_gate else 0
         self._qk_norms = []
@@ -53,6 +65,14 @@ class Attention(Mixer):
             self._qk_norms = [RMSNorm(f"{name}.{x}_norm", size, *qk_norm) for x in "qk"]
         self._output = RowParallelLinear(f"{name}.o_proj", width, own, hidden, bias=output_bias)
         self._scale = scale or size**-0.5
+        self._value_norm, self._soft_cap = value_norm, soft_cap
+        self._sinks = Weight(f"{name}.sinks", Shard((heads,), 0, (own_heads,))) if sinks else None
+        self.query_outputs = queries
+
+    def weights(self) -> Iterator[Weight]:
+        yield from super().weights()
+        if self._sinks is not None:
+            yield self._sinks
 
     def load(self, loader: Loader) -> None:
         super().load(loader)
@@ -61,7 +81,12 @@ class Attention(Mixer):
         self._head_norms = None
         if self._qk_norms:
             query, key = self._qk_norms
-            self._head_norms = HeadNorms(query.weight, key.weight, query.eps)
+            ones = torch.ones_like(key.weight) if self._value_norm else None
+            self._head_norms = HeadNorms(query.weight, key.weight, query.eps, ones)
+        self._softmax = Softmax(cap=self._soft_cap) if self._soft_cap else None
+        if self._sinks is not None:
+            sinks = loader.checkpoint.read_as(self._sinks.name, self._sinks.shard, torch.float32)
+            self._softmax = Softmax(sinks, self._soft_cap)
 
     def __call__(self, x: GemmInput, batch: Batch) -> Tensor:
         qkv = self._qkv(x)
@@ -73,7 +98,46 @@ class Attention(Mixer):
 
     def uncompiled(self, qkv: Tensor, batch: Batch) -> Tensor:
         """Rotate, write the cache and attend."""
-        kernels, cache, metadata = self._kernels, self._cache, batch.groups[self._group]
-        queries = kernels.rope_write(qkv, cache, self._angles, self._head_norms, metadata)
-        window = self.cache_spec.window
-        return kernels.attend(queries, cache, self._scale, window, metadata).flatten(1)
+        metadata, norms = batch.groups[self._group], self._head_norms
+        queries = self._kernels.rope_write(qkv, self._cache, self._angles, norms, metadata)
+        return self._attend(queries, metadata)
+
+    def attend_again(self, queries: Tensor, norm: RMSNorm, batch: Batch) -> Tensor:
+        """Attend with a later layer's queries, to the cache as this step has left it."""
+        assert self._angles is not None
+        metadata, norms = batch.groups[self._group], HeadNorms(norm.weight, norm.weight, norm.eps)
+        heads = queries.unflatten(1, (-1, self._cache.shape[-1]))
+        return self._attend(
+            self._kernels.rope_queries(heads, self._angles, norms, metadata), metadata
+        )
+
+    def _attend(self, queries: Tensor, metadata: AttentionMetadata) -> Tensor:
+        window, softmax = self.cache_spec.window, self._softmax
+        out = self._kernels.attend(queries, self._cache, self._scale, window, metadata, softmax)
+        return out.flatten(1)
+
+
+class CacheSharingAttention(Module):
+    """Attention with queries of its own, to the keys and values of an earlier layer."""
+
+    def __init__(
+        self, name: str, source: Attention, hidden: int, norm: NormConfig, *, bias: bool
+    ) -> None:
+        self.source = source
+        _, width, (own,) = queries = source.query_outputs._replace(name=f"{name}.q_proj")
+        self._query = ColumnParallelLinear(hidden, [queries], bias=bias)
+        self._norm = RMSNorm(f"{name}.q_norm", source.cache_spec.slot[-1], *norm)
+        self._output = RowParallelLinear(f"{name}.o_proj", width, own, hidden, bias=bias)
+
+    def children(self) -> Iterator[Module]:
+        return (child for child in super().children() if child is not self.source)
+
+    def load(self, loader: Loader) -> None:
+        super().load(loader)
+        self.takes = self._query.takes
+
+    def __call__(self, x: GemmInput, batch: Batch) -> Tensor:
+        return self._output(GemmInput(self.uncompiled(self._query(x), batch)))
+
+    def uncompiled(self, queries: Tensor, batch: Batch) -> Tensor:
+        return self.source.attend_again(queries, self._norm, batch)

@@ -42,6 +42,35 @@ class RMSNorm(Module):
         out = self._add_norm(x, None, Norm(self.weight, self.eps, form))
         return GemmInput(out.plain, out.fp8, out.scales)
 
+    def add_normalize(
+        self, x: Tensor, residual: Tensor | None, form: InputForm
+    ) -> tuple[GemmInput, Tensor]:
+        """The norm of the sum, and the sum."""
+        out = self._add_norm(x, residual, Norm(self.weight, self.eps, form))
+        return GemmInput(out.plain, out.fp8, out.scales), out.total
+
+    def plain(self, x: Tensor) -> Tensor:
+        normed = self.normalize(x, "plain").plain
+        assert normed is not None
+        return normed
+
+
+class OutputNorm(RMSNorm):
+    """The norm after a block. It first sums the block's output over the ranks."""
+
+    def collectives(self) -> Iterator[Collective]:
+        yield Collective("all-reduce", self._declared.stem, self._declared.shard.numel)
+
+    def load(self, loader: Loader) -> None:
+        super().load(loader)
+        self._group = loader.group
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.plain(self.uncompiled(x))
+
+    def uncompiled(self, x: Tensor) -> Tensor:
+        return self._group.reduce(x, self._declared.stem)
+
 
 class ResidualNorm(RMSNorm):
     """The norm before a block. It first adds the previous block's output to the residual stream."""

@@ -27,6 +27,8 @@ def angle_table(rope: RopeConfig, head_size: int, positions: int, device: torch.
     rates = 1.0 / rope.rope_theta ** (torch.arange(0, head_size, 2) / head_size)
     slowed = _slowed_share(rope, rates)
     rates = rates * (1 - slowed) + rates / rope.factor * slowed
+    if rope.rope_type == "proportional":
+        rates[int(rope.partial_rotary_factor * head_size // 2) :] = 0
     angles = torch.arange(positions, device=device)[:, None] * rates.to(device)
     return torch.cat([angles.cos(), angles.sin()], dim=1) * _amplitude(rope)
 
@@ -47,7 +49,7 @@ def _slowed_share(rope: RopeConfig, rates: Tensor) -> Tensor:
             first, last = math.floor(first), math.ceil(last)
         first, last = max(first, 0), min(last, 2 * len(rates) - 1)
         return ((torch.arange(len(rates)) - first) / (last - first or 1e-3)).clamp(0, 1)
-    return torch.full_like(rates, rope.rope_type == "linear")
+    return torch.full_like(rates, rope.rope_type in ("linear", "proportional"))
 
 
 def _amplitude(rope: RopeConfig) -> float:

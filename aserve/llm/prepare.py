@@ -207,7 +207,13 @@ class Preparer:
     def _read_ends(self, folder: Path, generation: dict[str, Any]) -> frozenset[int]:
         """Every id that any of the checkpoint's files says ends a reply."""
         ends: list[int | None] = []
-        for settings in (generation, read_settings(folder / "config.json")):
+        config = read_settings(folder / "config.json")
+        nested = [
+            config[key]
+            for key in ("text_config", "llm_config")
+            if isinstance(config.get(key), dict)
+        ]
+        for settings in (generation, config, *nested):
             written = settings.get("eos_token_id")
             written = written if isinstance(written, list) else [written]
             ends += convert(written, list[int | None], "eos_token_id", strict=False)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from aserve.core.collective import Collective
 from aserve.core.placement import Placement
-from aserve.core.rope_config import PositionSettings, Positive, Size
+from aserve.core.rope_config import Count, PositionSettings, Positive, Size
 from aserve.kernels.batch import Batch
 from aserve.layers.loader import Loader
 from aserve.layers.module import Module
@@ -19,6 +19,7 @@ from aserve.layers.rotary import Rotary
 from aserve.layers.vocabulary import Embedding, LMHead
 from aserve.models.base import Carry, Model
 
+ATTENTION_KINDS = ("full_attention", "sliding_attention")
 _STAGE_OUTPUT = "stage output"
 
 
@@ -26,7 +27,7 @@ class DecoderConfig(PositionSettings, frozen=True, kw_only=True):
     """The keys that all families share. Defaults are transformers', for keys that are absent."""
 
     activations: ClassVar[tuple[str, ...]] = ("silu", "swish")  # that `hidden_act` may name
-    layer_kinds: ClassVar[tuple[str, ...]] = ("full_attention", "sliding_attention")
+    layer_kinds: ClassVar[tuple[str, ...]] = ()  # that `layer_types` may name; none if it is unread
     partial_rotary: ClassVar[bool] = False  # whether the family follows `partial_rotary_factor`
     norms_add_one: ClassVar[bool] = False  # whether its norms multiply by 1 + weight
 
@@ -36,22 +37,28 @@ class DecoderConfig(PositionSettings, frozen=True, kw_only=True):
     num_hidden_layers: Size
     num_attention_heads: Size
     num_key_value_heads: Size | None = None
-    head_dim: Size | None = None
+    head_dim: Count | None = None
     rms_norm_eps: Positive = 1e-6
     tie_word_embeddings: bool = False
     hidden_act: str = "silu"
     layer_types: tuple[str, ...] | None = None
-    sliding_window: Size | None = None
+    sliding_window: int | None = None
 
     def __post_init__(self) -> None:
         if self.hidden_act not in self.activations:
             only = self.activations[0]
             raise ValueError(f"the activation {self.hidden_act} is not supported, only {only}")
-        if unknown := sorted(set(self.layer_types or ()) - set(self.layer_kinds)):
+        if unknown := sorted(set(self.listed_layers) - set(self.layer_kinds)):
             raise ValueError(f"layer_types has {', '.join(unknown)}, which is not supported")
-        if self.layer_types and len(self.layer_types) < self.num_hidden_layers:
-            listed = len(self.layer_types)
+        if 0 < (listed := len(self.listed_layers)) < self.num_hidden_layers:
             raise ValueError(f"layer_types names {listed} of {self.num_hidden_layers} layers")
+        if not self.head_size:
+            raise ValueError("hidden_size is less than num_attention_heads")
+
+    @property
+    def listed_layers(self) -> tuple[str, ...]:
+        """`layer_types`, where transformers follows it."""
+        return (self.layer_types or ()) if self.layer_kinds else ()
 
     @property
     def head_size(self) -> int:
@@ -60,7 +67,9 @@ class DecoderConfig(PositionSettings, frozen=True, kw_only=True):
     @property
     def rotary_size(self) -> int:
         """The part of a head that is rotated."""
-        return int(self.head_size * (self.rope.partial_rotary_factor if self.partial_rotary else 1))
+        if not self.partial_rotary or self.rope.rope_type == "proportional":
+            return self.head_size
+        return int(self.head_size * self.rope.partial_rotary_factor)
 
     @property
     def norm(self) -> NormConfig:
@@ -74,7 +83,7 @@ class DecoderConfig(PositionSettings, frozen=True, kw_only=True):
 
     def window(self, layer: int) -> int | None:
         """How many tokens the layer attends to, or None for all."""
-        listed = self.layer_types and self.layer_types[layer] == "sliding_attention"
+        listed = self.listed_layers and self.listed_layers[layer] == "sliding_attention"
         return self.sliding_window if listed else None
 
 
@@ -89,6 +98,7 @@ class Decoder(Model, Generic[C]):
     embedding_name = "model.embed_tokens"
     layers_name = "model.layers"
     norm_name = "model.norm"
+    partial_sums = True  # False where each layer reduces its own output
 
     def __init__(self, config: C, partition: Partition) -> None:
         self.config, self.partition = config, partition
@@ -113,13 +123,17 @@ class Decoder(Model, Generic[C]):
         assert self._embedding is not None
         return {"hidden": self._embedding(ids)}
 
+    def layer_calls(self, carry: Carry) -> Sequence[LayerCall]:
+        return self._compiled or self.layers
+
     def forward(self, carry: Carry, batch: Batch, out: Carry) -> None:
         x, residual = carry["hidden"], None
-        *layers, last = self._compiled or self.layers
+        *layers, last = self.layer_calls(carry)
         for layer in layers:
             x, residual = layer(x, residual, batch, None)
         x, residual = last(x, residual, batch, batch.needed)
-        x = self._group.reduce(x, _STAGE_OUTPUT)
+        if self.partial_sums:
+            x = self._group.reduce(x, _STAGE_OUTPUT)
         if batch.needed is None:
             torch.add(x, residual, out=out["hidden"])
         else:
@@ -127,9 +141,7 @@ class Decoder(Model, Generic[C]):
 
     def logits(self, hidden: Tensor) -> Tensor:
         assert self._norm is not None and self._head is not None
-        normed = self._norm.normalize(hidden, "plain").plain
-        assert normed is not None
-        return self._head(normed)
+        return self._head(self._norm.plain(hidden))
 
     def head_cost(self) -> float:
         assert self._head is not None
@@ -138,7 +150,8 @@ class Decoder(Model, Generic[C]):
 
     def keep_stage(self, placement: Placement, layers: range) -> None:
         self.layers = self.layers[layers.start : layers.stop]
-        next(self.find(ResidualNorm)).starts_stage = True
+        if self.partial_sums:
+            next(self.find(ResidualNorm)).starts_stage = True
         if not placement.embeds:
             self._embedding = None
         if not placement.samples:
@@ -147,7 +160,7 @@ class Decoder(Model, Generic[C]):
     def collectives(self) -> Iterator[Collective]:
         for child in self.children():
             yield from child.collectives()
-            if child is self.layers[-1]:
+            if child is self.layers[-1] and self.partial_sums:
                 yield Collective("all-reduce", _STAGE_OUTPUT, self.config.hidden_size)
 
     def load_stage(self, loader: Loader, on_layer: Callable[[int], None]) -> None:

@@ -5,11 +5,8 @@ within the best groups, with a learned bias that affects the choice but not the 
 """
 
 import math
-from typing import Annotated
 
-from msgspec import Meta
-
-from aserve.core.rope_config import Size
+from aserve.core.rope_config import Count, Size
 from aserve.kernels.experts.reference import Routing
 from aserve.layers.latent_attention import LatentAttention
 from aserve.layers.mlp import MLP
@@ -17,8 +14,6 @@ from aserve.layers.module import Module
 from aserve.models.decoder import Decoder
 from aserve.models.llama import LlamaConfig, LlamaLayer
 from aserve.moe.block import MoEBlock
-
-Count = Annotated[int, Meta(ge=0)]
 
 
 class DeepseekV2Config(LlamaConfig, frozen=True, kw_only=True):
@@ -34,8 +29,8 @@ class DeepseekV2Config(LlamaConfig, frozen=True, kw_only=True):
     n_routed_experts: Size
     n_shared_experts: Count | None = 2
     num_experts_per_tok: Size
-    n_group: Size | None = None
-    topk_group: Size | None = None
+    n_group: Count | None = None
+    topk_group: Count | None = None
     topk_method: str | None = None
     scoring_func: str | None = None
     norm_topk_prob: bool | None = False
@@ -67,7 +62,7 @@ class DeepseekV2Config(LlamaConfig, frozen=True, kw_only=True):
 
     def _routing(self, *, sigmoid: bool, grouped: bool) -> Routing:
         groups, groups_per_token = (self.n_group, self.topk_group) if grouped else (1, 1)
-        if groups is None or groups_per_token is None:
+        if not groups or not groups_per_token:
             raise ValueError("routing by group needs n_group and topk_group")
         return Routing(
             count=self.n_routed_experts,
@@ -83,8 +78,8 @@ class DeepseekV2Config(LlamaConfig, frozen=True, kw_only=True):
 class DeepseekV3Config(DeepseekV2Config, frozen=True, kw_only=True):
     first_k_dense_replace: Count = 3
     n_shared_experts: Count | None = 1
-    n_group: Size | None = 8
-    topk_group: Size | None = 4
+    n_group: Count | None = 8
+    topk_group: Count | None = 4
     norm_topk_prob: bool | None = True
     routed_scaling_factor: float = 2.5
 

@@ -21,7 +21,7 @@ GRANITE_EXPERTS = ExpertNames("router.layer", stacks=("input_linear", "output_li
 
 class GraniteConfig(LlamaConfig, frozen=True, kw_only=True):
     embedding_multiplier: Positive = 1.0
-    attention_multiplier: Positive = 1.0  # in place of 1 / sqrt(head size)
+    attention_multiplier: Positive | None = 1.0  # in place of 1 / sqrt(head size)
     residual_multiplier: Positive = 1.0
     logits_scaling: Positive = 1.0
 
@@ -61,7 +61,6 @@ class GraniteForCausalLM(Decoder[GraniteConfig]):
             self.partition,
             self.rotary,
             *config.attention_sizes,
-            window=config.window(index),
             qkv_bias=config.attention_bias,
             output_bias=config.attention_bias,
             scale=config.attention_multiplier,

@@ -50,7 +50,6 @@ class LlamaForCausalLM(Decoder[LlamaConfig]):
             partition,
             self.rotary,
             *config.attention_sizes,
-            window=config.window(index),
             qkv_bias=config.attention_bias,
             output_bias=config.attention_bias,
         )

@@ -7,21 +7,25 @@ from aserve.kernels.experts.reference import Routing
 from aserve.layers.attention import Attention
 from aserve.layers.mlp import MLP
 from aserve.layers.module import Module
-from aserve.models.decoder import Decoder, DecoderConfig
+from aserve.models.decoder import ATTENTION_KINDS, Decoder, DecoderConfig
 from aserve.models.llama import LlamaLayer
 from aserve.moe.block import MoEBlock
 from aserve.moe.stacks import ExpertNames
 
 
 class MistralConfig(DecoderConfig, frozen=True, kw_only=True):
-    sliding_window: Size | None = 4096
+    layer_kinds: ClassVar[tuple[str, ...]] = ATTENTION_KINDS
+
+    sliding_window: int | None = 4096
 
     def window(self, layer: int) -> int | None:
-        return super().window(layer) if self.layer_types else self.sliding_window
+        return super().window(layer) if self.listed_layers else self.sliding_window
 
 
 class MixtralConfig(MistralConfig, frozen=True, kw_only=True):
-    sliding_window: Size | None = None
+    layer_kinds: ClassVar[tuple[str, ...]] = ()
+
+    sliding_window: int | None = None
     rms_norm_eps: Positive = 1e-5
     rope_theta: float | None = 1e6
     num_local_experts: Size

@@ -7,20 +7,26 @@ from aserve.kernels.experts.reference import Routing
 from aserve.layers.attention import Attention
 from aserve.layers.mlp import MLP
 from aserve.layers.module import Module
-from aserve.models.decoder import Decoder, DecoderConfig
+from aserve.models.decoder import ATTENTION_KINDS, Decoder, DecoderConfig
 from aserve.models.llama import LlamaLayer
 from aserve.moe.block import MoEBlock
 
 
 class Qwen2Config(DecoderConfig, frozen=True, kw_only=True):
+    layer_kinds: ClassVar[tuple[str, ...]] = ATTENTION_KINDS
+
     use_sliding_window: bool = False
-    sliding_window: Size | None = 4096
+    sliding_window: int | None = 4096
     max_window_layers: int | None = 28  # in spite of its name, the first layer with a window
+
+    @property
+    def listed_layers(self) -> tuple[str, ...]:
+        return super().listed_layers if self.use_sliding_window else ()
 
     def window(self, layer: int) -> int | None:
         if not self.use_sliding_window:
             return None
-        if self.layer_types:
+        if self.listed_layers:
             return super().window(layer)
         return self.sliding_window if layer >= self.first_window_layer else None
 
@@ -35,6 +41,8 @@ class Qwen3Config(Qwen2Config, frozen=True, kw_only=True):
 
 
 class Qwen3MoeConfig(Qwen3Config, frozen=True, kw_only=True):
+    layer_kinds: ClassVar[tuple[str, ...]] = ()
+
     head_dim: Size | None = None
     num_experts: Size | None = None
     num_local_experts: Size | None = None  # as newer releases of transformers write `num_experts`

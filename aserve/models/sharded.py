@@ -1,16 +1,13 @@
 """One rank's part of a model, and all that follows from its modules before any weight is read."""
 
-import json
 from collections.abc import Iterable
 from importlib import import_module
-
-import msgspec
 
 from aserve.core.cache_layout import CacheLayout, lay_out_cache
 from aserve.core.collective import Collective
 from aserve.core.errors import StartupError
 from aserve.core.families import FAMILIES
-from aserve.core.model_config import ModelConfig, reading_config
+from aserve.core.model_config import ModelConfig, read_family_config, reading_config
 from aserve.core.options import Options
 from aserve.core.placement import check_layout, place, split_layers
 from aserve.layers.formats import FORMATS
@@ -73,7 +70,8 @@ class ShardedModel:
         used = {weight.name for weight in whole.weights()}
         used |= {head.declared.name for head in whole.find(LMHead)}
         endings = _COMPANIONS + OTHER_EXPERT_NAMES
-        return [name for name in stored if name not in used and not name.endswith(endings)]
+        unread = (name for name in stored if name not in used and not name.endswith(endings))
+        return [name for name in unread if not whole.ignores(name)]
 
 
 def build_model(config: ModelConfig, partition: Partition) -> Model:
@@ -82,4 +80,4 @@ def build_model(config: ModelConfig, partition: Partition) -> Model:
     module = import_module(f"aserve.models.{family.module}")
     kind: type[Model] = getattr(module, family.architecture)
     with reading_config(config.path):
-        return kind(msgspec.convert(json.loads(config.json), kind.Config, strict=False), partition)
+        return kind(read_family_config(config, kind.Config), partition)

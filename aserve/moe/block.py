@@ -23,6 +23,8 @@ _USUAL_NAMES = ExpertNames()
 
 
 class MoEBlock(Module):
+    stacks_class = ExpertStacks
+
     def __init__(
         self,
         name: str,
@@ -37,6 +39,7 @@ class MoEBlock(Module):
         shared_mlp: MLP | None = None,  # the same under another name
         shared_gate: str | None = None,  # a linear, whose sigmoid weighs that MLP
         latent: int | None = None,  # the width to which tokens are projected for routed experts
+        router_bias: bool = False,
     ) -> None:
         self._name = name
         self.routing, self.activation = routing, activation
@@ -47,7 +50,9 @@ class MoEBlock(Module):
         fuses = partition.ep == 1 and not (partition.quantized or latent or shared_width % inner)
         self.fused_shared = shared_width // inner if fuses else 0
         router = f"{name}.{names.router}"
-        self._router = UnpairedLinear(router, hidden, routing.count, partition, quantizable=False)
+        self._router = UnpairedLinear(
+            router, hidden, routing.count, partition, quantizable=False, bias=router_bias
+        )
         self._declared_bias = None
         if routing.sigmoid:
             bias = f"{router}.e_score_correction_bias"
@@ -62,7 +67,7 @@ class MoEBlock(Module):
         sizes = ExpertSizes(
             self.hidden, inner, own_inner, routing.count, self.share.own, self.fused_shared
         )
-        self._experts = ExpertStacks(name, names, activation, sizes)
+        self._experts = self.stacks_class(name, names, activation, sizes)
         self._shared = shared_mlp
         if shared_width and not fuses:
             shared = f"{name}.shared_experts"
@@ -101,8 +106,8 @@ class MoEBlock(Module):
             *(each.takes for each in (self._shared, *self._latent[:1]) if each),
         )
 
-    def __call__(self, x: GemmInput) -> Tensor:
-        logits = self._router(x)
+    def __call__(self, x: GemmInput, router_input: GemmInput | None = None) -> Tensor:
+        logits = self._router(x if router_input is None else router_input)
         if self._latent:
             narrow, widen = self._latent
             out = widen(GemmInput(self.uncompiled(GemmInput(narrow(x)), logits)))
@@ -116,13 +121,16 @@ class MoEBlock(Module):
 
     def uncompiled(self, x: GemmInput, logits: Tensor) -> Tensor:
         """Route, and return this rank's partial sum over the chosen experts."""
-        choices = self._kernels.route(logits, self._bias, self.routing, self.fused_shared)
+        choices = self._choose(logits)
         if self._dispatcher is None:
             return self._run_experts(x, choices)
         assert x.plain is not None
         mega = self._kernels.arrange_mega is not None
         dispatch = self._dispatcher.through_mega if mega else self._dispatcher.by_all_to_all
         return dispatch(x.plain, choices, self._run_experts)
+
+    def _choose(self, logits: Tensor) -> Choices:
+        return self._kernels.route(logits, self._bias, self.routing, self.fused_shared)
 
     def _run_experts(self, x: GemmInput, choices: Choices) -> Tensor:
         stacks = self._experts.gate_up, self._experts.down

@@ -14,7 +14,13 @@ from aserve.layers.mlp import usual_projections
 from aserve.layers.module import Module, Weight
 
 # Endings of the names under which a checkpoint may store experts, other than the declared ones.
-OTHER_EXPERT_NAMES = ("experts.gate_up_proj", "experts.up_proj", "experts.down_proj")
+OTHER_EXPERT_NAMES = (
+    "experts.gate_up_proj",
+    "experts.up_proj",
+    "experts.down_proj",
+    "_proj_blocks",
+    "_proj_scales",
+)
 
 
 class ExpertNames(NamedTuple):

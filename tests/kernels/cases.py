@@ -12,6 +12,7 @@ from aserve.kernels.attention.work_lists import (
     verify_items,
 )
 from aserve.kernels.batch import AttentionMetadata, LatentWork, Piece, WorkLists
+from aserve.kernels.gemm.mxfp4_layout import arrange
 from aserve.kernels.gemm.reference import FP8, Matrix
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -97,6 +98,10 @@ def matrix_in(form, *shape, dtype=HALF):
         codes = (1e4 * normal(*lines, inputs // 2)).int().to(torch.uint8)
         blocks = (normal(*lines, inputs // 16).abs() + 0.5).to(FP8)
         return Matrix(form, codes, scales / 4, blocks, dtype)
+    if form == "mxfp4":
+        codes = (1e4 * normal(*lines, inputs // 32, 16)).int().to(torch.uint8)
+        exponents = (121 + normal(*lines, inputs // 32)).to(torch.uint8)
+        return Matrix(form, *arrange(codes, exponents), dtype)
     if form == "block fp8":
         blocks = size * (normal(*lines, -(-inputs // 128)).abs() + 0.5)
         return Matrix(form, normal(*shape, dtype=FP8), None, blocks, dtype, True)

@@ -9,8 +9,9 @@ from triton.backends.compiler import GPUTarget
 from aserve.core.capacity import Capacity
 from aserve.kernels.activation.reference import SQUARED_RELU, SWIGLU
 from aserve.kernels.all_reduce.triton import Workspace, all_reduce
+from aserve.kernels.attention.reference import Softmax
 from aserve.kernels.drafts.reference import Samples
-from aserve.kernels.experts.reference import Routing
+from aserve.kernels.experts.reference import Choices, Routing
 from aserve.kernels.gemm.reference import FP8, GemmInput
 from aserve.kernels.latent_attention.reference import Latent
 from aserve.kernels.norm.reference import Norm
@@ -95,7 +96,22 @@ def call_other_activations_and_rotations():
     batch, slots = scattered_batch([3], [(0, 2)], 128, 1)
     cache = normal(slots, 2, 1, 256, dtype=x.dtype)
     for angles in None, normal(8, 64):
-        kernels.rope_write(x[:3], cache, angles, HeadNorms(*normal(2, 256), 1e-5), batch)
+        kernels.rope_write(
+            x[:3], cache, angles, HeadNorms(*normal(2, 256), 1e-5, normal(256)), batch
+        )
+    kernels.rope_queries(x[:3].view(3, 4, 256), angles, HeadNorms(x[0], x[0], 1e-5), batch)
+    for size, softmax in (64, Softmax(normal(4), 50.0)), (512, None):
+        queries, cache = (normal(*shape, size).bfloat16() for shape in ((3, 4), (slots, 2, 1)))
+        kernels.attend(queries, cache, 0.1, None, batch, softmax)
+
+
+def call_mxfp4_kernels():
+    stacks = [matrix_in("mxfp4", 2, n, 192, dtype=torch.bfloat16) for n in (384, 192)]
+    stacks = [stack._replace(bias=stack.scales.bfloat16()) for stack in stacks]
+    for tokens in 1, 512:
+        choices = Choices(ints([[0]] * tokens), normal(tokens, 1))
+        x = GemmInput(normal(tokens, 192).bfloat16())
+        triton_kernels().mix_experts(x, choices, *stacks, ACTIVATIONS[-1])
 
 
 if __name__ == "__main__":
@@ -112,6 +128,7 @@ if __name__ == "__main__":
     call_latent_kernels(torch.bfloat16)
     call_latent_kernels(FP8)
     call_other_activations_and_rotations()
+    call_mxfp4_kernels()
     for form in "plain", "fp8", "block fp8", "nvfp4":
         call_expert_kernels(form, 1)
         call_expert_kernels(form, 512)

@@ -17,6 +17,7 @@ def test_every_kernel_compiles_for_hopper_and_fits():
     assert run.returncode == 0, run.stderr
     kernels = [line.split() for line in run.stdout.splitlines()]
     names = {name for name, _ in kernels}
-    assert {"_prefill", "_decode", "_rope_write", "_draw", "_decode_latent"} <= names
+    assert {"_prefill", "_decode", "_rope_write", "_draw", "_multiply_mxfp4"} <= names
     assert {"_multiply", "_gemv", "_fused", "_merge_verified", "_propose_ngrams"} <= names
+    assert {"_decode_latent", "_rope_queries", "_sigmoid_gate"} <= names
     assert all(int(shared) <= HOPPER_SHARED_MEMORY for _, shared in kernels), kernels

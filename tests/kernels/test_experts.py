@@ -3,7 +3,8 @@ import torch
 
 from aserve.kernels.activation.reference import SQUARED_RELU, SWIGLU
 from aserve.kernels.experts.reference import Choices, Routing
-from aserve.kernels.gemm.reference import GemmInput
+from aserve.kernels.gemm.mxfp4_layout import arrange
+from aserve.kernels.gemm.reference import GemmInput, Matrix, dequantize
 from aserve.kernels.norm.reference import quantize_rows
 from aserve.kernels.suite import torch_kernels, triton_kernels
 from tests.kernels.cases import ACTIVATIONS, HALF, assert_near, matrix_in, normal
@@ -85,3 +86,30 @@ def test_mix_experts_in_float32():
 def test_mix_experts_with_other_activations(activation):
     arguments = case("plain", 5, activation=activation)
     assert_near(TRITON.mix_experts(*arguments), REFERENCE.mix_experts(*arguments))
+
+
+@pytest.mark.parametrize(
+    ("form", "tokens", "dtype"),
+    [
+        ("plain", 5, HALF),
+        ("mxfp4", 1, HALF),
+        ("mxfp4", 5, torch.float32),
+        *(("mxfp4", tokens, HALF) for tokens in (30, 100, 200)),  # each has a tiling of its own
+    ],
+)
+def test_mix_experts_with_biases(form, tokens, dtype):
+    x, choices, *stacks, activation = case(form, tokens, 5, 288, 96, ACTIVATIONS[-1])
+    stacks = [
+        s._replace(bias=normal(*s.values.shape[:2], dtype=dtype), dtype=dtype) for s in stacks
+    ]
+    arguments = GemmInput(x.plain.to(dtype)), choices, *stacks, activation
+    assert_near(TRITON.mix_experts(*arguments), REFERENCE.mix_experts(*arguments))
+
+
+def test_mxfp4_keeps_every_exponent_of_a_checkpoint():
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    codes = torch.arange(256, dtype=torch.uint8).repeat(3).view(1, 3, 16, 16)
+    exponents = (torch.tensor([[[30], [120], [200]]]) + torch.arange(16)).to(torch.uint8)
+    wanted = convert_moe_packed_tensors(codes, exponents, dtype=torch.float32).mT
+    assert torch.equal(dequantize(Matrix("mxfp4", *arrange(codes, exponents), HALF)), wanted.cpu())

@@ -4,6 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from aserve.kernels.attention.reference import Softmax
 from aserve.kernels.attention.work_lists import decode_items
 from aserve.kernels.gemm.cpu import WideningLinear
 from aserve.kernels.norm.reference import Norm
@@ -12,6 +13,7 @@ from aserve.kernels.suite import torch_kernels, triton_kernels
 from tests.kernels.cases import (
     ACTIVATIONS,
     DTYPES,
+    HALF,
     assert_near,
     normal,
     scattered_batch,
@@ -117,6 +119,41 @@ def test_attention_with_drafts(dtype, heads, kv_heads, size, window, overestimat
     queries = normal(len(batch.slots), heads, size, dtype=dtype)
     arguments = (cache, 2 * size**-0.5, window, batch)
     assert_near(TRITON.attend(queries, *arguments), REFERENCE.attend(queries.float(), *arguments))
+
+
+@pytest.mark.parametrize("drafts", [False, True])
+@pytest.mark.parametrize(
+    ("size", "window", "sinks", "cap"),
+    [
+        (64, 128, True, None),
+        (64, None, True, 2.0),
+        (256, 200, False, 2.0),
+        (512, None, False, None),
+    ],
+)
+def test_attention_with_sinks_caps_and_wide_heads(size, window, sinks, cap, drafts):
+    batch, slots = scattered_batch([0, 300], [(0, 2), (126, 20)], 128, 2, 8, window)
+    if drafts:
+        batch, slots = verify_batch([(0, 2), (300, 5)], 2, window, 0)
+    cache, queries = (
+        normal(slots, 2, 2, size, dtype=HALF),
+        normal(len(batch.slots), 4, size, dtype=HALF),
+    )
+    softmax = Softmax(4 + normal(4) if sinks else None, cap)
+    arguments = (cache, 2 * size**-0.5, window, batch, softmax)
+    assert_near(TRITON.attend(queries, *arguments), REFERENCE.attend(queries.float(), *arguments))
+
+
+def test_normalized_values_and_queries_with_no_keys():
+    batch, slots = scattered_batch([0, 40], [(14, 5)], 16, 2)
+    qkv, angles, cache = normal(7, 8, 32), normal(64, 32), normal(slots, 2, 2, 32)
+    query, key, value = normal(3, 32)
+    norms, expected = HeadNorms(query, key, 1e-6, value), cache.clone()
+    for kernels in TRITON, REFERENCE:
+        queries = kernels.rope_queries(qkv[:, :4].contiguous(), angles, norms, batch)
+        held = cache if kernels is TRITON else expected
+        assert_near(queries, kernels.rope_write(qkv.flatten(1), held, angles, norms, batch))
+    assert_near(cache, expected)
 
 
 @pytest.mark.gpu

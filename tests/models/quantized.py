@@ -97,6 +97,10 @@ def write_quantized(source, folder, scheme, spared="lm_head"):
             narrow |= {name.removesuffix("weight") + key: part for key, part in tensors.items()}
         else:
             narrow[name] = weight
+    return _write_twins(source, folder, narrow, wide, config)
+
+
+def _write_twins(source, folder, narrow, wide, config):
     folders = [shutil.copytree(source, folder / name) for name in ("narrow", "wide")]
     for target, tensors in zip(folders, (narrow, wide), strict=True):
         save_file(tensors, target / "model.safetensors", {"format": "pt"})
@@ -108,3 +112,21 @@ def write_quantized(source, folder, scheme, spared="lm_head"):
     else:
         (folders[0] / "hf_quant_config.json").write_text(json.dumps(config))
     return folders
+
+
+def write_mxfp4(source, folder):
+    """A gpt-oss with random MXFP4 experts, and its twin, which transformers dequantizes."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    wide, generator = load_file(source / "model.safetensors"), torch.Generator().manual_seed(0)
+    narrow = dict(wide)
+    for name in [name for name in wide if name.endswith("_proj")]:
+        experts, inputs, outputs = narrow.pop(name).shape
+        shape, drawn = (
+            (experts, outputs, inputs // 32),
+            dict(dtype=torch.uint8, generator=generator),
+        )
+        codes = narrow[f"{name}_blocks"] = torch.randint(256, (*shape, 16), **drawn)
+        scales = narrow[f"{name}_scales"] = torch.randint(119, 125, shape, **drawn)
+        wide[name] = convert_moe_packed_tensors(codes, scales, dtype=torch.float32).contiguous()
+    return _write_twins(source, folder, narrow, wide, dict(quant_method="mxfp4"))

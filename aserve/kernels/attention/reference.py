@@ -1,6 +1,7 @@
 """Causal attention over the paged cache."""
 
 from collections import defaultdict
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,8 +13,20 @@ from aserve.kernels.batch import AttentionMetadata, Piece
 _GROUP_SLOTS = 4096  # gathered at once; few enough to stay in the processor's cache
 
 
+class Softmax(NamedTuple):
+    """Departures from the usual softmax."""
+
+    sinks: Tensor | None = None  # for each head, in float32: a score that has no value
+    cap: float | None = None  # a score s becomes cap * tanh(s / cap)
+
+
 def attend(
-    queries: Tensor, cache: Tensor, scale: float, window: int | None, metadata: AttentionMetadata
+    queries: Tensor,
+    cache: Tensor,
+    scale: float,
+    window: int | None,
+    metadata: AttentionMetadata,
+    softmax: Softmax | None = None,
 ) -> Tensor:
     """[tokens, heads, head size] in, the same out. A window counts the token itself."""
     wide = queries.float()
@@ -27,7 +40,11 @@ def attend(
         keys, values = held.permute(2, 0, 3, 1, 4)
         # The heads that share a KV head stand in for tokens, so that it is read once.
         grouped = wide.index_select(0, tokens).unflatten(1, (keys.shape[1], -1))
-        output = F.scaled_dot_product_attention(grouped, keys, values, mask, scale=scale)
+        if softmax is None:
+            output = F.scaled_dot_product_attention(grouped, keys, values, mask, scale=scale)
+        else:
+            scores = (grouped @ keys.mT * scale)[..., None, :]
+            output = _weigh(scores, mask[..., None, :] == 0, softmax)[..., 0, :] @ values
         outputs.index_copy_(0, tokens, output.flatten(1, 2))
     for piece in metadata.pieces:
         if (count := piece.tokens.stop - piece.tokens.start) == 1:
@@ -39,11 +56,26 @@ def attend(
         if window is not None:
             visible = visible.triu(before - window + 1)
         by_head = wide[None, piece.tokens].transpose(1, 2)
-        output = F.scaled_dot_product_attention(
-            by_head, keys, values, visible, scale=scale, enable_gqa=True
-        )
+        if softmax is None:
+            output = F.scaled_dot_product_attention(
+                by_head, keys, values, visible, scale=scale, enable_gqa=True
+            )
+        else:
+            scores = by_head.unflatten(1, (keys.shape[1], -1)) @ keys[:, :, None].mT * scale
+            output = (_weigh(scores, visible, softmax) @ values[:, :, None]).flatten(1, 2)
         outputs[piece.tokens] = output[0].transpose(0, 1)
     return outputs.to(queries.dtype)
+
+
+def _weigh(scores: Tensor, visible: Tensor, softmax: Softmax) -> Tensor:
+    """Scores are [requests, KV heads, heads of each, queries, keys]."""
+    if softmax.cap is not None:
+        scores = softmax.cap * torch.tanh(scores / softmax.cap)
+    scores = scores.masked_fill(~visible, -torch.inf)
+    total = scores.logsumexp(-1, keepdim=True)
+    if softmax.sinks is not None:
+        total = total.logaddexp(softmax.sinks.view(*scores.shape[1:3], 1, 1))
+    return (scores - total).exp()
 
 
 def _group_decodes(pieces: list[Piece]) -> list[tuple[Tensor, Tensor, Tensor]]:

@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from aserve.kernels.attention.reference import Softmax
 from aserve.kernels.batch import (
     ITEM_FIELDS,
     TILE_FIELDS,
@@ -24,6 +25,8 @@ from aserve.kernels.dependent_launch import await_previous, dependent_launch
 from aserve.kernels.hardware import fits_large_tiles
 
 _FLOOR = tl.constexpr(-1e30)  # a running maximum that starts finite never subtracts -inf from -inf
+_LOG2_E = tl.constexpr(math.log2(math.e))
+_MOST_VALUES = 256  # columns of a prefill's output that fit in the registers of one program
 
 
 class Tuning(NamedTuple):
@@ -37,15 +40,29 @@ VERIFY = Tuning(64, 4, 3)
 PREFILL = Tuning(64, 4, 4)
 LARGE = Tuning(128, 8, 5)  # a prefill that fills Hopper's shared memory with heads of 256 bytes
 WIDE = Tuning(32, 4, 2)  # heads of more than 256 bytes, which would outgrow shared memory
+WIDE_LARGE = {256: Tuning(64, 8, 2), 512: Tuning(32, 8, 2)}  # their prefill on Hopper, by width
+
+
+@triton.jit
+def _start(sinks, heads, applies):
+    """The running maximum and sum before any key. A sink counts as a key with no value."""
+    peak, total = tl.full(heads.shape, _FLOOR, tl.float32), tl.zeros(heads.shape, tl.float32)
+    if sinks is not None:
+        peak = tl.where(applies, tl.load(sinks + heads) * _LOG2_E, peak)
+        total = tl.where(applies, 1.0, total)
+    return peak, total
 
 
 @triton.jit
 def _absorb(
     out, peak, total, query, positions, cache, blocks, column, pages, begin, end, limit, scale,
     KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
-    KEYS: tl.constexpr, MASKED: tl.constexpr,
+    KEYS: tl.constexpr, CAP: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
-    """Take in the keys from `begin` to `end`. Unless MASKED, every query sees them all."""
+    """Take in the keys from `begin` to `end`. Unless MASKED, every query sees them all.
+
+    An `out` that is narrower than the query takes the part of the values that the grid names.
+    """
     stride: tl.constexpr = 2 * KV_HEADS * SIZE
     columns = tl.arange(0, query.shape[1])[None, :]
     within = tl.arange(0, KEYS)
@@ -55,10 +72,18 @@ def _absorb(
         if PAGE % KEYS == 0:
             slot = tl.load(pages + start // PAGE).to(tl.int64) * PAGE + start % PAGE
             at = cache + slot * stride + (within[:, None] * stride + columns)
+            lines = cache + slot * stride + within[:, None] * stride
         else:
             page = tl.load(pages + tl.minimum(seen, limit - 1) // PAGE).to(tl.int64)
-            at = cache + ((page * PAGE + seen % PAGE) * stride)[:, None] + columns
-        if MASKED or query.shape[1] != SIZE:
+            lines = cache + ((page * PAGE + seen % PAGE) * stride)[:, None]
+            at = lines + columns
+        if out.shape[1] != query.shape[1]:
+            own = tl.program_id(2) * out.shape[1] + tl.arange(0, out.shape[1])[None, :]
+            keys = tl.load(at, (seen[:, None] < limit) & (columns < SIZE), 0.0)
+            values = tl.load(
+                lines + KV_HEADS * SIZE + own, (seen[:, None] < limit) & (own < SIZE), 0.0
+            )
+        elif MASKED or query.shape[1] != SIZE:
             # Slots past the end hold stale data of other requests, which may not be finite.
             inside = (seen[:, None] < limit) & (columns < SIZE)
             keys = tl.load(at, inside, 0.0)
@@ -71,6 +96,9 @@ def _absorb(
             values = tl.load(at + KV_HEADS * SIZE)
         keys, values = keys.to(query.dtype), values.to(query.dtype)
         scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
+        if CAP is not None:  # tanh(z) is 2 sigmoid(2 z) - 1
+            bound: tl.constexpr = CAP * _LOG2_E
+            scores = (2 * tl.sigmoid(scores * (2 * scale / bound)) - 1) * (bound / scale)
         if MASKED:
             visible = seen[None, :] <= positions
             if WINDOW is not None:
@@ -88,10 +116,10 @@ def _absorb(
 
 @triton.jit
 def _prefill(
-    queries, cache, outputs, page_table, lengths, tiles, blocks, scale, row_pages,
+    queries, cache, outputs, page_table, lengths, tiles, blocks, sinks, scale, row_pages,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
     WINDOW: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr, FIELDS: tl.constexpr,
-    TOKENS: tl.constexpr,
+    TOKENS: tl.constexpr, CAP: tl.constexpr, VALUES: tl.constexpr,
 ):  # fmt: skip
     head = tl.program_id(0)
     column = head // (HEADS // KV_HEADS) * SIZE
@@ -104,9 +132,8 @@ def _prefill(
         at = ((tl.load(tile) + within) * HEADS + head) * SIZE + columns
         inside = (within < count) & (columns < SIZE)
         query = tl.load(queries + at, inside, 0.0)
-        out = tl.zeros((TOKENS, WIDTH), tl.float32)
-        peak = tl.full((TOKENS,), _FLOOR, tl.float32)
-        total = tl.zeros((TOKENS,), tl.float32)
+        out = tl.zeros((TOKENS, VALUES), tl.float32)
+        peak, total = _start(sinks, head + tl.zeros((TOKENS,), tl.int32), True)
         limit = first + count
         diagonal = first // KEYS * KEYS
         clear = 0
@@ -115,25 +142,31 @@ def _prefill(
             clear = tl.minimum(tl.cdiv(tl.maximum(limit - WINDOW, 0), KEYS) * KEYS, diagonal)
             out, peak, total = _absorb(
                 out, peak, total, query, first + within, cache, blocks, column, pages,
-                oldest, clear, limit, scale, KV_HEADS, SIZE, PAGE, WINDOW, KEYS, True,
+                oldest, clear, limit, scale, KV_HEADS, SIZE, PAGE, WINDOW, KEYS, CAP, True,
             )  # fmt: skip
         out, peak, total = _absorb(
             out, peak, total, query, first + within, cache, blocks, column, pages,
-            clear, diagonal, limit, scale, KV_HEADS, SIZE, PAGE, WINDOW, KEYS, False,
+            clear, diagonal, limit, scale, KV_HEADS, SIZE, PAGE, WINDOW, KEYS, CAP, False,
         )  # fmt: skip
         out, peak, total = _absorb(
             out, peak, total, query, first + within, cache, blocks, column, pages,
-            diagonal, limit, limit, scale, KV_HEADS, SIZE, PAGE, WINDOW, KEYS, True,
+            diagonal, limit, limit, scale, KV_HEADS, SIZE, PAGE, WINDOW, KEYS, CAP, True,
         )  # fmt: skip
-        tl.store(outputs + at, out / total[:, None], inside)
+        if VALUES == WIDTH:
+            tl.store(outputs + at, out / total[:, None], inside)
+        else:
+            own = tl.program_id(2) * VALUES + tl.arange(0, VALUES)[None, :]
+            place = ((tl.load(tile) + within) * HEADS + head) * SIZE + own
+            tl.store(outputs + place, out / total[:, None], (within < count) & (own < SIZE))
 
 
 @triton.jit
 def _decode(
-    queries, cache, outputs, page_table, lengths, items, positions, partials, arrivals, scale,
-    row_pages, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
+    queries, cache, outputs, page_table, lengths, items, positions, partials, arrivals, sinks,
+    scale, row_pages,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
     WINDOW: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr, FIELDS: tl.constexpr,
-    TOKENS: tl.constexpr, PDL: tl.constexpr,
+    TOKENS: tl.constexpr, CAP: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A program takes one item, of up to TOKENS tokens, for all the heads of one KV head."""
     kv_head, index = tl.program_id(0), tl.program_id(1)
@@ -157,12 +190,12 @@ def _decode(
     columns = tl.arange(0, WIDTH)[None, :]
     at = (token * HEADS + heads[:, None]) * SIZE + columns
     inside = real[:, None] & (columns < SIZE)
+    peak, total = _start(sinks, kv_head * group + members % group, index == first)
     out, peak, total = _absorb(
-        tl.zeros((height, WIDTH), tl.float32), tl.full((height,), _FLOOR, tl.float32),
-        tl.zeros((height,), tl.float32), tl.load(queries + at, inside, 0.0),
+        tl.zeros((height, WIDTH), tl.float32), peak, total, tl.load(queries + at, inside, 0.0),
         position + later[:, None] if TOKENS > 1 else position,
         cache, None, kv_head * SIZE, page_table + row.to(tl.int64) * row_pages, begin, end, end,
-        scale, KV_HEADS, SIZE, PAGE, WINDOW, KEYS, True,
+        scale, KV_HEADS, SIZE, PAGE, WINDOW, KEYS, CAP, True,
     )  # fmt: skip
     if splits == 1:
         tl.store(outputs + at, out / total[:, None], inside)
@@ -235,36 +268,47 @@ def _merge(
 
 
 def attend(
-    queries: Tensor, cache: Tensor, scale: float, window: int | None, metadata: AttentionMetadata
+    queries: Tensor,
+    cache: Tensor,
+    scale: float,
+    window: int | None,
+    metadata: AttentionMetadata,
+    softmax: Softmax | None = None,
 ) -> Tensor:
     work = metadata.work
     assert work is not None
+    sinks, cap = softmax or Softmax()
     tokens, heads, size = queries.shape
     kv_heads = cache.shape[2]
     width = max(triton.next_power_of_2(size), 16)
     wide = width * queries.element_size() > 256
     outputs = torch.empty_like(queries)
     tensors = (queries, cache, outputs, metadata.page_table, work.lengths)
-    scalars = (scale * math.log2(math.e), metadata.page_table.stride(0))
+    scalars = (sinks, scale * math.log2(math.e), metadata.page_table.stride(0))
     shape = (heads, kv_heads, size, metadata.page_size, window)
     if len(work.tiles):
         large = cache.element_size() == 2 and size == 128 and fits_large_tiles(cache.device)
         keys, warps, stages = WIDE if wide else LARGE if large else PREFILL
+        if queries.element_size() == 2 and width in WIDE_LARGE and fits_large_tiles(cache.device):
+            keys, warps, stages = WIDE_LARGE[width]
+        values = min(width, _MOST_VALUES)
         blocks = None  # a TMA descriptor of the cache, which pays only for tensor-core types
-        if width == size and cache.element_size() == 2 and metadata.page_size % keys == 0:
+        if values == size and cache.element_size() == 2 and metadata.page_size % keys == 0:
             blocks = TensorDescriptor.from_tensor(cache.flatten(1), [keys, size])
         # Idle programs cost time, so the grid fits long pieces, and loops over many short ones.
-        _prefill[(heads, triton.cdiv(tokens, TILE_TOKENS) + 2)](
+        _prefill[(heads, triton.cdiv(tokens, TILE_TOKENS) + 2, width // values)](
             *tensors, work.tiles, blocks, *scalars, *shape, keys, width, TILE_FIELDS, TILE_TOKENS,
-            num_warps=warps, num_stages=stages,
+            cap, values, num_warps=warps, num_stages=stages,
         )  # fmt: skip
     keys, warps, stages = WIDE if wide else DECODE if work.merges is None else VERIFY
+    if width == 256 and queries.element_size() == 2 and fits_large_tiles(cache.device):
+        stages = 3  # with two, a block's load cannot overlap the previous block's arithmetic
     together = 1 if work.merges is None else VERIFY_TOKENS
     warps = max(warps, min(triton.next_power_of_2(together * heads // kv_heads) // 16, 8))
     partials = queries.new_empty(len(work.items), together, heads, width + 16, dtype=torch.float32)
     _decode[(kv_heads, len(work.items))](
         *tensors, work.items, metadata.positions, partials, work.arrivals, *scalars, *shape, keys,
-        width, ITEM_FIELDS, together, num_warps=warps, num_stages=stages,
+        width, ITEM_FIELDS, together, cap, num_warps=warps, num_stages=stages,
         **dependent_launch(queries),
     )  # fmt: skip
     if work.merges is not None:

@@ -69,9 +69,10 @@ def mix_experts(
     linear: Callable[[Tensor, Tensor, Tensor | None], Tensor] = F.linear,
 ) -> Tensor:
     def gemm(rows: Tensor, stack: Matrix, expert: int) -> Tensor:
+        bias = None if stack.bias is None else stack.bias[expert]
         if stack.format == "plain":
-            return linear(rows, stack.values[expert], None)
-        return multiply(GemmInput(rows), stack.apply(lambda part: part[expert]), None)
+            return linear(rows, stack.values[expert], bias)
+        return multiply(GemmInput(rows), stack.apply(lambda part: part[expert]), bias)
 
     assert x.plain is not None
     out = torch.zeros_like(x.plain, dtype=torch.float32)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from aserve.kernels.activation.reference import Activation
 from aserve.kernels.dependent_launch import await_previous, dependent_launch
+from aserve.kernels.experts.mxfp4 import multiply_mxfp4
 from aserve.kernels.experts.reference import Choices, Routing
 from aserve.kernels.gemm.reference import GemmInput, Matrix
 from aserve.kernels.gemm.triton import ExpertGroups, Tiling, choose_tiling, launch, operands
@@ -148,6 +149,16 @@ def mix_experts(
     experts, count = choices.experts, len(down.values)
     lone = len(experts) == 1
     groups = ExpertGroups(experts.numel(), None, experts) if lone else group_pairs(experts, count)
+    if gate_up.format == "mxfp4":
+        hidden = multiply_mxfp4(operands(x, gate_up)[0], gate_up, groups, activation)
+        return weighted_sum(multiply_mxfp4(hidden, down, groups), choices)
     first, second = (choose_tiling(each, groups.pairs / count) for each in (GATE_UP, DOWN))
-    inner = launch(*operands(x, gate_up), gate_up, first, groups=groups, activation=activation)
-    return weighted_sum(launch(*inner, down, second, groups=groups)[0], choices)
+    inner = launch(
+        *operands(x, gate_up),
+        gate_up,
+        first,
+        bias=gate_up.bias,
+        groups=groups,
+        activation=activation,
+    )
+    return weighted_sum(launch(*inner, down, second, bias=down.bias, groups=groups)[0], choices)

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from aserve.core.quantization import FP4_BLOCK, FP8_BLOCK, FormatName
+from aserve.core.quantization import FP4_BLOCK, FP8_BLOCK, MX_BLOCK, FormatName
+from aserve.kernels.gemm import mxfp4_layout
 from aserve.kernels.norm.reference import FP8_MAX, SMALLEST_PEAK, quantize_rows
 
 FP8 = torch.float8_e4m3fn
@@ -24,7 +25,10 @@ class GemmInput(NamedTuple):
 
 
 class Matrix(NamedTuple):
-    """[outputs, inputs], or a stack of those. A weight is its value times the scales there are."""
+    """[outputs, inputs], or a stack of those. A weight is its value times the scales there are.
+
+    MXFP4 has the layout that `mxfp4_layout` describes.
+    """
 
     format: FormatName
     values: Tensor  # floats, FP8, or two FP4 codes a byte with the even column in the low bits
@@ -33,6 +37,7 @@ class Matrix(NamedTuple):
     dtype: torch.dtype  # of the GEMM's output
     fp8_inputs: bool = False  # whether activations are quantized too
     tiles: Tensor | None = None  # for DeepGEMM: `blocks` with one row for each block of outputs
+    bias: Tensor | None = None  # of a stack of experts
 
     @staticmethod
     def plain(values: Tensor) -> "Matrix":
@@ -44,7 +49,7 @@ class Matrix(NamedTuple):
 
     @property
     def block(self) -> int:
-        return FP4_BLOCK if self.packed else FP8_BLOCK
+        return {"nvfp4": FP4_BLOCK, "mxfp4": MX_BLOCK}.get(self.format, FP8_BLOCK)
 
     def apply(self, change: Callable[[Tensor], Tensor]) -> "Matrix":
         scales, blocks = (
@@ -82,16 +87,23 @@ def _best_scales(weight: Tensor) -> Tensor:
 
 def dequantize(matrix: Matrix) -> Tensor:
     """The weights in float32."""
-    values = matrix.values
-    if matrix.packed:
-        magnitudes = torch.tensor(_FP4_MAGNITUDES, device=values.device)
-        codes = torch.stack([values & 15, values >> 4], dim=-1).flatten(-2)
-        values = torch.cat([magnitudes, -magnitudes])[codes.int()]
+    values, blocks = matrix.values, matrix.blocks
+    if matrix.format == "mxfp4":
+        assert blocks is not None
+        codes, blocks = mxfp4_layout.restore(values, blocks)
+        values = _fp4_values(codes)
+    elif matrix.packed:
+        values = _fp4_values(torch.stack([values & 15, values >> 4], dim=-1).flatten(-2))
     values = values.float()
-    if matrix.blocks is not None:
-        blocks = matrix.blocks.float().repeat_interleave(matrix.block, dim=-1)
+    if blocks is not None:
+        blocks = blocks.float().repeat_interleave(matrix.block, dim=-1)
         values = values * blocks[..., : values.shape[-1]]
     return values if matrix.scales is None else values * matrix.scales[..., None]
+
+
+def _fp4_values(codes: Tensor) -> Tensor:
+    magnitudes = torch.tensor(_FP4_MAGNITUDES, device=codes.device)
+    return torch.cat([magnitudes, -magnitudes])[codes.int()]
 
 
 def multiply(x: GemmInput, matrix: Matrix, bias: Tensor | None) -> Tensor:

@@ -14,6 +14,7 @@ class HeadNorms(NamedTuple):
     query: Tensor
     key: Tensor
     eps: float
+    value: Tensor | None = None
 
 
 def to_cache(x: Tensor, cache: Tensor) -> Tensor:
@@ -41,8 +42,18 @@ def rope_write(
     if angles is not None:
         turned = _rotate(turned, angles.index_select(0, metadata.rotary_positions))
     heads[:, :-kv_heads] = turned
+    if norms is not None and norms.value is not None:
+        heads[:, -kv_heads:] = rms_norm(heads[:, -kv_heads:], norms.value, norms.eps)
     cache[metadata.slots] = to_cache(heads[:, -2 * kv_heads :].unflatten(1, (2, kv_heads)), cache)
     return heads[:, : -2 * kv_heads]
+
+
+def rope_queries(
+    queries: Tensor, angles: Tensor, norms: HeadNorms, metadata: AttentionMetadata
+) -> Tensor:
+    """For a layer that has no keys of its own. Queries are [tokens, heads, head size]."""
+    normed = rms_norm(queries.float(), norms.query, norms.eps)
+    return _rotate(normed, angles.index_select(0, metadata.rotary_positions)).to(queries.dtype)
 
 
 def _rotate(heads: Tensor, angles: Tensor) -> Tensor:

@@ -65,7 +65,7 @@ def _prepare(
 
 @triton.jit
 def _rope_write(
-    qkv, queries, cache, angles, positions, slots, query_norm, key_norm, eps,
+    qkv, queries, cache, angles, positions, slots, query_norm, key_norm, eps, value_norm,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, TURNED: tl.constexpr,
     STRIDE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -80,9 +80,35 @@ def _rope_write(
         _prepare(qkv, queries + token * HEADS * SIZE, angles, query_norm, eps, HEADS, SIZE, TURNED)
     elif part == 1:
         _prepare(qkv + HEADS * SIZE, cache, angles, key_norm, eps, KV_HEADS, SIZE, TURNED)
+    elif value_norm is not None:
+        values = qkv + (HEADS + KV_HEADS) * SIZE
+        _turn_part(values, cache + KV_HEADS * SIZE, None, value_norm, eps, KV_HEADS, SIZE, 0)
     else:
         values = qkv + (HEADS + KV_HEADS) * SIZE
         _turn(values, cache + KV_HEADS * SIZE, None, None, eps, KV_HEADS, SIZE // 2)
+
+
+@triton.jit
+def _rope_queries(
+    queries, out, angles, positions, norm, eps,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, TURNED: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    await_previous(PDL)
+    token = tl.program_id(0).to(tl.int64)
+    angles += tl.load(positions + token).to(tl.int64) * TURNED
+    at = token * HEADS * SIZE
+    _prepare(queries + at, out + at, angles, norm, eps, HEADS, SIZE, TURNED)
+
+
+def rope_queries(
+    queries: Tensor, angles: Tensor, norms: HeadNorms, metadata: AttentionMetadata
+) -> Tensor:
+    out = queries.new_empty(queries.shape)
+    _rope_queries[(len(queries),)](
+        queries, out, angles, metadata.rotary_positions, norms.query, norms.eps,
+        *queries.shape[1:], angles.shape[1], **dependent_launch(out),
+    )  # fmt: skip
+    return out
 
 
 def rope_write(
@@ -98,7 +124,7 @@ def rope_write(
     turned = 0 if angles is None else angles.shape[1]
     _rope_write[(3 * tokens,)](
         qkv, queries, cache, angles, metadata.rotary_positions, metadata.slots,
-        *(norms or (None, None, 0.0)), heads, kv_heads, size, turned, qkv.stride(0),
+        *(norms or (None, None, 0.0, None)), heads, kv_heads, size, turned, qkv.stride(0),
         **dependent_launch(qkv),
     )  # fmt: skip
     return queries

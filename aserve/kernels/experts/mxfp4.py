@@ -1,0 +1,143 @@
+"""The grouped GEMM of experts in MXFP4, which expands their weights in registers.
+
+Like the GEMM of the other formats, it computes weights times activations, the transposed output.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from aserve.kernels.activation.reference import Activation
+from aserve.kernels.activation.triton import activated
+from aserve.kernels.dependent_launch import await_previous, dependent_launch
+from aserve.kernels.gemm.reference import Matrix
+from aserve.kernels.gemm.triton import ExpertGroups, Tiling, choose_tiling, find_tile
+
+# By the largest number of tokens for the average expert. Here a depth is in inputs, and columns
+# count gates and ups alike. Weights are small to fetch, so large tiles take more of them than rows.
+TILINGS = {
+    10: Tiling(16, 64, 256, 4, 4),
+    24: Tiling(32, 128, 128, 4, 4),
+    80: Tiling(64, 128, 128, 4, 3),
+    1 << 31: Tiling(128, 256, 128, 8, 3),
+}
+_FLOAT32 = Tiling(16, 32, 128, 4, 2)  # without tensor cores, large tiles are very slow to compile
+
+
+@triton.jit
+def _pair(words, exponents, NIBBLE: tl.constexpr, DTYPE: tl.constexpr, NATIVE: tl.constexpr):
+    """The two weights in each word's nibbles NIBBLE and NIBBLE + 4, along a new last axis."""
+    # The product holds each code twice: once with its sign in place, and once with its magnitude.
+    shift: tl.constexpr = 4 * (NIBBLE % 2)
+    bits = (words >> 8 * (NIBBLE // 2) & 0x000F000F << shift) * (0x1040 >> shift) & 0x81C081C0
+    if NATIVE:
+        low, high = tl.inline_asm_elementwise(
+            "{.reg .b32 z, p; mov.b32 z, 0x80008000; fma.rn.bf16x2 p, $2, $3, z; "
+            "mov.b32 {$0, $1}, p;}",
+            "=h,=h,r,r", [bits, exponents * 0x00800080], (tl.bfloat16, tl.bfloat16), True, 1,
+        )  # fmt: skip
+    else:
+        step = (exponents << 23).to(tl.float32, bitcast=True)
+        low = ((bits << 16).to(tl.float32, bitcast=True) * step).to(DTYPE)
+        high = ((bits & 0xFFFF0000).to(tl.float32, bitcast=True) * step).to(DTYPE)
+    return tl.join(low, high)
+
+
+@triton.jit
+def _load_tile(
+    weights, blocks, lines, start, K: tl.constexpr, DEPTH: tl.constexpr, DTYPE: tl.constexpr,
+    NATIVE: tl.constexpr,
+):  # fmt: skip
+    """These lines of the weights, [lines, DEPTH], from input `start` on.
+
+    Triton loads the words straight into the tensor cores' layout only if all that follows is made
+    of loads, constants and views. With a `tl.arange`, the tile would pass through shared memory.
+    """
+    height: tl.constexpr = lines.shape[0]
+    depth: tl.constexpr = DEPTH // 32  # in blocks
+    quads: tl.constexpr = DEPTH // 128  # words of exponents
+    all_quads: tl.constexpr = (K + 127) // 128
+    at = start // 8 + tl.arange(0, DEPTH // 8)[None, :]
+    words = tl.load(weights + lines * (K // 8) + at, at < K // 8, 0).to(tl.uint32, bitcast=True)
+    quad = start // 128 + tl.arange(0, quads)[None, :]
+    packed = tl.load(blocks + lines * all_quads + quad, quad < all_quads, 0)
+    packed = packed.to(tl.uint32, bitcast=True)
+    exponents = tl.join(tl.join(packed, packed >> 16), tl.join(packed >> 8, packed >> 24)) & 255
+    words, exponents = words.reshape(height, depth, 4), exponents.reshape(height, depth, 1)
+    even = tl.join(
+        _pair(words, exponents, 0, DTYPE, NATIVE), _pair(words, exponents, 2, DTYPE, NATIVE)
+    )
+    odd = tl.join(
+        _pair(words, exponents, 1, DTYPE, NATIVE), _pair(words, exponents, 3, DTYPE, NATIVE)
+    )
+    return tl.join(even, odd).permute(0, 1, 4, 5, 2, 3).reshape(height, DEPTH)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _multiply_mxfp4(
+    x, matrix, out, groups, tokens,
+    N: tl.constexpr, K: tl.constexpr, EXPERTS: tl.constexpr, FAN_OUT: tl.constexpr,
+    TILE: tl.constexpr, ACTIVATION: tl.constexpr, NATIVE: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """N counts outputs. With an ACTIVATION, an expert has N gates above N ups."""
+    weights, scales, blocks, bias = matrix
+    counts, members = groups
+    halves: tl.constexpr = 1 if ACTIVATION is None else 2
+    ROWS: tl.constexpr = TILE.rows
+    LINES: tl.constexpr = TILE.columns
+    DEPTH: tl.constexpr = TILE.depth
+    width: tl.constexpr = LINES // halves
+    strips: tl.constexpr = (N + width - 1) // width
+    await_previous(PDL)
+    tile, strip = tl.program_id(0) // strips, tl.program_id(0) % strips
+    within = tl.arange(0, ROWS)
+    if counts is None:
+        expert, real, rows = tl.load(members + tile), within == 0, tile + 0 * within
+        if expert < 0:
+            return
+    else:
+        expert, earlier = find_tile(counts, tile, EXPERTS, ROWS)
+        if expert >= EXPERTS:
+            return
+        real = earlier + within < tl.load(counts + expert)
+        rows = tl.load(members + expert * tokens + earlier + within, real, 0)
+    # Eight gates alternate with their eight ups: a thread's accumulators then hold both of a pair.
+    each = tl.arange(0, LINES)[:, None]
+    column = tl.minimum(strip * width + each // (8 * halves) * 8 + each % 8, N - 1)
+    lines = each // 8 % halves * N + column
+    first = expert.to(tl.int64) * halves * N
+    weights += first * (K // 8)
+    blocks += first * ((K + 127) // 128)
+    x += (rows // FAN_OUT).to(tl.int64)[None, :] * K
+    total = tl.zeros((LINES, ROWS), tl.float32)
+    for start in range(0, K, DEPTH):
+        at = start + tl.arange(0, DEPTH)[:, None]
+        part = tl.load(x + at, real[None, :] & (at < K), 0.0)
+        expanded = _load_tile(weights, blocks, lines, start, K, DEPTH, part.dtype, NATIVE)
+        total = tl.dot(expanded, part, total, input_precision="ieee")
+    total *= tl.load(scales + first + lines)
+    if bias is not None:
+        total += tl.load(bias + first + lines).to(tl.float32)
+    if ACTIVATION is not None:
+        gate, up = total.reshape(LINES // 16, 2, 8, ROWS).permute(0, 2, 3, 1).split()
+        total = activated(gate, up, ACTIVATION).reshape(width, ROWS)
+    columns = strip * width + tl.arange(0, width)[:, None]
+    tl.store(out + rows.to(tl.int64)[None, :] * N + columns, total, real[None, :] & (columns < N))
+
+
+def multiply_mxfp4(
+    x: Tensor, stack: Matrix, groups: ExpertGroups, activation: Activation | None = None
+) -> Tensor:
+    """A row for each pair of a token and an expert. An activation must be a gated one."""
+    (experts, lines, _), (pairs, counts, members) = stack.values.shape, groups
+    tiling = _FLOAT32 if x.dtype == torch.float32 else choose_tiling(TILINGS, pairs / experts)
+    tiles = pairs if counts is None else min(pairs, pairs // tiling.rows + experts)
+    out = x.new_empty(pairs, lines // 2 if activation else lines)
+    _multiply_mxfp4[(tiles * triton.cdiv(lines, tiling.columns),)](
+        x, (stack.values, stack.scales, stack.blocks, stack.bias), out, (counts, members),
+        members.shape[1], out.shape[1], x.shape[1], experts, pairs // len(x), tiling, activation,
+        x.dtype == torch.bfloat16, num_warps=tiling.warps, num_stages=tiling.stages,
+        **dependent_launch(x),
+    )  # fmt: skip
+    return out

@@ -1,0 +1,75 @@
+"""config.json as people write it: what is followed, what is tolerated and what is refused."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from aserve import StartupError
+from aserve.core.model_config import parse_model_config
+from aserve.core.options import Options
+from aserve.core.sharding import split_aligned
+from aserve.layers.mixer import Mixer
+from aserve.models.sharded import ShardedModel
+from tests.checkpoints import FAMILIES, LATER_FAMILIES, SMALL
+
+ALTERNATING = dict(layer_types=["sliding_attention", "full_attention"] * 2, sliding_window=9)
+NULLS = dict.fromkeys(["attention_bias", "mlp_bias", "use_sliding_window", "tie_word_embeddings"])
+
+
+def build(family, options=None, rank=0, **changes):
+    written = SMALL | (FAMILIES | LATER_FAMILIES)[family] | changes
+    written = json.loads(json.dumps(written | {"model_type": family.partition("/")[0]}))
+    return ShardedModel(
+        parse_model_config(written, Path("absent/config.json")), options or Options(), rank
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "windows"),
+    [
+        ("llama", ALTERNATING, [None] * 4),
+        ("granite", ALTERNATING, [None] * 4),
+        ("mixtral", ALTERNATING, [9] * 4),
+        ("qwen3_moe", ALTERNATING | dict(use_sliding_window=True), [9] * 4),
+        ("qwen3", ALTERNATING | dict(use_sliding_window=True), [9, None] * 2),
+        ("mistral", ALTERNATING, [9, None] * 2),
+        ("mistral", dict(sliding_window=None), [None] * 4),
+        ("llama", NULLS | dict(sliding_window=0, rope_scaling=False), [None] * 4),
+        ("qwen2", NULLS | dict(sliding_window=-1, layer_types=["full_attention"]), [None] * 4),
+        ("granite", dict(layer_types=["attention"] * 4, attention_multiplier=None), [None] * 4),
+        ("deepseek_v2", NULLS | dict(topk_method="greedy", n_group=0, topk_group=0), [None] * 4),
+        ("deepseek_v3", NULLS | dict(head_dim=0), [None] * 4),
+    ],
+)
+def test_windows_and_keys_that_mean_nothing(family, changes, windows):
+    assert [
+        each.cache_spec.window for each in build(family, **changes).model.find(Mixer)
+    ] == windows
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "why"),
+    [
+        ("llama", dict(hidden_size=2, head_dim=None), "hidden_size is less than"),
+        ("mistral", dict(sliding_window=0), "sliding_window is 0"),
+        ("mistral", dict(layer_types=["mamba"] * 4), "layer_types has mamba"),
+        ("gpt_oss", dict(layer_types=["full_attention"]), "names 1 of 4 layers"),
+        ("deepseek_v3", dict(n_group=0), "needs n_group"),
+        ("gemma3_text", dict(hidden_activation="relu"), "relu is not supported"),
+        ("gemma3_text", dict(use_bidirectional_attention=True), "use_bidirectional_attention"),
+    ],
+)
+def test_a_config_that_cannot_be_followed_is_refused(family, changes, why):
+    with pytest.raises(StartupError, match=why):
+        build(family, **changes)
+
+
+def test_glms_draft_layer_is_expected_and_a_further_one_is_not():
+    names = [f"model.layers.{index}.eh_proj.weight" for index in (4, 5, 40)]
+    assert build("glm4_moe").unused_tensors(names) == names[1:]
+
+
+@pytest.mark.parametrize("parts", [2, 3, 8, 16])
+def test_no_rank_cuts_an_mxfp4_block(parts):
+    assert not any(span.start % 32 for span in split_aligned(2880, parts, 32))

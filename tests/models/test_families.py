@@ -1,0 +1,75 @@
+"""The later families with drafts, on several ranks, quantized, and in multimodal checkpoints."""
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForImageTextToText
+
+from aserve import LLM, Workers
+from tests.checkpoints import LATER_FAMILIES, write_tokenizer
+from tests.engine import Engine, Oracle, Reply
+from tests.models.quantized import write_mxfp4, write_quantized
+from tests.models.test_quantization import scores
+from tests.models.test_transformers import DEVICES, random_prompts
+
+EXACT = dict(device="cpu", dtype="float32")
+
+
+@pytest.fixture(scope="module")
+def pool():
+    with Workers(4) as workers:
+        yield workers
+
+
+def check_on_ranks(folder, oracle, **options):
+    """Prompts of few distinct tokens make n-gram drafts, which a random model mostly rejects."""
+    prompts = [[token % 3 + 5 for token in prompt] for prompt in random_prompts(70, 19)]
+    with LLM(folder, **EXACT, **options) as llm:
+        streams = [llm.generate(p, max_tokens=8, temperature=0, logprobs=0) for p in prompts]
+        replies = [stream.result() for stream in streams]
+    for prompt, reply in zip(prompts, replies, strict=True):
+        oracle.check_greedy(prompt, Reply(reply.token_ids, reply.logprobs))
+
+
+@pytest.mark.parametrize("family", LATER_FAMILIES)
+def test_two_stages_of_two_ranks_with_drafts(pool, checkpoint, family):
+    folder = checkpoint(family, vocab_size=259)  # `LLM` samples only the tokenizer's ids
+    ep = 2 if family in ("glm4_moe", "gemma4_text/experts") else 1
+    check_on_ranks(folder, Oracle(folder), workers=pool, tp=2, pp=2, ep=ep, speculative="ngram")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_mxfp4_matches_its_dequantized_twin(checkpoint, tmp_path, device):
+    (narrow, wide), (prompt,) = write_mxfp4(checkpoint("gpt_oss"), tmp_path), random_prompts(140)
+    with Engine(narrow, device=device, kv_cache_tokens=1024, max_num_seqs=2) as engine:
+        assert engine.runner.path["weights"] == "mxfp4, plain" and not engine.runner.warnings
+        Oracle(wide).check_greedy(prompt, *engine.generate([prompt]))
+
+
+def test_mxfp4_experts_are_sharded_both_ways_at_once(pool, checkpoint, tmp_path):
+    narrow, wide = write_mxfp4(checkpoint("gpt_oss", vocab_size=259), tmp_path)
+    check_on_ranks(narrow, Oracle(wide), workers=pool, tp=4, ep=2)
+
+
+@pytest.mark.parametrize("family", LATER_FAMILIES)
+def test_nvfp4_checkpoints_and_fp8(checkpoint, tmp_path, family):
+    (prompt,) = random_prompts(30)
+    narrow, wide = write_quantized(checkpoint(family), tmp_path, "modelopt nvfp4", "per_layer")
+    exact = Oracle(wide).scores(prompt)
+    got, path = scores(narrow, prompt)
+    assert "nvfp4" in path["weights"] and (got - exact).abs().max() < 1e-3
+    got, path = scores(wide, prompt, quantization="fp8", kv_cache_dtype="fp8")
+    assert path["weights"] == "fp8" and 1e-3 < (got - exact).abs().median() < 0.4 * exact.std()
+
+
+@pytest.mark.parametrize(("outer", "family"), [("gemma3", "gemma3_text")])
+def test_a_multimodal_checkpoint_runs_as_its_text_model(checkpoint, tmp_path, outer, family):
+    vision = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)
+    text = AutoConfig.from_pretrained(checkpoint(family))
+    config = AutoConfig.for_model(outer, text_config=text, vision_config=vision)
+    torch.manual_seed(0)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path)
+    write_tokenizer(tmp_path)
+    (prompt,) = random_prompts(40)
+    with Engine(tmp_path) as engine:
+        assert not engine.runner.warnings
+        Oracle(tmp_path).check_greedy(prompt, *engine.generate([prompt]))
