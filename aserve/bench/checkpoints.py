@@ -14,13 +14,16 @@ import tokenizers
 from numpy.typing import NDArray
 
 from aserve.bench.progress import ProgressLine
-from aserve.bench.shapes import Tensors, tensor_groups
+from aserve.bench.shapes import as_published
+from aserve.bench.tensors import Tensors, tensor_groups
 from aserve.core.errors import StartupError
 
 _SPECIAL_TOKENS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
 _TEMPLATE = "{{ messages | map(attribute='content') | join(' ') }}"
 _BLOCK = 1 << 18  # weights drawn at a time
-_ONE = 0x3F80  # in BF16
+_ONE, _MINUS_FOUR = 0x3F80, 0xC080  # in BF16
+_MXFP4_EXPONENT = 127 - 8  # which gives packed weights about the size of the others
+_BYTES = {"U8": 1, "BF16": 2, "F32": 4}
 
 
 def write_checkpoint(config: dict[str, Any], folder: Path) -> None:
@@ -30,13 +33,13 @@ def write_checkpoint(config: dict[str, Any], folder: Path) -> None:
     size = sum(_bytes(name, shape) for group in groups for name, shape in group.items())
     try:
         _claim(folder, size)
-        _write_weights(folder, files, config["tie_word_embeddings"])
+        _write_weights(folder, files, config)
         _write_tokenizer(folder, config["vocab_size"])
         weight_map = {name: file for file, group in files.items() for name in group}
         index = {"metadata": {"total_size": size}, "weight_map": weight_map}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index))
         # Last, so that a folder left half written is never taken for a model.
-        (folder / "config.json").write_text(json.dumps(config, indent=2))
+        (folder / "config.json").write_text(json.dumps(as_published(config), indent=2))
     except OSError as error:
         raise StartupError(f"{folder} cannot be written: {error.strerror}.") from None
 
@@ -51,25 +54,36 @@ def _claim(folder: Path, size: int) -> None:
         )
 
 
-def _write_weights(folder: Path, files: dict[str, Tensors], tied: bool) -> None:
+def _write_weights(folder: Path, files: dict[str, Tensors], config: dict[str, Any]) -> None:
     # Looking random bits up among a bell curve's quantiles is several times faster than `normal`.
     bell = np.array([NormalDist().inv_cdf((n + 0.5) / 65536) for n in range(65536)], np.float32)
     ordinary = _bfloat16(0.02 * bell)
     # Large embeddings keep tokens distinct through the layers, so a router spreads them over its
     # experts. Tied to the head, they would make the model repeat one token.
-    embedding = ordinary if tied else _bfloat16(bell)
+    embedding = ordinary if config["tie_word_embeddings"] else _bfloat16(bell)
+
+    taps = _bfloat16(0.5 * bell)  # of a convolution, which sums only a few inputs
+    codes = np.arange(65536, dtype="<u2")
+    adds_one = config["model_type"] == "qwen3_5_text"  # its norms, but for DeltaNet's own
 
     def write(seed: int, file: str) -> None:
         rng = np.random.default_rng(seed)
         with (folder / file).open("wb") as output:
             output.write(_header(files[file]))
             for name, shape in files[file].items():
-                if name.endswith("norm.weight"):
-                    output.write(np.full(shape, _ONE, "<u2").data)
+                if name.endswith(("norm.weight", "norm_f.weight")):
+                    weight = 0 if adds_one and "linear_attn" not in name else _ONE
+                    output.write(np.full(shape, weight, "<u2").data)
+                elif name.endswith("dt_bias"):  # a recurrent state that fades slowly
+                    output.write(np.full(shape, _MINUS_FOUR, "<u2").data)
+                elif name.endswith("_scales"):
+                    output.write(np.full(shape, _MXFP4_EXPONENT, np.uint8).data)
+                elif name.endswith("_blocks"):
+                    _write_draws(output, rng, codes, math.prod(shape) // 2)
                 elif name.endswith("bias"):
                     output.write(bytes(_bytes(name, shape)))
                 else:
-                    values = embedding if "embed_tokens" in name else ordinary
+                    values = embedding if "embed" in name else taps if "conv" in name else ordinary
                     _write_draws(output, rng, values, math.prod(shape))
 
     progress = ProgressLine("Weight files", len(files))
@@ -96,7 +110,13 @@ def _bfloat16(values: NDArray[np.float32]) -> NDArray[np.uint16]:
 
 
 def _bytes(name: str, shape: tuple[int, ...]) -> int:
-    return math.prod(shape) * (4 if name.endswith("bias") else 2)
+    return math.prod(shape) * _BYTES[_dtype(name)]
+
+
+def _dtype(name: str) -> str:
+    if name.endswith(("_blocks", "_scales")):
+        return "U8"
+    return "F32" if name.endswith("correction_bias") else "BF16"
 
 
 def _header(tensors: Tensors) -> bytes:
@@ -105,8 +125,7 @@ def _header(tensors: Tensors) -> bytes:
     end = 0
     for name, shape in tensors.items():
         start, end = end, end + _bytes(name, shape)
-        dtype = "F32" if name.endswith("bias") else "BF16"
-        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+        entries[name] = {"dtype": _dtype(name), "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(entries).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text

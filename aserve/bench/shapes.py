@@ -1,8 +1,6 @@
-"""The benchmark's models: each one's `config.json`, and the tensors that follow from it."""
+"""The benchmark's models: each one's `config.json`."""
 
 from typing import Any
-
-Tensors = dict[str, tuple[int, ...]]
 
 
 def _config(architecture: str, family: str, **sizes: Any) -> dict[str, Any]:
@@ -87,59 +85,116 @@ CONFIGS = {
         routed_scaling_factor=2.446,
         num_nextn_predict_layers=0,
     ),
+    "oss-20b": _config(  # as gpt-oss-20b, with its experts in MXFP4
+        "GptOss",
+        "gpt_oss",
+        num_hidden_layers=24,
+        hidden_size=2880,
+        intermediate_size=2880,
+        vocab_size=201_088,
+        tie_word_embeddings=False,
+        rms_norm_eps=1e-5,
+        num_attention_heads=64,
+        num_key_value_heads=8,
+        head_dim=64,
+        attention_bias=True,
+        layer_types=["sliding_attention", "full_attention"],
+        sliding_window=128,
+        max_position_embeddings=131_072,
+        rope_theta=1.5e5,
+        rope_scaling={
+            "rope_type": "yarn",
+            "original_max_position_embeddings": 4096,
+            "factor": 32.0,
+            "beta_fast": 32.0,
+            "beta_slow": 1.0,
+            "truncate": False,
+        },
+        num_local_experts=32,
+        num_experts_per_tok=4,
+        swiglu_limit=7.0,
+        quantization_config={
+            "quant_method": "mxfp4",
+            "modules_to_not_convert": [
+                "model.embed_tokens",
+                "model.layers.*.self_attn",
+                "model.layers.*.mlp.router",
+                "lm_head",
+            ],
+        },
+    ),
+    "delta-9b": _config(  # as the language model of Qwen3.5 9B
+        "Qwen3_5",
+        "qwen3_5_text",
+        num_hidden_layers=32,
+        hidden_size=4096,
+        intermediate_size=12_288,
+        vocab_size=248_320,
+        tie_word_embeddings=False,
+        rms_norm_eps=1e-6,
+        layer_types=[*["linear_attention"] * 3, "full_attention"],
+        num_attention_heads=16,
+        num_key_value_heads=4,
+        head_dim=256,
+        attn_output_gate=True,
+        max_position_embeddings=262_144,
+        rope_parameters={
+            "rope_type": "default",
+            "rope_theta": 1e7,
+            "partial_rotary_factor": 0.25,
+            "mrope_section": [11, 11, 10],
+            "mrope_interleaved": True,
+        },
+        linear_num_key_heads=16,
+        linear_num_value_heads=32,
+        linear_key_head_dim=128,
+        linear_value_head_dim=128,
+        linear_conv_kernel_dim=4,
+        mamba_ssm_dtype="float32",
+    ),
+    "mamba-9b": _config(  # as Nemotron Nano 9B v2
+        "NemotronH",
+        "nemotron_h",
+        num_hidden_layers=56,
+        hybrid_override_pattern="M-M-M-MM-M-M-M*-M-M-M*-M-M-M-M*-M-M-M-M*-M-MM-M-M-M-M-M-",
+        hidden_size=4480,
+        intermediate_size=15_680,
+        mlp_hidden_act="relu2",
+        mlp_bias=False,
+        vocab_size=131_072,
+        tie_word_embeddings=False,
+        layer_norm_epsilon=1e-5,
+        num_attention_heads=40,
+        num_key_value_heads=8,
+        head_dim=128,
+        max_position_embeddings=131_072,
+        mamba_num_heads=128,
+        mamba_head_dim=80,
+        ssm_state_size=128,
+        n_groups=8,
+        conv_kernel=4,
+        chunk_size=128,
+        use_conv_bias=True,
+        use_bias=False,
+        mamba_proj_bias=False,
+        mamba_hidden_act="silu",
+        mamba_ssm_cache_dtype="float32",
+    ),
 }
 
 
-def tensor_groups(config: dict[str, Any]) -> list[Tensors]:
-    """The embedding, each layer, and the head."""
-    hidden = config["hidden_size"]
-    table = (config["vocab_size"], hidden)
-    groups: list[Tensors] = [{"model.embed_tokens.weight": table}]
-    for layer in range(config["num_hidden_layers"]):
-        routed = layer >= config.get("first_k_dense_replace", config["num_hidden_layers"])
-        feed_forward = _experts(config) if routed else _gated(hidden, config["intermediate_size"])
-        parts = _under("self_attn", _attention(config)) | _under("mlp", feed_forward)
-        parts |= {f"{place}_layernorm.weight": (hidden,) for place in ("input", "post_attention")}
-        groups.append(_under(f"model.layers.{layer}", parts))
-    head: Tensors = {} if config["tie_word_embeddings"] else {"lm_head.weight": table}
-    return [*groups, head | {"model.norm.weight": (hidden,)}]
-
-
-def _attention(config: dict[str, Any]) -> Tensors:
-    hidden, heads = config["hidden_size"], config["num_attention_heads"]
-    if latent := config.get("kv_lora_rank"):
-        plain, rotated = config["qk_nope_head_dim"], config["qk_rope_head_dim"]
-        return _weights(
-            q_proj=(heads * (plain + rotated), hidden),
-            kv_a_proj_with_mqa=(latent + rotated, hidden),
-            kv_a_layernorm=(latent,),
-            kv_b_proj=(heads * (plain + config["v_head_dim"]), latent),
-            o_proj=(hidden, heads * config["v_head_dim"]),
-        )
-    size = config["head_dim"]
-    keys = (config["num_key_value_heads"] * size, hidden)
-    norms = _weights(q_norm=(size,), k_norm=(size,)) if config["model_type"] == "qwen3" else {}
-    return norms | _weights(
-        q_proj=(heads * size, hidden), k_proj=keys, v_proj=keys, o_proj=(hidden, heads * size)
-    )
-
-
-def _experts(config: dict[str, Any]) -> Tensors:
-    hidden, count = config["hidden_size"], config["n_routed_experts"]
-    width = config["moe_intermediate_size"]
-    tensors: Tensors = {"gate.e_score_correction_bias": (count,), "gate.weight": (count, hidden)}
-    for expert in range(count):
-        tensors |= _under(f"experts.{expert}", _gated(hidden, width))
-    return tensors | _under("shared_experts", _gated(hidden, width * config["n_shared_experts"]))
-
-
-def _gated(hidden: int, width: int) -> Tensors:
-    return _weights(gate_proj=(width, hidden), up_proj=(width, hidden), down_proj=(hidden, width))
-
-
-def _weights(**shapes: tuple[int, ...]) -> Tensors:
-    return {f"{name}.weight": shape for name, shape in shapes.items()}
-
-
-def _under(module: str, tensors: Tensors) -> Tensors:
-    return {f"{module}.{name}": shape for name, shape in tensors.items()}
+def as_published(config: dict[str, Any]) -> dict[str, Any]:
+    """With its pattern of layers repeated to their number, and nested as its makers nest it."""
+    count = config["num_hidden_layers"]
+    patterns = config.keys() & {"layer_types", "hybrid_override_pattern"}
+    config = config | {key: (config[key] * count)[:count] for key in patterns}
+    if config["model_type"] != "qwen3_5_text":
+        return config
+    del config["architectures"]
+    return {
+        "architectures": ["Qwen3_5ForConditionalGeneration"],
+        "model_type": "qwen3_5",
+        "torch_dtype": config["torch_dtype"],
+        "tie_word_embeddings": config["tie_word_embeddings"],
+        "text_config": config,
+    }
