@@ -52,12 +52,24 @@ def read_quantization(written: dict[str, Any]) -> Quantization | None:
 def _modelopt(written: dict[str, Any]) -> Quantization | None:
     if written.get("quant_algo") is None:
         return None
-    if (algorithm := str(written["quant_algo"]).upper()) not in _MODELOPT:
+    if (algorithm := str(written["quant_algo"]).upper()) == "MIXED_PRECISION":
+        return _modelopt_mixed(dict(written.get("quantized_layers") or {}))
+    if algorithm not in _MODELOPT:
         raise _unsupported(f"ModelOpt's {algorithm}")
     known = _MODELOPT[algorithm]
     if "nvfp4" in known.formats and written.get("group_size") not in (None, FP4_BLOCK):
         raise _unsupported(f"ModelOpt's {algorithm} in groups of {written['group_size']}")
     return known
+
+
+def _modelopt_mixed(layers: dict[str, Any]) -> Quantization:
+    """Each linear names its own algorithm. The loader tells them apart by their tensors."""
+    kinds = [*dict.fromkeys(filter(None, (_modelopt(dict(each)) for each in layers.values())))]
+    if not kinds:
+        raise _unsupported("ModelOpt's MIXED_PRECISION with no quantized_layers")
+    formats = tuple(sorted({name for kind in kinds for name in kind.formats}))
+    fp8_inputs = all(kind.fp8_inputs for kind in kinds if "nvfp4" not in kind.formats)
+    return Quantization(name="ModelOpt mixed precision", formats=formats, fp8_inputs=fp8_inputs)
 
 
 def _compressed_tensors(written: dict[str, Any]) -> Quantization | None:

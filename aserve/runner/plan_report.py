@@ -26,16 +26,12 @@ def describe(query: PlanQuery) -> Iterator[str]:
     dtype = choose_dtype(
         options, config, torch.device("cpu" if options.device == "cpu" else "cuda")
     )
-    quantized_bytes = _quantized_bytes(query) or dtype.itemsize
     rooms = []
     for rank in range(options.ranks):
         sharded = ShardedModel(config, options, rank)
         weights = dict.fromkeys(sharded.model.weights())  # a tied embedding counts once
         size = int(
-            sum(
-                w.shard.numel * (quantized_bytes if w.quantizable else dtype.itemsize)
-                for w in weights
-            )
+            sum(w.shard.numel * (_quantized_bytes(query, w) or dtype.itemsize) for w in weights)
         )
         layout, layers = sharded.cache_layout, sharded.layers
         slot = layout.numbers_per_slot * choose_cache_dtype(options, dtype).itemsize
@@ -69,10 +65,14 @@ def describe(query: PlanQuery) -> Iterator[str]:
     )
 
 
-def _quantized_bytes(query: PlanQuery) -> float | None:
+def _quantized_bytes(query: PlanQuery, weight: Weight) -> float | None:
     """Of one weight. A quantized checkpoint is taken to quantize every linear that it can."""
-    if declared := query.config.quantization:
-        return max(FORMATS[name].bytes_per_weight for name in declared.formats)
+    if not weight.quantizable:
+        return None
+    declared = query.config.quantization
+    formats = [FORMATS[name] for name in declared.formats] if declared else []
+    if sizes := [each.bytes_per_weight for each in formats if each.can_hold(weight)]:
+        return max(sizes)
     return FORMATS["fp8"].bytes_per_weight if query.options.quantization else None
 
 

@@ -106,6 +106,16 @@ def test_mix_experts_with_biases(form, tokens, dtype):
     assert_near(TRITON.mix_experts(*arguments), REFERENCE.mix_experts(*arguments))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 8, 30, 100, 2000])
+def test_mxfp4_experts_at_full_width(tokens):
+    """Long pipelined loops, and the BF16 instructions that the interpreter lacks."""
+    arguments = case("mxfp4", tokens, 5, 2880, 2880, ACTIVATIONS[-1])
+    got = TRITON.mix_experts(*arguments)
+    assert_near(got, REFERENCE.mix_experts(*arguments))
+    assert all(torch.equal(TRITON.mix_experts(*arguments), got) for _ in range(20))
+
+
 def test_mxfp4_keeps_every_exponent_of_a_checkpoint():
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 

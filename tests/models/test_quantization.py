@@ -6,6 +6,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
 from aserve import StartupError
@@ -39,6 +40,25 @@ def test_a_checkpoint_matches_its_dequantized_twin(checkpoint, tmp_path, scheme,
         assert 1e-3 < error.median() < 0.08
     else:
         assert error.max() < 1e-3
+
+
+def test_modelopt_may_mix_its_formats(checkpoint, tmp_path):
+    source = checkpoint("qwen2", **SIZES)
+    first = write_quantized(source, tmp_path / "a", "modelopt nvfp4", "self_attn")
+    second = write_quantized(first[1], tmp_path / "b", "modelopt block", "mlp")
+    nvfp4, fp8 = (load_file(each[0] / "model.safetensors") for each in (first, second))
+    mixed = fp8 | {name: tensor for name, tensor in nvfp4.items() if "mlp" in name}
+    save_file(mixed, tmp_path / "mixed")
+    shutil.move(tmp_path / "mixed", first[0] / "model.safetensors")
+    layers = dict(
+        mlp=dict(quant_algo="NVFP4", group_size=16), attention=dict(quant_algo="FP8_PB_WO")
+    )
+    config = dict(quantization=dict(quant_algo="MIXED_PRECISION", quantized_layers=layers))
+    (first[0] / "hf_quant_config.json").write_text(json.dumps(config))
+    (prompt,) = random_prompts(30)
+    got, path = scores(first[0], prompt)
+    assert path["weights"] == "block fp8, nvfp4"
+    assert (got - Oracle(second[1]).scores(prompt)).abs().max() < 1e-3
 
 
 def test_a_linear_left_out_widens_those_fused_with_it(checkpoint, tmp_path):

@@ -19,6 +19,9 @@ class WeightFormat(ABC):
     input_block = 1  # inputs that share a scale: tensor parallelism must not cut between them
     bytes_per_weight: float  # with its scales, for `aserve plan`
 
+    def can_hold(self, weight: Weight) -> bool:
+        return True
+
     @abstractmethod
     def recognizes(self, checkpoint: Checkpoint, weight: Weight, declared: Quantization) -> bool:
         """Whether the checkpoint stores this weight in this format."""

@@ -17,8 +17,11 @@ class Mxfp4(WeightFormat):
     input_block = MX_BLOCK
     bytes_per_weight = 1 / 2 + 1 / MX_BLOCK
 
+    def can_hold(self, weight: Weight) -> bool:
+        return weight.shard.stack is not None
+
     def recognizes(self, checkpoint: Checkpoint, weight: Weight, declared: Quantization) -> bool:
-        return weight.shard.stack is not None and f"{weight.name}_blocks" in checkpoint
+        return self.can_hold(weight) and f"{weight.name}_blocks" in checkpoint
 
     def read(self, checkpoint: Checkpoint, weight: Weight, *, fp8_inputs: bool) -> Matrix:
         name, shard = weight.name, weight.shard
