@@ -76,6 +76,47 @@ LATER_FAMILIES = {
     "gemma3_text": GEMMA
     | dict(sliding_window_pattern=2, rope_scaling=dict(rope_type="linear", factor=8.0)),
 }
+DELTANET = dict(
+    head_dim=32,
+    full_attention_interval=3,
+    linear_num_key_heads=2,
+    linear_num_value_heads=4,
+    linear_key_head_dim=16,
+    linear_value_head_dim=24,
+)
+DELTANET_MOE = DELTANET | dict(
+    num_experts=5,
+    num_experts_per_tok=2,
+    moe_intermediate_size=32,
+    shared_expert_intermediate_size=48,
+)
+HYBRIDS = {
+    "nemotron_h": dict(
+        hybrid_override_pattern="M-*EM",
+        num_hidden_layers=5,
+        mamba_num_heads=6,
+        mamba_head_dim=24,
+        n_groups=3,
+        ssm_state_size=16,
+        n_routed_experts=5,
+        moe_intermediate_size=32,
+        moe_shared_expert_intermediate_size=48,
+        routed_scaling_factor=1.5,
+    ),
+    "qwen3_5_text": DELTANET,
+    "qwen3_5_moe_text": DELTANET_MOE,
+    "qwen3_next": DELTANET_MOE | dict(mlp_only_layers=[1]),
+    "granitemoehybrid": GRANITE
+    | dict(
+        layer_types=["mamba", "mamba", "attention", "mamba"],
+        mamba_n_heads=8,
+        mamba_d_state=32,
+        mamba_proj_bias=True,
+        num_local_experts=5,
+        intermediate_size=48,
+        shared_intermediate_size=96,
+    ),
+}
 TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
@@ -86,7 +127,7 @@ def write_checkpoint(folder, family, **overrides):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    settings = SMALL | (FAMILIES | LATER_FAMILIES)[family] | overrides
+    settings = SMALL | (FAMILIES | LATER_FAMILIES | HYBRIDS)[family] | overrides
     config = AutoConfig.for_model(family.partition("/")[0], **copy.deepcopy(settings))
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
@@ -95,6 +136,10 @@ def write_checkpoint(folder, family, **overrides):
         for name, parameter in model.named_parameters():
             if parameter.ndim == 1 or name.endswith("proj_bias"):
                 parameter += 0.2 * torch.randn_like(parameter)
+            if name.endswith("A_log"):  # a slow decay, so that a wrong state stays wrong for long
+                parameter.uniform_(-5, -1)
+            if name.endswith("conv1d.weight"):
+                parameter.normal_(0, 0.5)
         for name, buffer in model.named_buffers():
             if name.endswith(("correction_bias", "layer_scalar")):
                 buffer += 0.1 * torch.randn_like(buffer)

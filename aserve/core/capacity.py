@@ -1,10 +1,19 @@
 """The limits that every rank and the scheduler share, and how many tokens a pool of pages holds."""
 
 from bisect import bisect_right
+from typing import NamedTuple
 
 from msgspec import Struct
 
 _VERIFY_TOKENS = 64  # beyond this many in a step, further tokens are no longer nearly free
+
+
+class CacheSizes(NamedTuple):
+    """What one rank has room for."""
+
+    pages: int
+    rows: int
+    snapshots: int = 0
 
 
 class Capacity(Struct, frozen=True, kw_only=True):
@@ -15,6 +24,20 @@ class Capacity(Struct, frozen=True, kw_only=True):
     page_size: int
     windows: tuple[int | None, ...] = (None,)  # by cache group
     asked_tokens: int | None = None  # the option `kv_cache_tokens`
+    # Only for a model with recurrent layers: how many states the prefix cache can keep, and how
+    # many draft tokens a request's state can take back.
+    snapshots: int | None = None
+    rollback: int = 0
+
+    @property
+    def page_tables(self) -> int:
+        """Of each row. A model with recurrent layers has a last one that names snapshots."""
+        return len(self.windows) + (self.snapshots is not None)
+
+    @property
+    def most_drafts(self) -> int:
+        """For one request in one step."""
+        return self.verify_tokens if self.snapshots is None else self.rollback
 
     @property
     def cache_tokens(self) -> int:

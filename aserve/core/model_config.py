@@ -15,6 +15,7 @@ from aserve.core.quantization import Quantization, read_quantization
 from aserve.core.rope_config import PositionSettings, Size
 
 S = TypeVar("S", bound=Struct)
+_EXPERT_KEYS = "num_experts", "num_local_experts", "n_routed_experts"
 _OUTER_KEYS = "tie_word_embeddings", "dtype", "torch_dtype", "quantization_config"
 
 
@@ -22,9 +23,10 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     model_type: str  # a key of `FAMILIES`
     vocab_size: Size
     context_length: Size
-    # These two bound `pp` and `tp`, so that an impossible layout launches no process.
+    # These bound `pp`, `tp` and `ep`, so that an impossible layout launches no process.
     num_hidden_layers: Size
     num_attention_heads: Size
+    experts: int
     dtype: str
     quantization: Quantization | None
     path: str  # of config.json, for error messages
@@ -54,6 +56,7 @@ def parse_model_config(contents: object, path: Path) -> ModelConfig:
         "context_length": msgspec.convert(written, PositionSettings, strict=False).context_length,
         "dtype": written.get("dtype") or written.get("torch_dtype") or "float32",
         "quantization": _quantization(written, path.parent),
+        "experts": next(filter(None, map(written.get, _EXPERT_KEYS)), 0),
         "path": str(path),
         "json": json.dumps(written),
     }

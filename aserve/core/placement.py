@@ -48,6 +48,10 @@ def check_layout(config: ModelConfig, options: Options) -> None:
         raise StartupError(
             f"pp={options.pp} needs a layer for each stage, and this model has {layers}. Lower pp."
         )
+    if options.ep > max(config.experts, 1):
+        raise StartupError(
+            f"ep={options.ep} is too many: this model has {config.experts} experts. Use tp."
+        )
     if options.tp > heads:
         raise StartupError(
             f"tp={options.tp} is too many: this model has {heads} attention heads. Any tp up to "

@@ -30,6 +30,8 @@ class StepPlan(Struct, tag=True, kw_only=True):
     # decodes need these two only in a pipeline, whose other stages learn the outcome this way.
     token_writes: list[tuple[int, int, int]] = []  # (row, position, token)
     length_writes: list[tuple[int, int]] = []  # (row, tokens in the cache)
+    # For each admission to a recurrent model: (row, the slot of its snapshot or 0, prefix length).
+    state_restores: list[tuple[int, int, int]] = []
     # One entry a piece: first the decodes, then prefills of one token, then longer prefills.
     rows: list[int] = []
     # A piece starts at its row's length on the device. This is an upper bound of that: exact

@@ -1,6 +1,7 @@
 """One step's tokens, as the layers and the attention kernels see them."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -13,6 +14,8 @@ VERIFY_TOKENS = 8
 # A prefill tile is consecutive tokens of one piece: (first token, row, first position, count).
 TILE_FIELDS = 4
 TILE_TOKENS = 128
+# A recurrent prefill is scanned in chunks, which end at multiples of this. It divides a GPU page.
+CHUNK_TOKENS = 64
 
 
 @dataclass(slots=True)
@@ -61,8 +64,36 @@ class AttentionMetadata:
     latent_work: LatentWork | None = None
 
 
+class StateCache(NamedTuple):
+    """One recurrent layer's cache. Its slots are the rows, and then the snapshots."""
+
+    states: Tensor  # [slots, heads, value size, key size], in float32
+    inputs: Tensor  # [slots, ring, channels]: the convolution's last inputs, by position
+    drafts: Tensor | None  # [rows, ring, channels + gates]: its outputs for draft tokens
+
+
+@dataclass(slots=True)
+class StateMetadata:
+    """For the recurrent layers.
+
+    A state *absorbs* all tokens of a prefill, but only the first token of a decode. So it never
+    holds a draft token that may be rejected, and the request's next step first absorbs the accepted
+    ones. A token whose sample was deferred runs again, and is then not absorbed a second time.
+    """
+
+    tokens: Tensor  # by token: its row, and its offset in its piece
+    positions: Tensor
+    counts: Tensor  # how many decode pieces, pieces in all, and chunks
+    pieces: Tensor  # the decodes first: (first token, row, tokens, tokens to absorb)
+    absorbed: Tensor  # by piece: the tokens that its state has absorbed before this step
+    chunks: Tensor  # of the prefills, empty in a step that has none: (first token, tokens)
+    snapshots: Tensor  # [rows, pages]: the slot for the state at that page's end, or 0
+    page_size: int
+
+
 @dataclass(slots=True)
 class Batch:
     groups: list[AttentionMetadata]  # by cache group
+    state: StateMetadata | None = None
     # If given, the only tokens whose final hidden states are read. The last MLP skips the others.
     needed: Tensor | None = None

@@ -13,13 +13,16 @@ from torch import Tensor
 from aserve.kernels.activation import reference as activation
 from aserve.kernels.activation.reference import Activation
 from aserve.kernels.attention.reference import Softmax
-from aserve.kernels.batch import AttentionMetadata
+from aserve.kernels.batch import AttentionMetadata, StateCache, StateMetadata
+from aserve.kernels.convolution.reference import Convolution
 from aserve.kernels.drafts.reference import Samples
 from aserve.kernels.experts import reference as experts
+from aserve.kernels.gated_norm.reference import GatedNorm
 from aserve.kernels.gemm.cpu import WideningLinear, pack, packed_linear
 from aserve.kernels.gemm.reference import GemmInput, Matrix
 from aserve.kernels.latent_attention.reference import Latent
 from aserve.kernels.norm import reference as norm
+from aserve.kernels.recurrence.reference import Recurrence
 from aserve.kernels.rope.reference import HeadNorms
 from aserve.kernels.sampling.reference import SamplingState
 from aserve.kernels.step_layout.reference import RowTables, StepLayout
@@ -28,11 +31,14 @@ from aserve.kernels.step_layout.reference import RowTables, StepLayout
 _OPERATIONS = {
     "activation": ("activate", "activate_fp8", "sigmoid_gate"),
     "attention": ("attend",),
+    "convolution": ("convolve",),
     "drafts": ("accept_drafts", "propose_ngrams"),
     "experts": ("route", "mix_experts"),
+    "gated_norm": ("gated_norm",),
     "gemm": ("multiply",),
     "latent_attention": ("attend_latent",),
     "norm": ("add_norm",),
+    "recurrence": ("recur",),
     "rope": ("rope_write", "rope_queries"),
     "sampling": ("sample",),
     "step_layout": ("lay_out_step",),
@@ -55,6 +61,9 @@ class Kernels:
     rope_queries: Callable[[Tensor, Tensor, HeadNorms, AttentionMetadata], Tensor]
     attend: Callable[[Tensor, Tensor, float, int | None, AttentionMetadata, Softmax | None], Tensor]
     attend_latent: Callable[[Tensor, Tensor, Tensor, Tensor, Latent, AttentionMetadata], Tensor]
+    convolve: Callable[[Tensor, Tensor, Convolution, StateCache, StateMetadata], Tensor]
+    recur: Callable[[Tensor, Recurrence, StateCache, StateMetadata], Tensor]
+    gated_norm: Callable[[Tensor, Tensor, GatedNorm], Tensor]
     route: Callable[[Tensor, Tensor | None, experts.Routing, int], experts.Choices]
     mix_experts: Callable[[GemmInput, experts.Choices, Matrix, Matrix, Activation], Tensor]
     sample: Callable[[Tensor, Tensor, Tensor, SamplingState, Tensor], None]

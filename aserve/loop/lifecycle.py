@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from aserve.comm.hosts import local_host_info
-from aserve.core.capacity import Capacity
+from aserve.core.capacity import CacheSizes, Capacity
 from aserve.core.errors import StartupError
 from aserve.core.messages import Load, Progress, RankInfo, Ready, Unload, Unloaded
 from aserve.loop import heap
@@ -57,8 +57,9 @@ class ModelLifecycle:
             await self._phase("connect", stage.connect, addresses)
         runner = await self._phase("weights", stage.load_model, self._progress)
         await mailbox.gather(None)  # ranks may share memory: none measures while another allocates
-        pages = await mailbox.gather(await self._phase("measure", runner.measure))
-        capacity = await self._phase("warm-up", runner.start, min(pages))
+        sizes = await mailbox.gather(await self._phase("measure", runner.measure))
+        least = CacheSizes(*map(min, zip(*sizes, strict=True)))
+        capacity = await self._phase("warm-up", runner.start, least)
         heap.settle()
         info = RankInfo(
             rank=mailbox.rank,

@@ -10,6 +10,7 @@ from aserve.kernels.experts.reference import Routing
 from aserve.layers.attention import Attention
 from aserve.layers.mlp import MLP
 from aserve.layers.module import Module
+from aserve.layers.recurrent import RecurrentMixer
 from aserve.models.base import Carry
 from aserve.models.decoder import Decoder
 from aserve.models.llama import LlamaConfig, LlamaLayer
@@ -35,7 +36,11 @@ class GraniteLayer(LlamaLayer):
     """h = x + m * attention(norm(x)), then h + m * mlp(norm(h))."""
 
     def __init__(
-        self, name: str, config: GraniteConfig, attention: Attention, mlp: MLP | MoEBlock
+        self,
+        name: str,
+        config: GraniteConfig,
+        attention: Attention | RecurrentMixer,
+        mlp: MLP | MoEBlock,
     ) -> None:
         super().__init__(name, config, attention, mlp)
         self._multiplier = config.residual_multiplier

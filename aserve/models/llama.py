@@ -8,6 +8,7 @@ from aserve.layers.mixer import Mixer
 from aserve.layers.mlp import MLP
 from aserve.layers.module import Module
 from aserve.layers.norm import ResidualNorm
+from aserve.layers.recurrent import RecurrentMixer
 from aserve.models.decoder import Decoder, DecoderConfig
 from aserve.moe.block import MoEBlock
 
@@ -21,7 +22,11 @@ class LlamaLayer(Module):
     """h = x + attention(norm(x)), then h + mlp(norm(h)). Many families put their blocks in it."""
 
     def __init__(
-        self, name: str, config: DecoderConfig, attention: Mixer, mlp: MLP | MoEBlock
+        self,
+        name: str,
+        config: DecoderConfig,
+        attention: Mixer | RecurrentMixer,
+        mlp: MLP | MoEBlock,
     ) -> None:
         hidden, norm = config.hidden_size, config.norm
         self.attention_norm = ResidualNorm(f"{name}.input_layernorm", hidden, *norm)

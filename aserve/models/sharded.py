@@ -1,9 +1,10 @@
 """One rank's part of a model, and all that follows from its modules before any weight is read."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from importlib import import_module
 
-from aserve.core.cache_layout import CacheLayout, lay_out_cache
+from aserve.core.cache_layout import PagedSpec, lay_out_cache
 from aserve.core.collective import Collective
 from aserve.core.errors import StartupError
 from aserve.core.families import FAMILIES
@@ -13,6 +14,7 @@ from aserve.core.placement import check_layout, place, split_layers
 from aserve.layers.formats import FORMATS
 from aserve.layers.mixer import Mixer
 from aserve.layers.partition import Partition
+from aserve.layers.recurrent import RecurrentMixer
 from aserve.layers.vocabulary import LMHead
 from aserve.models.base import Model
 from aserve.moe.block import MoEBlock
@@ -40,16 +42,16 @@ class ShardedModel:
         self.moe_block = next(model.find(MoEBlock), None)  # from any stage: all have its sizes
         if options.ep > 1 and self.moe_block is None:
             raise StartupError(f"ep={options.ep} is too many: this model has 0 experts. Use tp.")
-        # Shards may be uneven, so the split is made on the unsharded model for all ranks to agree.
-        whole = model if options.tp == 1 else build_model(config, Partition())
-        stages = split_layers(len(model.layers), whole.head_cost(), options.pp)
+        # Shards may be uneven, so stages and cache groups follow the first rank's for all to agree.
+        first = build_model(config, replace(partition, rank=0)) if partition.rank else model
+        stages = split_layers(len(model.layers), first.head_cost(), options.pp)
         self.layers = stages[placement.stage]
-        specs = [
-            [mixer.cache_spec for index in layers for mixer in model.layers[index].find(Mixer)]
-            for layers in stages
-        ]
+        specs, agreed = _cache_specs(model, stages), _cache_specs(first, stages)
+        if not any(specs):
+            raise StartupError("Models with no attention layer are not supported.")
         context = min(options.max_model_len or config.context_length, config.context_length)
-        self.cache_layout: CacheLayout = lay_out_cache(specs, placement.stage, context)
+        self.cache_layout = lay_out_cache(specs, placement.stage, context, agreed)
+        self.recurrent = any(model.find(RecurrentMixer))  # on any stage
         model.keep_stage(placement, self.layers)
 
     @property
@@ -72,6 +74,13 @@ class ShardedModel:
         endings = _COMPANIONS + OTHER_EXPERT_NAMES
         unread = (name for name in stored if name not in used and not name.endswith(endings))
         return [name for name in unread if not whole.ignores(name)]
+
+
+def _cache_specs(model: Model, stages: list[range]) -> list[list[PagedSpec]]:
+    return [
+        [mixer.cache_spec for index in layers for mixer in model.layers[index].find(Mixer)]
+        for layers in stages
+    ]
 
 
 def build_model(config: ModelConfig, partition: Partition) -> Model:

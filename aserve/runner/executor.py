@@ -9,6 +9,7 @@ from aserve.core.messages import Load
 from aserve.core.steps import StepPlan
 from aserve.layers.loader import Loader
 from aserve.layers.mixer import Mixer
+from aserve.layers.recurrent import RecurrentMixer
 from aserve.models.sharded import ShardedModel
 from aserve.runner.device import choose_cache_dtype, lazy_zeros
 from aserve.runner.forward import Forward
@@ -18,6 +19,7 @@ from aserve.runner.link import StageLink
 from aserve.runner.masks import TokenMasks
 from aserve.runner.pending import PendingStep
 from aserve.runner.shapes import Shape, Shapes
+from aserve.runner.states import RecurrentStates
 from aserve.runner.tables import Tables
 from aserve.runner.tail import SamplingTail
 
@@ -39,8 +41,10 @@ class Executor:
         self._compiled = options.compile
         _allocate_cache(sharded, capacity, choose_cache_dtype(options, dtype), device)
         vocabulary = min(load.tokenizer_size, load.config.vocab_size) if placement.samples else 0
-        self._tables = tables = Tables(capacity, vocabulary, device)
-        self._inputs = inputs = StepInputs(capacity, sharded.cache_layout, tables, loader)
+        self._tables = tables = Tables(capacity, vocabulary, device, sharded.cache_layout.packs)
+        mixers = [*model.find(RecurrentMixer)]
+        self._states = states = RecurrentStates(mixers, capacity, dtype, device) if mixers else None
+        self._inputs = inputs = StepInputs(capacity, sharded.cache_layout, tables, loader, states)
         self._carry = carry = {
             name: lazy_zeros(capacity.step_tokens, width, dtype=dtype, device=device)
             for name, width in model.carry.items()
@@ -67,6 +71,8 @@ class Executor:
     def launch(self, plan: StepPlan) -> PendingStep:
         step, shape, link = PendingStep(plan.number), self._shapes.of(plan), self._link
         self._tables.apply(plan)
+        if self._states is not None and plan.state_restores:
+            self._states.restore(plan.state_restores)
         self._inputs.write(plan, shape)
         if self._tail is not None and plan.admissions:
             self._tail.admit(plan.admissions)
@@ -126,8 +132,10 @@ class Executor:
 def _allocate_cache(
     sharded: ShardedModel, capacity: Capacity, dtype: torch.dtype, device: torch.device
 ) -> None:
-    layout, slots = sharded.cache_layout, (capacity.pages + 1) * capacity.page_size
-    shape = slots, *layout.groups[0].slot
+    layout, size = sharded.cache_layout, capacity.page_size
+    shape = (capacity.pages + 1) * size, layout.width
     tensors = [lazy_zeros(*shape, dtype=dtype, device=device) for _ in range(layout.tensors)]
-    for mixer, (group, tensor) in zip(sharded.model.find(Mixer), layout.places, strict=True):
-        mixer.attach(tensors[tensor], group, capacity.max_model_len)
+    for mixer, (group, index) in zip(sharded.model.find(Mixer), layout.places, strict=True):
+        tensor, packed = divmod(index, layout.packs[group])
+        cache = tensors[tensor].view(-1, *layout.groups[group].slot)[packed * size :]
+        mixer.attach(cache, group, capacity.max_model_len)

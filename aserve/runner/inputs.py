@@ -15,15 +15,21 @@ from aserve.layers.loader import Loader
 from aserve.runner.metadata import metadata_builder
 from aserve.runner.shapes import Shape
 from aserve.runner.staging import StagedLists
+from aserve.runner.states import RecurrentStates
 from aserve.runner.tables import Tables
 
 
 class StepInputs:
     def __init__(
-        self, capacity: Capacity, cache_layout: CacheLayout, tables: Tables, loader: Loader
+        self,
+        capacity: Capacity,
+        cache_layout: CacheLayout,
+        tables: Tables,
+        loader: Loader,
+        states: RecurrentStates | None,
     ) -> None:
         device, dtype = loader.checkpoint.device, loader.checkpoint.dtype
-        self._tables = tables
+        self._tables, self._states = tables, states
         self._lay_out_step = loader.kernels.lay_out_step
         self._groups = cache_layout.groups
         # Groups with equal specs differ only in their page tables, so they share work lists.
@@ -32,10 +38,11 @@ class StepInputs:
         }
         tokens, samples = capacity.step_tokens, min(capacity.rows, capacity.step_tokens)
         work = [shape for builder in self._builders.values() for shape in builder.shapes]
-        self._staged = StagedLists([*work, (4, samples), (tokens, 2)], device)
+        state_work = states.shapes if states else ()
+        self._staged = StagedLists([*work, *state_work, (4, samples), (tokens, 2)], device)
         lists = iter(self._staged.on_device)
         self._work = {spec: [*islice(lists, len(b.shapes))] for spec, b in self._builders.items()}
-        self._samples, self._tokens = lists
+        *self._state_work, self._samples, self._tokens = lists
         # A sample is (token's index in the step, drafts, row, offset), as `Samples` describes.
         self._padding = np.tile(np.array([[0], [-1], [tables.spare_row], [0]], np.int32), samples)
         zeros = self._tokens.new_zeros
@@ -65,7 +72,8 @@ class StepInputs:
         samples[0, : len(followed)] = followed
         samples[2:, : len(followed)] = (tokens[followed] + (0, 1)).T
         work = [each for builder in self._builders.values() for each in builder.list_work(plan)]
-        self._staged.write([*work, samples, tokens])
+        state_work = self._states.list_work(plan) if self._states else ()
+        self._staged.write([*work, *state_work, samples, tokens])
 
     def lay_out(self, shape: Shape) -> Batch:
         """Look up the tokens' ids, positions and slots. This is the start of a forward's graph."""
@@ -82,7 +90,12 @@ class StepInputs:
             )
             self._builders[spec].fill(metadata, self._work[spec], shape)
             groups.append(metadata)
-        return Batch(groups)
+        if self._states is None:
+            return Batch(groups)
+        tokens = self._tokens[:count]
+        return Batch(
+            groups, self._states.advance(self._state_work, tokens, positions, tables, shape)
+        )
 
     def samples(self, count: int) -> Samples:
         tokens, drafts, rows, _ = self._samples[:, :count]

@@ -3,20 +3,22 @@
 import torch
 from msgspec.structs import replace
 
-from aserve.core.cache_layout import CacheLayout
-from aserve.core.capacity import Capacity
+from aserve.core.capacity import CacheSizes, Capacity
 from aserve.core.errors import StartupError
 from aserve.core.messages import Load
 from aserve.core.options import Options
+from aserve.models.sharded import ShardedModel
 
 GIB = 1 << 30
 _PAGE_SIZE = {"cpu": 16, "cuda": 128}  # on a GPU, a block of the attention kernels
 _STEP_TOKENS = {"cpu": 512, "cuda": 4096}
 _CPU_CACHE = 4 * GIB  # unless a single request needs more
+_ROLLBACK = 7  # draft tokens; each costs every recurrent layer a little memory for every request
+_RUNNING_STATES = 0.7  # the most of the cache's memory that running requests' states may take
 _CUDA_CONTEXT = GIB  # what the driver, the libraries and the graphs take outside torch's allocator
 
 
-def wanted_capacity(load: Load, device: torch.device, layout: CacheLayout) -> Capacity:
+def wanted_capacity(load: Load, device: torch.device, sharded: ShardedModel) -> Capacity:
     """The limits that the options ask for, with no pages yet."""
     options, limit = load.options, load.config.context_length
     if (options.max_model_len or 0) > limit:
@@ -30,14 +32,34 @@ def wanted_capacity(load: Load, device: torch.device, layout: CacheLayout) -> Ca
         max_model_len=options.max_model_len or limit,
         pages=0,
         page_size=_PAGE_SIZE[device.type],
-        windows=layout.windows,
+        windows=sharded.cache_layout.windows,
         asked_tokens=options.kv_cache_tokens,
+        snapshots=0 if sharded.recurrent else None,
+        rollback=_ROLLBACK if sharded.recurrent and options.speculative else 0,
     )
 
 
-def count_pages(wanted: Capacity, device: torch.device, room: int, slot_bytes: int) -> int:
-    """How many pages this rank would allocate, given `room` bytes for them."""
-    page_bytes, asked, rows = slot_bytes * wanted.page_size, wanted.asked_tokens, wanted.rows
+def divide_memory(
+    wanted: Capacity, device: torch.device, room: int, slot_bytes: int, state_bytes: int
+) -> CacheSizes:
+    """Running requests' states come first. Snapshots and pages then get half of the rest each."""
+    page_bytes = max(slot_bytes * wanted.page_size, 1)  # a stage may have no attention layer
+    rows, snapshots = wanted.rows, 4 * wanted.rows + 16
+    if state_bytes:
+        free = room - page_bytes * wanted.pages_for(wanted.asked_tokens or 0, rows)
+        rows = min(rows, max(int(_RUNNING_STATES * free / state_bytes) - 1, 1))
+        spare = max(free - (rows + 1) * state_bytes, 0) // 2
+        snapshots = min(
+            snapshots, (min(spare, _CPU_CACHE) if device.type == "cpu" else spare) // state_bytes
+        )
+        room -= (rows + 1 + snapshots) * state_bytes
+    return CacheSizes(
+        _count_pages(replace(wanted, rows=rows), device, room, page_bytes), rows, snapshots
+    )
+
+
+def _count_pages(wanted: Capacity, device: torch.device, room: int, page_bytes: int) -> int:
+    asked, rows = wanted.asked_tokens, wanted.rows
     fit = max(room // page_bytes - 1, 0)  # padding tokens take a page
     if fit < wanted.pages_for(asked or 1, rows):
         remedy = (
@@ -60,8 +82,10 @@ def count_pages(wanted: Capacity, device: torch.device, room: int, slot_bytes: i
     return min(fit, 2 * rows * one_request)
 
 
-def fit_capacity(wanted: Capacity, pages: int, options: Options) -> Capacity:
+def fit_capacity(wanted: Capacity, sizes: CacheSizes, options: Options) -> Capacity:
     """Cut the context length to what one request can reach in a pool of this size."""
+    pages, snapshots = sizes.pages, None if wanted.snapshots is None else sizes.snapshots
+    wanted = replace(wanted, rows=sizes.rows, snapshots=snapshots)
     longest = wanted.tokens_in(pages, requests=1)
     if asked := wanted.asked_tokens:
         longest = min(longest, wanted.pages_of(asked) * wanted.page_size)

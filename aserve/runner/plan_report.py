@@ -13,9 +13,11 @@ from aserve.core.plan_query import PlanQuery
 from aserve.core.sharding import Shard
 from aserve.layers.formats import FORMATS
 from aserve.layers.module import Weight
+from aserve.layers.recurrent import RecurrentMixer
 from aserve.models.sharded import ShardedModel
 from aserve.runner.device import choose_cache_dtype, choose_dtype
 from aserve.runner.memory import GIB
+from aserve.runner.states import state_bytes
 
 _LAYER = re.compile(r"(?<=layers\.)\d+")
 _EXPERT = re.compile(r"(?<=experts\.)\d+")
@@ -37,11 +39,13 @@ def describe(query: PlanQuery) -> Iterator[str]:
         slot = layout.numbers_per_slot * choose_cache_dtype(options, dtype).itemsize
         token = slot * len(layout.groups)
         left = max(memory * GIB * options.gpu_memory_utilization - size, 0)
-        rooms.append(int(left // token))
+        rooms.append(int(left // max(token, 1)))
         yield f"Rank {rank}: stage {sharded.placement.stage}, layers {layers[0]} to {layers[-1]}"
         yield f"  Weights: {size:,} bytes ({size / GIB:.2f} GiB)"
         yield from _slices(weights)
         yield f"  Cache: {token:,} bytes a token, and {left / GIB:.2f} GiB left for it"
+        if state := state_bytes([*sharded.model.find(RecurrentMixer)], 0, dtype):
+            yield f"    Each running request also takes {state:,} bytes of recurrent state"
         for window in sorted(set(filter(None, layout.windows))):
             freed = slot * layout.windows.count(window)
             yield f"    {freed:,} of them are freed once the token is {window:,} tokens back"

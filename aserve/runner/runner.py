@@ -12,13 +12,14 @@ from torch.distributed import ProcessGroup
 from aserve.comm.all_reduce import ActivationSpec
 from aserve.comm.tensor_group import TensorGroup
 from aserve.comm.tensor_parallel import TensorParallelGroup
-from aserve.core.capacity import Capacity
+from aserve.core.capacity import CacheSizes, Capacity
 from aserve.core.errors import StartupError
 from aserve.core.host_memory import free_host_memory
 from aserve.core.messages import Load
 from aserve.kernels.suite import Kernels, choose_kernels
 from aserve.layers.checkpoint import Checkpoint
 from aserve.layers.loader import Loader
+from aserve.layers.recurrent import RecurrentMixer
 from aserve.models.sharded import ShardedModel
 from aserve.moe.backends import choose_backend
 from aserve.runner import memory
@@ -26,6 +27,7 @@ from aserve.runner.device import check_capability, choose_cache_dtype, choose_dt
 from aserve.runner.executor import Executor
 from aserve.runner.link import StageLink
 from aserve.runner.logprobs import SCORED_AT_ONCE
+from aserve.runner.states import state_bytes
 
 _UNUSED_SHOWN = 3
 
@@ -60,7 +62,7 @@ class Runner:
         try:
             self._sharded = ShardedModel(load.config, load.options, rank)
             self.layers = self._sharded.layers
-            self._wanted = memory.wanted_capacity(load, device, self._sharded.cache_layout)
+            self._wanted = memory.wanted_capacity(load, device, self._sharded)
             with self._memory_errors("the weights"):
                 self._loader = self._prepare_loader(group)
                 self._load_weights()
@@ -68,8 +70,8 @@ class Runner:
             self.close()
             raise
 
-    def measure(self) -> int:
-        """How many KV cache pages this rank would allocate. All ranks then take the fewest."""
+    def measure(self) -> CacheSizes:
+        """What this rank would allocate. All ranks then take the least of each size."""
         if self._device.type == "cpu":
             room = free_host_memory() // 2 // self._sharers
         else:
@@ -78,10 +80,17 @@ class Runner:
             utilization = self._load.options.gpu_memory_utilization
             room = memory.free_gpu_memory(utilization, self._sharers) - working
         slot_bytes = self._sharded.cache_layout.numbers_per_slot * self._cache_dtype.itemsize
-        return memory.count_pages(self._wanted, self._device, room, slot_bytes)
+        mixers = [*self._sharded.model.find(RecurrentMixer)]
+        states = state_bytes(mixers, self._wanted.rollback, self._loader.checkpoint.dtype)
+        return memory.divide_memory(self._wanted, self._device, room, slot_bytes, states)
 
-    def start(self, pages: int) -> Capacity:
-        capacity = memory.fit_capacity(self._wanted, pages, self._load.options)
+    def start(self, sizes: CacheSizes) -> Capacity:
+        capacity = memory.fit_capacity(self._wanted, sizes, self._load.options)
+        if capacity.rows < self._wanted.rows:
+            self.warnings.append(
+                f"max_num_seqs is cut from {self._wanted.rows} to {capacity.rows}, which is how "
+                "many requests' recurrent states fit in memory."
+            )
         with self._memory_errors("the cache and the graphs"):
             self._undo.callback(vars(self).pop, "executor", None)
             self.executor = Executor(self._load, self._sharded, self._loader, capacity, self._link)

@@ -1,5 +1,7 @@
 """The running requests' state on the device: one row each."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 
@@ -16,11 +18,13 @@ _COLDEST = 1e-5  # a lower temperature is greedy, which it would be but for over
 class Tables:
     """One more row and one more page than the capacity: padding tokens use those."""
 
-    def __init__(self, capacity: Capacity, vocabulary: int, device: torch.device) -> None:
-        """A stage that does not sample has a `vocabulary` of 0."""
+    def __init__(
+        self, capacity: Capacity, vocabulary: int, device: torch.device, packs: Sequence[int] = ()
+    ) -> None:
+        """A stage that does not sample has a `vocabulary` of 0. `packs` is `CacheLayout.packs`."""
         self._device = device
         self.spare_row = capacity.rows
-        rows, groups = capacity.rows + 1, len(capacity.windows)
+        rows, groups = capacity.rows + 1, capacity.page_tables
         # A row's tokens, page tables, settings and length lie side by side in one tensor, so that
         # a plan's changes are a single scatter.
         self._pages_at = _aligned(capacity.max_model_len)
@@ -35,7 +39,10 @@ class Tables:
             pages=cells[:, self._pages_at : self._settings_at].unflatten(1, (groups, -1)),
             page_size=capacity.page_size,
         )
-        self.rows.pages[self.spare_row] = capacity.pages
+        # A packed layer sees every page of the pool as several, of which it uses the first.
+        self._page_scales = np.array([*packs] + [1] * (groups - len(packs)))
+        for group, scale in enumerate(self._page_scales[: len(capacity.windows)]):
+            self.rows.pages[self.spare_row, group] = capacity.pages * int(scale)
         width = max(vocabulary, 1)
         self.sampling = SamplingState(
             tokens=self.rows.tokens,
@@ -63,7 +70,8 @@ class Tables:
             if writes:  # each is its indices, and then its value
                 table = np.array(writes)
                 places.append(first + table[:, :-1] @ strides)
-                values.append(table[:, -1])
+                scale = self._page_scales[table[:, 1]] if writes is plan.page_writes else 1
+                values.append(table[:, -1] * scale)
         if places:
             both = upload(np.concatenate(places + values, dtype=np.int64), self._device).view(2, -1)
             self._cells.view(-1).index_copy_(0, both[0], both[1].int())

@@ -18,7 +18,7 @@ def add_drafts(
     With one stage, the step ahead of this one has not retired, and will propose anew. This step
     then verifies those newer drafts, and the host's older ones only tell it how many to expect.
     """
-    each = (capacity.verify_tokens - step.decodes) // step.decodes
+    each = min((capacity.verify_tokens - step.decodes) // step.decodes, capacity.most_drafts)
     for piece, request in enumerate(step.sampled if each > 0 else ()):
         # Penalties and masks make each token depend on the one that was sampled before it.
         if not request.drafts or request.sampling.penalized or request.sampling.masked:

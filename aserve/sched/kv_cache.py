@@ -7,6 +7,7 @@ from aserve.sched.paged_group import PagedGroup
 from aserve.sched.pages import PagePool
 from aserve.sched.prefixes import PrefixIndex
 from aserve.sched.request import RequestState
+from aserve.sched.state_group import StateGroup
 
 
 class KVCacheManager:
@@ -19,6 +20,8 @@ class KVCacheManager:
         self._groups: list[CacheGroup] = [
             PagedGroup(index, self._pool, capacity) for index in range(len(capacity.windows))
         ]
+        if capacity.snapshots is not None:
+            self._groups.append(StateGroup(capacity))
         self._growth = sum(group.growth for group in self._groups)
         self.frees_early = any(group.frees_early for group in self._groups)
         # The last request that did not fit, and how much room there was when it was tried.
@@ -69,13 +72,13 @@ class KVCacheManager:
             group.publish(request.row, request.path, pages)
 
     def retire(self, request: RequestState, computed: int) -> None:
-        """Free what lies behind every window. It stays in the prefix cache until it is needed."""
+        """Pass to the prefix cache what lies behind every window, and the finished snapshots."""
         self.publish(request, computed)
         for group in self._groups:
             group.retire(request.row, computed)
 
     def release(self, request: RequestState, computed: int) -> None:
-        self.publish(request, computed)
+        self.retire(request, computed)
         for group in self._groups:
             group.release(request.row)
 

@@ -97,7 +97,7 @@ class Scheduler:
         if not self._overlaps:
             self._decodable += [each for each in step.sampled if each.running]
         if self._cache.frees_early:
-            self._free_behind_windows(step)
+            self._retire_pages(step)
         self._in_flight.popleft()
         self._retired += 1
         for request in step.leaving:
@@ -136,7 +136,7 @@ class Scheduler:
                 output.finished[request.id] = "stop" if token in request.stops else "length"
                 self._end(request)
 
-    def _free_behind_windows(self, step: StepInFlight) -> None:
+    def _retire_pages(self, step: StepInFlight) -> None:
         size = self._capacity.page_size
         for request in step.sampled[: step.decodes]:
             # Groups free whole pages, so only a step that may have finished one can free any.

@@ -2,7 +2,7 @@
 
 import time
 
-from aserve.core.capacity import Capacity
+from aserve.core.capacity import CacheSizes, Capacity
 from aserve.core.steps import StepResult
 from aserve.loop.main import main
 
@@ -22,10 +22,12 @@ class SleepingRunner:
         self.path, self.warnings, self.layers, self.executor = {}, [], range(1), self
 
     def measure(self):
-        return 2**18
+        return CacheSizes(2**18, 256)
 
-    def start(self, pages):
-        return Capacity(rows=256, step_tokens=2048, max_model_len=2**16, pages=pages, page_size=16)
+    def start(self, sizes):
+        return Capacity(
+            rows=256, step_tokens=2048, max_model_len=2**16, pages=sizes.pages, page_size=16
+        )
 
     def launch(self, plan):
         hidden = self.hidden[: sum(plan.counts)]

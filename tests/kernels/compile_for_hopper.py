@@ -12,6 +12,7 @@ from aserve.kernels.all_reduce.triton import Workspace, all_reduce
 from aserve.kernels.attention.reference import Softmax
 from aserve.kernels.drafts.reference import Samples
 from aserve.kernels.experts.reference import Choices, Routing
+from aserve.kernels.gated_norm.reference import GatedNorm
 from aserve.kernels.gemm.reference import FP8, GemmInput
 from aserve.kernels.latent_attention.reference import Latent
 from aserve.kernels.norm.reference import Norm
@@ -29,6 +30,7 @@ from tests.kernels.cases import (
     scattered_batch,
     verify_batch,
 )
+from tests.kernels.test_recurrence import step
 
 launch = triton.JITFunction.run
 
@@ -114,6 +116,12 @@ def call_mxfp4_kernels():
         triton_kernels().mix_experts(x, choices, *stacks, ACTIVATIONS[-1])
 
 
+def call_recurrent_kernels(*sizes):
+    kernels, (arguments, rule) = triton_kernels(), step(*sizes, torch.bfloat16)
+    out = kernels.recur(kernels.convolve(*arguments), rule, *arguments[-2:])
+    kernels.gated_norm(out, out, GatedNorm(normal(2, out.shape[1] // 2), 1e-5, True))
+
+
 if __name__ == "__main__":
     triton.JITFunction.run = compile_only
     driver = SimpleNamespace(
@@ -129,6 +137,8 @@ if __name__ == "__main__":
     call_latent_kernels(FP8)
     call_other_activations_and_rotations()
     call_mxfp4_kernels()
+    call_recurrent_kernels(False, 2, 80, 1, 128)
+    call_recurrent_kernels(True, 2, 128, 1, 128)
     for form in "plain", "fp8", "block fp8", "nvfp4":
         call_expert_kernels(form, 1)
         call_expert_kernels(form, 512)

@@ -46,6 +46,7 @@ class Device:
         self.capacity, self.stages, self.rng = capacity, stages, rng
         self.rows, self.pages, self.lengths, self.cache = {}, {}, {}, {}
         self.rejected = 0
+        self.states = {}  # by slot: the tokens that a recurrent state has absorbed
 
     def slot(self, row, group, position):
         index, offset = divmod(position, self.capacity.page_size)
@@ -61,6 +62,19 @@ class Device:
         for row, position, token in plan.token_writes:
             self.rows[row][1][position] = token
         self.lengths.update(plan.length_writes)
+        for row, slot, length in plan.state_restores:
+            self.states[row] = self.states[slot] if slot else ()
+            assert len(self.states[row]) == length
+
+    def absorb(self, row, start, history):
+        absorbed, size = len(self.states[row]), self.capacity.page_size
+        assert self.states[row] == history[:absorbed]
+        assert start - self.capacity.rollback <= absorbed <= start + 1
+        for page in range(absorbed // size, len(history) // size):
+            if slot := self.pages[row][len(self.capacity.windows), page]:
+                assert slot > self.capacity.rows
+                self.states[slot] = history[: (page + 1) * size]
+        self.states[row] = history
 
     def forward(self, plan):
         """Each piece's history. As in a layer, the whole step is written before any is read."""
@@ -77,6 +91,8 @@ class Device:
             for row, start, history in pieces:
                 for at in range(max(start + 1 - window, 0) if window else 0, len(history)):
                     assert self.cache[self.slot(row, group, at)] == (group, history[: at + 1])
+        for row, start, history in pieces if self.capacity.snapshots is not None else ():
+            self.absorb(row, start, history[: start + 1] if plan.drafts else history)
         return pieces
 
     def sample(self, row, history, drafts):
@@ -127,11 +143,12 @@ class Device:
 def check_pages(scheduler, capacity):
     leaving = [request for step in scheduler._in_flight for request in step.leaving]
     holders, cache = [*scheduler._running.values(), *leaving], scheduler._cache
-    tables = [group._tables[request.row] for request in holders for group in cache._groups]
+    paged = cache._groups[: len(capacity.windows)]
+    tables = [group._tables[request.row] for request in holders for group in paged]
     held = Counter(page for table in tables for page in table.pages)
     pool = cache._pool
     assert [held[page] for page in range(capacity.pages)] == pool._holders
-    for group in cache._groups:
+    for group in paged:
         own = {page for request in holders for page in group._tables[request.row].pages}
         capped = capacity.asked_tokens and not group.frees_early
         most = capacity.pages_of(capacity.asked_tokens) if capped else capacity.pages
@@ -153,7 +170,7 @@ def random_submit(rng, number, window):
     return Submit(number, prompt[: rng.choice([3, window])], 0, sampling)
 
 
-def simulate(seed, stages, speculates, windowed):
+def simulate(seed, stages, speculates, windowed, recurrent=False):
     rng = random.Random(seed)
     page_size, pages = rng.choice([1, 2, 4]), rng.randint(3, 40 if speculates else 16)
     load = rng.choice([0.02, 0.2]) if speculates else 0.2  # a full queue leaves no room for drafts
@@ -169,6 +186,8 @@ def simulate(seed, stages, speculates, windowed):
     if windowed and seed % 2:  # as `kv_cache_tokens` sizes it
         asked = capacity.max_model_len
         capacity = replace(capacity, asked_tokens=asked, pages=capacity.pages_for(asked, 2))
+    if recurrent:
+        capacity = replace(capacity, snapshots=rng.choice([0, 1, 5, 40]), rollback=2 * speculates)
     scheduler = Scheduler(capacity, stages)
     device, results, accepted = Device(capacity, stages, rng if speculates else None), deque(), 0
     wanted, replies, scores, reasons, aborted = {}, {}, {}, {}, set()
@@ -210,6 +229,7 @@ def simulate(seed, stages, speculates, windowed):
         assert since_oldest_ended <= 2 * capacity.max_model_len * (capacity.rows + stages + 1)
         check_pages(scheduler, capacity)
     assert scheduler.counters().free_pages == capacity.pages
+    assert not recurrent or scheduler._cache._groups[-1]._snapshots.free == capacity.snapshots
     for request, (prompt, (reply, reason)) in wanted.items():
         if request in aborted and request not in reasons:
             assert replies[request] == reply[: len(replies[request])]
@@ -229,6 +249,13 @@ def test_every_reply_is_right_and_every_page_returns(stages, speculates, windowe
     preemptions, hits, accepted, rejected = map(sum, zip(*runs, strict=True))
     assert preemptions > (20 if windowed else 100) and hits > 100
     assert min(accepted, rejected) > 50 if speculates else accepted == rejected == 0
+
+
+@pytest.mark.parametrize(("stages", "speculates"), [(1, False), (1, True), (3, True)])
+def test_recurrent_states_resume_from_the_right_snapshots(stages, speculates):
+    runs = [simulate(seed, stages, speculates, seed % 3 == 0, recurrent=True) for seed in range(40)]
+    preemptions, hits, accepted, rejected = map(sum, zip(*runs, strict=True))
+    assert preemptions > 20 and hits > 100 and (min(accepted, rejected) > 50) == speculates
 
 
 ROOMY = Capacity(rows=64, step_tokens=512, max_model_len=4096, pages=4096, page_size=16)

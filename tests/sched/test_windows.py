@@ -95,3 +95,15 @@ def test_every_layer_has_a_place_of_its_own_in_a_group_like_it(windows):
         assert [layout.groups[group] for group, _ in layout.places] == own
         assert len({*layout.places}) == len(own)
         assert layout.numbers_per_slot <= len(own) * math.prod(own[0].slot)
+
+
+def test_narrow_slots_are_packed_and_all_ranks_form_the_same_groups():
+    def gemma_4(local_heads, global_heads):
+        local, whole = (2, local_heads, 256), (2, global_heads, 512)
+        return [([PagedSpec("gqa", local, 1024)] * 5 + [PagedSpec("gqa", whole, None)]) * 5]
+
+    layout = lay_out_cache(gemma_4(8, 2), 0, 10**5)
+    # A long context takes a page of the one full group: 6 layers' room, for 5 layers.
+    assert layout.windows.count(None) == 1 and layout.numbers_per_slot == 6 * 2 * 2 * 512
+    uneven = lay_out_cache(gemma_4(2, 1), 0, 10**5, agreed=gemma_4(3, 1))
+    assert uneven.places == lay_out_cache(gemma_4(3, 1), 0, 10**5).places

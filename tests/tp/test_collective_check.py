@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from aserve.core.capacity import CacheSizes
 from aserve.core.errors import StartupError
 from aserve.core.messages import Load
 from aserve.core.model_config import read_model_config
@@ -25,7 +26,7 @@ def start_rank(rank, folder, meeting, fault, reports):
     dist.barrier()
     try:
         if faulty != "absent":
-            runner.start(4)
+            runner.start(CacheSizes(4, 4))
     except StartupError as error:
         reports[rank].put(str(error))
     time.sleep(60)

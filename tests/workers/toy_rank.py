@@ -12,7 +12,7 @@ import os
 import random
 import time
 
-from aserve.core.capacity import Capacity
+from aserve.core.capacity import CacheSizes, Capacity
 from aserve.core.errors import StartupError
 from aserve.core.steps import StepResult
 from aserve.loop import coroutines
@@ -71,15 +71,16 @@ class ToyRunner:
         self.suffer("load")
 
     def measure(self):
-        return (self.options.kv_cache_tokens or 2**18) // PAGE + self.placement.rank
+        pages = (self.options.kv_cache_tokens or 2**18) // PAGE + self.placement.rank
+        return CacheSizes(pages, self.options.max_num_seqs)
 
-    def start(self, pages):
+    def start(self, sizes):
         self.suffer("start")
         return Capacity(
             rows=self.options.max_num_seqs,
             step_tokens=self.options.max_num_batched_tokens or 2**17,
-            max_model_len=pages * PAGE,
-            pages=pages,
+            max_model_len=sizes.pages * PAGE,
+            pages=sizes.pages,
             page_size=PAGE,
         )
 

@@ -31,5 +31,6 @@ def lay_out_step(tokens: Tensor, samples: Tensor, tables: RowTables, out: StepLa
     rows, offsets = tokens.unbind(1)
     out.positions[:count] = positions = tables.lengths[rows] + offsets
     out.ids[:count] = tables.tokens[rows, positions]
-    out.slots[:, :count] = tables.pages[rows, :, positions // size].T * size + positions % size
+    pages = tables.pages[rows, : len(out.slots), positions // size]
+    out.slots[:, :count] = pages.T * size + positions % size
     out.sample_positions[:] = tables.lengths[samples[0]] + samples[1]

@@ -1,0 +1,1 @@
+"""The recurrences of Mamba-2 and Gated DeltaNet."""
