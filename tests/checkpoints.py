@@ -54,6 +54,13 @@ FAMILIES = {
     | dict(q_lora_rank=48, rope_parameters=YARN | dict(mscale=0.8, mscale_all_dim=1.2)),
 }
 GEMMA = dict(sliding_window=20, query_pre_attn_scalar=24, initializer_range=0.1)
+GEMMA4 = dict(
+    sliding_window=20,
+    global_head_dim=32,
+    final_logit_softcapping=3.0,
+    hidden_size_per_layer_input=0,
+    layer_types=["sliding_attention", "full_attention"] * 2,
+)
 # These take one test of several ranks, where the others take every layout. "/" marks a variant.
 LATER_FAMILIES = {
     "glm4_moe": dict(
@@ -75,6 +82,13 @@ LATER_FAMILIES = {
     "gemma2": GEMMA | dict(attn_logit_softcapping=1.0, final_logit_softcapping=3.0),
     "gemma3_text": GEMMA
     | dict(sliding_window_pattern=2, rope_scaling=dict(rope_type="linear", factor=8.0)),
+    "gemma4_text/experts": GEMMA4
+    | dict(enable_moe_block=True, num_experts=5, top_k_experts=2, moe_intermediate_size=32)
+    | dict(attention_k_eq_v=True, num_global_key_value_heads=1),
+    "gemma4_text/shared": GEMMA4
+    | dict(hidden_size_per_layer_input=8, vocab_size_per_layer_input=320)
+    | dict(num_hidden_layers=8, layer_types=["sliding_attention", "full_attention"] * 4)
+    | dict(num_kv_shared_layers=2, use_double_wide_mlp=True),
 }
 DELTANET = dict(
     head_dim=32,

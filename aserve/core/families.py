@@ -39,4 +39,8 @@ FAMILIES = {
         ("gemma3",),
         (("vocab_size", 262208), ("num_attention_heads", 8)),
     ),
+    "gemma4_text": Family("Gemma4ForCausalLM", "gemma4", 131072, ("gemma4",)),
+    "gemma4_unified_text": Family(
+        "Gemma4UnifiedForCausalLM", "gemma4", 262144, ("gemma4_unified",)
+    ),
 }

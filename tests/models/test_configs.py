@@ -73,3 +73,43 @@ def test_glms_draft_layer_is_expected_and_a_further_one_is_not():
 @pytest.mark.parametrize("parts", [2, 3, 8, 16])
 def test_no_rank_cuts_an_mxfp4_block(parts):
     assert not any(span.start % 32 for span in split_aligned(2880, parts, 32))
+
+
+def test_gemma_4_as_its_makers_write_it():
+    """`save_pretrained` writes `per_layer_config` instead, which the other tests read."""
+    slots = [each.cache_spec.slot for each in build("gemma4_text/experts").model.find(Mixer)]
+    assert slots == [(2, 2, 16), (2, 1, 32)] * 2
+    names = [f"model.layers.{index}.self_attn.k_norm.weight" for index in (5, 6, 7, 8)]
+    assert build("gemma4_text/shared").unused_tensors(names) == names[3:]
+
+
+def test_stages_may_not_separate_layers_from_the_cache_they_share():
+    with pytest.raises(StartupError, match="num_kv_shared_layers"):
+        build("gemma4_text/shared", Options(pp=2), rank=1, num_kv_shared_layers=6)
+
+
+def test_a_nested_config_takes_the_defaults_that_its_makers_leave_out():
+    from transformers import Gemma3Config
+
+    text = dict(
+        hidden_size=2560, intermediate_size=10240, num_hidden_layers=34, sliding_window=1024
+    )
+    text["rope_scaling"] = dict(rope_type="linear", factor=8.0)
+    ours = parse_model_config(
+        dict(model_type="gemma3", text_config=text), Path("absent/config.json")
+    )
+    model, theirs = (
+        ShardedModel(ours, Options(), 0).model,
+        Gemma3Config(text_config=text).text_config,
+    )
+    assert (ours.vocab_size, ours.context_length) == (
+        theirs.vocab_size,
+        theirs.max_position_embeddings,
+    )
+    assert model.config.attention_sizes[1:] == (
+        theirs.num_attention_heads,
+        theirs.num_key_value_heads,
+    )
+    for index, kind in enumerate(theirs.layer_types):
+        rope, wanted = model.config.layer_rope(index), theirs.rope_parameters[kind]
+        assert (rope.rope_theta, rope.factor) == (wanted["rope_theta"], wanted.get("factor", 1.0))

@@ -1,11 +1,13 @@
 """The later families with drafts, on several ranks, quantized, and in multimodal checkpoints."""
 
+import copy
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from aserve import LLM, Workers
-from tests.checkpoints import LATER_FAMILIES, write_tokenizer
+from tests.checkpoints import LATER_FAMILIES, SMALL, write_tokenizer
 from tests.engine import Engine, Oracle, Reply
 from tests.models.quantized import write_mxfp4, write_quantized
 from tests.models.test_quantization import scores
@@ -61,11 +63,14 @@ def test_nvfp4_checkpoints_and_fp8(checkpoint, tmp_path, family):
     assert path["weights"] == "fp8" and 1e-3 < (got - exact).abs().median() < 0.4 * exact.std()
 
 
-@pytest.mark.parametrize(("outer", "family"), [("gemma3", "gemma3_text")])
-def test_a_multimodal_checkpoint_runs_as_its_text_model(checkpoint, tmp_path, outer, family):
+@pytest.mark.parametrize("outer", ["gemma3", "gemma4", "gemma4_unified"])
+def test_a_multimodal_checkpoint_runs_as_its_text_model(tmp_path, outer):
     vision = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)
-    text = AutoConfig.from_pretrained(checkpoint(family))
-    config = AutoConfig.for_model(outer, text_config=text, vision_config=vision)
+    text = SMALL | LATER_FAMILIES["gemma3_text" if outer == "gemma3" else "gemma4_text/experts"]
+    towers = dict(vision_config=vision)
+    if outer == "gemma4_unified":
+        towers, text = {}, text | dict(enable_moe_block=False)
+    config = AutoConfig.for_model(outer, text_config=copy.deepcopy(text), **towers)
     torch.manual_seed(0)
     AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path)
     write_tokenizer(tmp_path)
