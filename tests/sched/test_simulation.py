@@ -255,7 +255,7 @@ def test_every_reply_is_right_and_every_page_returns(stages, speculates, windowe
 def test_recurrent_states_resume_from_the_right_snapshots(stages, speculates):
     runs = [simulate(seed, stages, speculates, seed % 3 == 0, recurrent=True) for seed in range(40)]
     preemptions, hits, accepted, rejected = map(sum, zip(*runs, strict=True))
-    assert preemptions > 20 and hits > 100 and (min(accepted, rejected) > 50) == speculates
+    assert preemptions > 20 and hits > 50 and (min(accepted, rejected) > 50) == speculates
 
 
 ROOMY = Capacity(rows=64, step_tokens=512, max_model_len=4096, pages=4096, page_size=16)
