@@ -76,7 +76,6 @@ LATER_FAMILIES = {
         num_local_experts=5,
         num_experts_per_tok=2,
         intermediate_size=96,
-        swiglu_limit=1.5,
         rope_parameters=YARN | dict(truncate=False),
     ),
     "gemma2": GEMMA | dict(attn_logit_softcapping=1.0, final_logit_softcapping=3.0),
@@ -112,6 +111,7 @@ HYBRIDS = {
         mamba_head_dim=24,
         n_groups=3,
         ssm_state_size=16,
+        time_step_min=1e-12,  # which releases of transformers before 5.27 take for a limit
         n_routed_experts=5,
         moe_intermediate_size=32,
         moe_shared_expert_intermediate_size=48,
@@ -152,6 +152,10 @@ def write_checkpoint(folder, family, **overrides):
                 parameter += 0.2 * torch.randn_like(parameter)
             if name.endswith("A_log"):  # a slow decay, so that a wrong state stays wrong for long
                 parameter.uniform_(-5, -1)
+            if name.endswith("dt_bias"):
+                parameter.uniform_(-3, 0)
+            if family == "gpt_oss" and name.endswith(("gate_up_proj", "experts.down_proj")):
+                parameter *= 4 if "gate_up" in name else 1 / 16  # so that values reach the clamp
             if name.endswith("conv1d.weight"):
                 parameter.normal_(0, 0.5)
         for name, buffer in model.named_buffers():

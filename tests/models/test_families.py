@@ -47,6 +47,12 @@ def test_mxfp4_matches_its_dequantized_twin(checkpoint, tmp_path, device):
         Oracle(wide).check_greedy(prompt, *engine.generate([prompt]))
 
 
+def test_gpt_oss_follows_its_swiglu_limit(checkpoint):
+    folder, (prompt,) = checkpoint("gpt_oss", swiglu_limit=1.5), random_prompts(20)
+    with Engine(folder) as engine:
+        Oracle(folder).check_greedy(prompt, *engine.generate([prompt]))
+
+
 def test_mxfp4_experts_are_sharded_both_ways_at_once(pool, checkpoint, tmp_path):
     narrow, wide = write_mxfp4(checkpoint("gpt_oss", vocab_size=259), tmp_path)
     check_on_ranks(narrow, Oracle(wide), workers=pool, tp=4, ep=2)
