@@ -8,12 +8,16 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from aserve import LLM, Workers
 from tests.checkpoints import LATER_FAMILIES, SMALL, write_tokenizer
-from tests.engine import Engine, Oracle, Reply
+from tests.engine import Engine, Oracle
 from tests.models.quantized import write_mxfp4, write_quantized
 from tests.models.test_quantization import scores
 from tests.models.test_transformers import DEVICES, random_prompts
 
 EXACT = dict(device="cpu", dtype="float32")
+# Prompts and replies of three distinct tokens are full of n-gram matches, most of which mislead.
+THREE = [5, 6, 7]
+DRAFTING = [[THREE[token % 3] for token in prompt] for prompt in random_prompts(150, 45)]
+SAMPLING = dict(max_tokens=10, temperature=0, logit_bias=dict.fromkeys(THREE, 50.0))
 
 
 @pytest.fixture(scope="module")
@@ -22,14 +26,30 @@ def pool():
         yield workers
 
 
+def check_among_three(oracle, prompt, tokens, logprobs):
+    lines = oracle.logprobs(prompt + tokens)[len(prompt) - 1 :]
+    chosen = lines[range(len(lines)), tokens]
+    assert len(tokens) == 10 and (lines[:, THREE].amax(1) - chosen).max() <= 1e-3
+    assert logprobs == pytest.approx(chosen.tolist(), abs=1e-3)
+
+
 def check_on_ranks(folder, oracle, **options):
-    """Prompts of few distinct tokens make n-gram drafts, which a random model mostly rejects."""
-    prompts = [[token % 3 + 5 for token in prompt] for prompt in random_prompts(70, 19)]
     with LLM(folder, **EXACT, **options) as llm:
-        streams = [llm.generate(p, max_tokens=8, temperature=0, logprobs=0) for p in prompts]
+        streams = [llm.generate(prompt, logprobs=0, **SAMPLING) for prompt in DRAFTING]
         replies = [stream.result() for stream in streams]
-    for prompt, reply in zip(prompts, replies, strict=True):
-        oracle.check_greedy(prompt, Reply(reply.token_ids, reply.logprobs))
+    for prompt, reply in zip(DRAFTING, replies, strict=True):
+        check_among_three(oracle, prompt, reply.token_ids, reply.logprobs)
+
+
+@pytest.mark.parametrize("family", LATER_FAMILIES)
+def test_drafts_that_are_mostly_rejected(checkpoint, family):
+    folder = checkpoint(family, vocab_size=259)
+    with Engine(folder, speculative="ngram", kv_cache_tokens=1024, max_num_seqs=16) as engine:
+        replies = engine.generate(DRAFTING, **SAMPLING)
+    assert any(plan.drafts for plan in engine.plans)
+    oracle = Oracle(folder)
+    for prompt, reply in zip(DRAFTING, replies, strict=True):
+        check_among_three(oracle, prompt, reply.tokens, reply.logprobs)
 
 
 @pytest.mark.parametrize("family", LATER_FAMILIES)
