@@ -1,5 +1,8 @@
 """Which device and number type a rank uses, and how tensors get on and off it."""
 
+import math
+import mmap
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -59,12 +62,18 @@ def choose_cache_dtype(options: Options, dtype: torch.dtype) -> torch.dtype:
     return torch.float8_e4m3fn if options.kv_cache_dtype == "fp8" else dtype
 
 
-def lazy_zeros(*shape: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Zeros that on the CPU take memory only once they are written."""
+def lazy_zeros(
+    *shape: int, dtype: torch.dtype, device: torch.device, sparse: bool = False
+) -> Tensor:
+    """Zeros that on the CPU take memory only once they are written.
+
+    Say `sparse` if writes lie far apart. Each would otherwise wait for a huge page to be cleared.
+    """
     if device.type != "cpu":
         return torch.zeros(shape, dtype=dtype, device=device)
-    data = np.zeros((*shape[:-1], shape[-1] * dtype.itemsize), np.uint8)
-    return torch.from_numpy(data).view(dtype)
+    size = math.prod(shape) * dtype.itemsize
+    data = mmap.mmap(-1, size, mmap.MAP_PRIVATE) if sparse else np.zeros(size, np.uint8)
+    return torch.frombuffer(data, dtype=dtype).view(shape)
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:

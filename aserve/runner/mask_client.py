@@ -6,7 +6,7 @@ import subprocess
 import sys
 from contextlib import suppress
 
-from msgspec import json
+from msgspec import json, structs
 
 from aserve.core.launchers import python_path, without_launcher
 from aserve.runner.mask_worker import MaskJob, MaskReply, mask_table
@@ -37,8 +37,15 @@ class MaskClient:
         self._jobs, self._replies = self._process.stdin.fileno(), self._process.stdout.fileno()
         os.set_blocking(self._jobs, False)
         self._unsent = bytearray()
+        self._last_grammar: str | None = None
 
     def send(self, jobs: list[MaskJob]) -> None:
+        for job in jobs:
+            if job.sampling is not None:
+                job.same_grammar = job.sampling.grammar == self._last_grammar
+                self._last_grammar = job.sampling.grammar
+                if job.same_grammar:
+                    job.sampling = structs.replace(job.sampling, grammar=None)
         self._unsent += json.encode(jobs) + b"\n"
         self._flush()
 

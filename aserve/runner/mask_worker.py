@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
-from msgspec import Struct, json
+from msgspec import Struct, json, structs
 
 from aserve.core.matchers import load_vocabulary, new_matcher
 from aserve.core.sampling import Sampling
@@ -35,6 +35,7 @@ class MaskJob(Struct, array_like=True):
     row: int
     tokens: list[int]  # of the reply, since this row's last job
     sampling: Sampling | None = None  # with a request's first job
+    same_grammar: bool = False  # as the last that was sent: choices share one, and it can be long
 
 
 class MaskReply(Struct, array_like=True):
@@ -92,13 +93,17 @@ class MaskWorker:
         self._compiled = _once_each(lambda grammar: new_matcher(self._tokens(""), grammar))
 
     def serve(self) -> None:
+        os.nice(10)  # on a CPU, many masks at once must not take the cores from the model
         threading.stack_size(_STACK_BYTES)
         threads = ThreadPoolExecutor(2 * len(self._masks))
+        grammar = None
         for line in sys.stdin.buffer:
             for job in json.decode(line, type=list[MaskJob]):
                 if job.sampling is not None:
+                    grammar = grammar if job.same_grammar else job.sampling.grammar
+                    sampling = structs.replace(job.sampling, grammar=grammar)
                     with self._rows_lock:
-                        self._constraints[job.row] = ReplyConstraint(job.sampling, self._vocabulary)
+                        self._constraints[job.row] = ReplyConstraint(sampling, self._vocabulary)
                 threads.submit(self._run, job, self._constraints[job.row])
 
     def _run(self, job: MaskJob, constraint: ReplyConstraint) -> None:

@@ -32,7 +32,9 @@ class Tables:
         self._settings_at = self._pages_at + groups * self._row_pages
         self._length_at = self._settings_at + _aligned(columns.SETTINGS)
         self._width = _aligned(self._length_at + 1)
-        self._cells = cells = lazy_zeros(rows, self._width, dtype=torch.int32, device=device)
+        self._cells = cells = lazy_zeros(
+            rows, self._width, dtype=torch.int32, device=device, sparse=True
+        )
         self.rows = RowTables(
             lengths=cells[:, self._length_at],
             tokens=cells[:, : self._pages_at],

@@ -12,6 +12,8 @@ from aserve.runner import runner
 from aserve.runner.masks import TokenMasks
 from tests.checkpoints import HYBRIDS
 from tests.engine import Engine, Oracle, Reply
+from tests.models.quantized import SCHEMES, write_quantized
+from tests.models.test_quantization import scores
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 PAGES = {"cpu": 16, "cuda": 128}
@@ -116,6 +118,20 @@ def test_compiled(checkpoint, device):
     options = dict(kv_cache_tokens=256, max_num_seqs=2, max_num_batched_tokens=32)
     with Engine(folder, device=device, compile=True, **options) as engine:
         Oracle(folder).check_greedy(prompt := random_prompt(40), *engine.generate([prompt]))
+
+
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_quantized(checkpoint, tmp_path, family):
+    """As in published checkpoints, a DeltaNet gate stays unquantized beside its projections."""
+    # Granite's stacked experts load only with FP8.
+    scheme = "compressed fp8 weights" if "granite" in family else "modelopt nvfp4"
+    narrow, wide = write_quantized(checkpoint(family), tmp_path, scheme, spared="in_proj_b")
+    prompt = random_prompt(30)
+    exact = Oracle(wide).scores(prompt)
+    got, path = scores(narrow, prompt)
+    assert SCHEMES[scheme][2] in path["weights"] and (got - exact).abs().max() < 1e-3
+    got, path = scores(wide, prompt, quantization="fp8", kv_cache_dtype="fp8")
+    assert path["weights"] == "fp8" and 1e-3 < (got - exact).abs().median() < 0.4 * exact.std()
 
 
 def test_max_num_seqs_shrinks_to_the_states_that_fit(checkpoint, monkeypatch):

@@ -15,6 +15,7 @@ TRACKED, BIASED, MASKED, FILTERED = 1, 2, 4, 8
 # An entry of `history` is these two bits plus REPLIED for each time the reply has the token.
 PROMPTED, STOPS, REPLIED = 1, 2, 4
 LARGEST_SCORE = 1e30
+_NUMBERS_AT_ONCE = 1 << 16  # logits; few enough to stay in the processor's cache
 # Odd multipliers with well-mixed bits, from MurmurHash3 and the golden ratio.
 MIX_A, MIX_B, MIX_C = 0x85EBCA6B, 0xC2B2AE35, 0x9E3779B1
 
@@ -38,23 +39,36 @@ def sample(
 
     `picks[1]` gets the bits of its raw logprob, which is NaN where no token could be chosen.
     """
-    for index, (row, position) in enumerate(zip(rows.tolist(), positions.tolist(), strict=True)):
-        settings = state.settings[row].tolist()[:TEMPERATURE]
-        settings += state.settings[row, TEMPERATURE:].view(torch.float32).tolist()
-        raw = logits[index].float()
-        scores = _adjust(raw[: state.vocabulary], row, position, settings, state)
-        if settings[TEMPERATURE]:
-            scores = scores / settings[TEMPERATURE]
-            if settings[FLAGS] & FILTERED:
-                scores = scores.masked_fill(scores < _cutoff(scores, settings), -torch.inf)
-            noise = _gumbel(settings[SEED_LOW], settings[SEED_HIGH], position, len(scores))
-            scores = scores + noise.to(scores.device)
-        best, token = scores.max(0)
-        state.tokens[row, position] = picks[0, index] = token
-        logprob = raw[token] - raw.logsumexp(0) if best > -torch.inf else torch.nan
-        picks[1].view(torch.float32)[index] = logprob
-        if settings[FLAGS] & TRACKED and best > -torch.inf:
-            state.history[row, token] += REPLIED
+    at_once = max(_NUMBERS_AT_ONCE // logits.shape[1], 1)
+    for first in range(0, len(logits), at_once):
+        part = slice(first, min(first + at_once, len(logits)))
+        _sample_rows(logits[part].float(), rows[part], positions[part], state, picks[:, part])
+
+
+def _sample_rows(
+    raw: Tensor, rows: Tensor, positions: Tensor, state: SamplingState, picks: Tensor
+) -> None:
+    whole = state.settings[rows]
+    real = whole[:, TEMPERATURE:].view(torch.float32)
+    temperatures, scores = real[:, :1], raw[:, : state.vocabulary].clone()
+    for index in whole[:, FLAGS].nonzero().flatten().tolist():
+        settings = whole[index, :TEMPERATURE].tolist() + real[index].tolist()
+        scores[index] = _adjust(
+            scores[index], int(rows[index]), int(positions[index]), settings, state
+        )
+        if settings[FLAGS] & FILTERED:
+            heated = scores[index] / temperatures[index]
+            scores[index].masked_fill_(heated < _cutoff(heated, settings), -torch.inf)
+    if (warm := temperatures[:, 0] > 0).any():
+        keys = (each[warm].cpu() for each in (whole[:, SEED_LOW], whole[:, SEED_HIGH], positions))
+        noise = _gumbel(*keys, count=state.vocabulary).to(scores.device)
+        scores[warm] = scores[warm] / temperatures[warm] + noise
+    best, tokens = scores.max(1)
+    logprobs = raw.gather(1, tokens[:, None])[:, 0] - raw.logsumexp(1)
+    state.tokens[rows, positions] = picks[0] = tokens.int()
+    picks[1] = torch.where(best > -torch.inf, logprobs, torch.nan).view(torch.int32)
+    tracked = (whole[:, FLAGS] & TRACKED != 0) & (best > -torch.inf)
+    state.history[rows[tracked], tokens[tracked]] += REPLIED
 
 
 def _adjust(
@@ -99,9 +113,9 @@ def _mix(word: np.ndarray, key: np.ndarray | int) -> np.ndarray:
     return mixed
 
 
-def _gumbel(seed_low: int, seed_high: int, position: int, count: int) -> Tensor:
+def _gumbel(*keys: Tensor, count: int) -> Tensor:
     """Noise as a function of seed, position and token, so that any rank can replay a request."""
-    low, high, place = np.array([[seed_low], [seed_high], [position]], np.int32).view(np.uint32)
+    low, high, place = (key.int().numpy().view(np.uint32)[:, None] for key in keys)
     first = _mix(_mix(low + np.uint32(MIX_A), high), place)
     second = _mix(_mix(high + np.uint32(MIX_B), place), low)
     words = _mix(np.arange(count, dtype=np.uint32) + first, second)
