@@ -12,7 +12,7 @@ from mpi4py import MPI
 
 from aserve.comm.channel import Channel
 from aserve.comm.pace import PERIOD_VARIABLE, RELAXED, UNPROBED, backing_off, probe_period
-from aserve.comm.timer import Timer
+from aserve.comm.ticker import Ticker
 
 log = logging.getLogger(__name__)
 
@@ -25,27 +25,22 @@ class Pump:
         self._world = world
         self._channel = channel
         self._wanted = wanted
-        self._timer = Timer()
+        self._ticker = Ticker(self._pause, self._has_work)
         self.period = probe_period(os.environ.get(PERIOD_VARIABLE))  # None once disarmed
         needed = MPI.THREAD_FUNNELED if MPI.Is_thread_main() else MPI.THREAD_SERIALIZED
         if (level := MPI.Query_thread()) < needed:
             self._disarm(f"MPI's thread level is {level}, and calls from this loop need {needed}")
 
-    def drive(self) -> None:
-        """Let MPI make progress, and deliver the messages that are complete."""
-        if not self.probe():
-            self._channel.poll()  # a first poll may only fetch what a second one finds
+    async def wait_for_work(self) -> None:
+        """Probe MPI at the rank's pace, until a message is arriving or a transfer is under way."""
+        await self._ticker.wait_for_work()
+
+    def transfer(self) -> None:
+        """Advance sends and receives, and deliver the messages that are complete."""
         self._channel.poll()
 
-    async def rest(self) -> None:
-        """Sleep until MPI needs driving again, or until `wake`."""
-        pause = min(self._wanted(), self.period or UNPROBED)
-        if self._channel.transferring:
-            pause = min(pause, backing_off(self._channel.posted_at), RELAXED)
-        await self._timer.sleep(pause)
-
     def wake(self) -> None:
-        self._timer.ring()
+        self._ticker.tick()
 
     def probe(self) -> bool:
         """Whether the probe ran. It never raises."""
@@ -61,7 +56,19 @@ class Pump:
     def close(self) -> None:
         """Call before MPI is finalized."""
         self.period = None
-        self._timer.close()
+        self._ticker.close()
+
+    def _has_work(self) -> bool:
+        # A first probe may only fetch the message that a second one finds.
+        if not self.probe():
+            self._channel.arriving()
+        return self._channel.transferring or self._channel.arriving()
+
+    def _pause(self) -> float:
+        pause = min(self._wanted(), self.period or UNPROBED)
+        if self._channel.transferring:
+            return min(pause, backing_off(self._channel.posted_at), RELAXED)
+        return pause
 
     def _disarm(self, reason: str) -> None:
         log.error("The idle probe is disarmed: %s.", reason)

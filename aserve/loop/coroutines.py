@@ -55,8 +55,8 @@ async def pump_mpi(pump: "Pump | None") -> None:
     if pump is not None:
         with closing(pump):
             while True:
-                pump.drive()
-                await pump.rest()
+                await pump.wait_for_work()
+                pump.transfer()
 
 
 async def run_steps(
@@ -102,6 +102,7 @@ async def _lead(
             launched.put_nowait(launcher.launch(plan))
             mailbox.send(mailbox.followers, plan)
         mailbox.pace.awaits_result = scheduler.oldest_in_flight is not None
+        mailbox.wake_pump()
         if refused or not outputs:
             outputs.append(Output(failed=refused, counters=scheduler.counters()))
         outputs[-1].counters = scheduler.counters()

@@ -44,6 +44,7 @@ class ModelLifecycle:
         """Raises `Unloading` if the frontend gives up first."""
         mailbox, load = self._mailbox, self._load
         mailbox.pace.busy += 1
+        mailbox.wake_pump()
         if mailbox.rank == 0:
             mailbox.followers = range(1, load.options.ranks)
             mailbox.send(mailbox.followers, load)
@@ -88,6 +89,7 @@ class ModelLifecycle:
         mailbox.send(mailbox.followers, Unload())
         if self._serving:
             mailbox.pace.busy += 1
+            mailbox.wake_pump()
             await launched.join()
             await mailbox.gather(None)  # closing a connection drops what its peer has yet to read
         if self._stage is not None:

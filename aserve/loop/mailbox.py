@@ -56,7 +56,8 @@ class Mailbox:
     def send(self, ranks: Iterable[int], message: Struct) -> None:
         if self._channel is not None and ranks:
             self._channel.send(ranks, message)
-            self.wake_pump()
+            if self._channel.transferring:
+                self.wake_pump()
 
     def send_to_leader(self, message: Struct) -> None:
         if self.rank == 0:

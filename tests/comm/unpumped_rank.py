@@ -19,11 +19,15 @@ async def result_and_pump_again(launcher, step):
 
 
 def unpumped_stage():
+    from aserve.comm.channel import Channel
     from aserve.comm.pump import Pump
     from aserve.pp.stage import Stage
 
-    drive = Pump.drive
-    Pump.drive = lambda pump: None if stepping else drive(pump)
+    probe, transfer = Pump.probe, Pump.transfer
+    Pump.probe = lambda pump: bool(stepping) or probe(pump)
+    Pump.transfer = lambda pump: None if stepping else transfer(pump)
+    arriving = Channel.arriving
+    Channel.arriving = lambda channel: not stepping and arriving(channel)
     return Stage
 
 
