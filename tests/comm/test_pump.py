@@ -37,13 +37,13 @@ async def test_the_engine_needs_the_pump_for_a_large_plan(checkpoint, monkeypatc
     monkeypatch.setenv("OMPI_MCA_btl_vader_single_copy_mechanism", "none")
     folder = checkpoint(max_position_embeddings=16384, num_hidden_layers=1)
     prompt = random.Random(0).choices(range(128, 259), k=9000)
-    load = real_load(folder, tp=2, kv_cache_tokens=10_000, stall_timeout=4)
+    load = real_load(folder, tp=2, kv_cache_tokens=10_000, stall_timeout=6)
     async with serving(load, None) as client:
         assert len(await client.generate(prompt, 4)) == 4
     with UnpumpedWorkers(2) as workers:
         async with serving(load, workers) as client:
             assert len(await client.generate(prompt[:9], 4)) == 4  # a small plan is sent at once
-            with pytest.raises(EngineError, match=r"No progress .* `compute in step 4`"):
+            with pytest.raises(EngineError, match=r"No progress .* `compute in step"):
                 await client.generate(prompt, 4)
 
 

@@ -36,7 +36,7 @@ class Tuning(NamedTuple):
 
 
 DECODE = Tuning(64, 2, 3)
-VERIFY = Tuning(64, 4, 3)
+VERIFY = Tuning(64, 4, 2)
 PREFILL = Tuning(64, 4, 4)
 LARGE = Tuning(128, 8, 5)  # a prefill that fills Hopper's shared memory with heads of 256 bytes
 WIDE = Tuning(32, 4, 2)  # heads of more than 256 bytes, which would outgrow shared memory
