@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from aserve.core.convert import ListOf
 from aserve.core.errors import RequestError
@@ -28,6 +28,14 @@ class ChatBody(ChoicesBody, Chat):
     functions_: Unsupported = Field(None, alias="functions")  # `Chat` has a method of this name
     return_prompt_text: Unsupported = None
     web_search_options: Unsupported = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _prefer_the_newer_limit(cls, body: Any) -> Any:
+        """Beside `max_completion_tokens`, some clients leave a `max_tokens` of -1."""
+        if isinstance(body, dict) and body.get("max_completion_tokens") is not None:
+            body.pop("max_tokens", None)
+        return body
 
     def needs_grammar(self) -> bool:
         return super().needs_grammar() or self.tool_choice not in ("auto", "none")

@@ -86,6 +86,7 @@ class MessagesPrompt(InputModel):
     tool_choice: AnthropicToolChoice = Field(default_factory=AnthropicToolChoice)
     thinking: ThinkingConfig = Field(default_factory=ThinkingConfig)
     output_config: OutputConfig = Field(default_factory=OutputConfig)
+    enable_thinking: bool | None = None
     chat_template_kwargs: dict[str, Any] = {}
 
     mcp_servers: Unsupported = None
@@ -97,13 +98,14 @@ class MessagesPrompt(InputModel):
         for _, turns in groupby(self.messages, lambda turn: turn.role):
             messages += _messages([*turns])
         choice, last = self.tool_choice, messages[-1] if messages else None
+        thinks = self.thinking.type
         choices = {"any": "required", "tool": {"function": {"name": choice.name}}}
         fields = {
             "messages": messages,
             "tools": [_function(tool) for tool in self._client_tools()],
             "tool_choice": choices.get(choice.type, choice.type),
             "parallel_tool_calls": not choice.disable_parallel_tool_use,
-            "enable_thinking": self.thinking.type != "disabled" if self.thinking.type else None,
+            "enable_thinking": thinks != "disabled" if thinks else self.enable_thinking,
             "reasoning_effort": self.output_config.effort,
             "chat_template_kwargs": self.chat_template_kwargs,
             # A last turn of the assistant's is the beginning of its reply.
@@ -187,7 +189,7 @@ def _texts(content: str | list[Block] | None) -> list[str]:
 def _text(block: Block) -> str:
     """A block as the model reads it."""
     kind, source = block.type, block.source
-    if kind == "text":
+    if kind in ("text", "input_text", "output_text"):
         return block.text or ""
     if kind == "tool_reference":  # deferred tools are in the prompt from the start
         return f"The tool {block.tool_name} is available."

@@ -51,6 +51,9 @@ class ResponsesBody(GenerationBody):
     include: ListOf[str] = []
     metadata: Any = None
     truncation: Literal["disabled"] = "disabled"
+    reasoning_effort: str | None = None
+    enable_thinking: bool | None = None
+    documents: ListOf[dict[str, Any]] = []
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -97,7 +100,9 @@ class ResponsesBody(GenerationBody):
             "tools": tools.for_chat,
             "tool_choice": tools.choice_for_chat(self.tool_choice),
             "parallel_tool_calls": self.parallel_tool_calls,
-            "reasoning_effort": self.reasoning.effort,
+            "reasoning_effort": self.reasoning.effort or self.reasoning_effort,
+            "enable_thinking": self.enable_thinking,
+            "documents": self.documents,
             "chat_template_kwargs": self.chat_template_kwargs,
             "add_generation_prompt": self.add_generation_prompt,
             "continue_final_message": self.continue_final_message,

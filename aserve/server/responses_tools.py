@@ -52,6 +52,10 @@ class ToolSet:
             tools = [each for tool in choice.tools or [] for each in self._references(tool)]
             if not tools and choice.mode == "required" and choice.tools:
                 raise _unsupported(choice.tools[0].type, "tool_choice")
+            if not tools and choice.mode == "required":
+                raise RequestError(
+                    "tool_choice requires a call, and allows no tool.", "tool_choice"
+                )
             allowed = {"mode": choice.mode or "auto", "tools": tools}
             chosen = {"type": choice.type, choice.type: allowed} if tools else "none"
         elif choice.type in ("function", "custom"):

@@ -27,6 +27,12 @@ class FunctionCall(InputModel):
     arguments: str | dict[str, Any] | None = None
 
 
+class OlderCall(FunctionCall):
+    """OpenAI's older form of a message's one call."""
+
+    name: str = ""
+
+
 class CustomCall(InputModel):
     name: str
     input: str = ""
@@ -53,12 +59,15 @@ class Message(InputModel):
     reasoning_content: str | None = None
     tool_calls: ListOf[PastCall] | None = None
     tool_call_id: str | None = None
-    function_call: FunctionCall | None = None  # OpenAI's older form of one call
-    is_error: bool = False  # of a tool's result
+    function_call: OlderCall | None = None
+    refusal: str | None = None  # what an assistant said in place of `content`
+    is_error: bool | None = False  # of a tool's result
 
     def calls(self) -> list[PastCall]:
-        older = [PastCall(function=self.function_call)] if self.function_call else []
-        return [*(self.tool_calls or []), *older]
+        """Some clients write a call in both forms, or fill in an empty `function_call`."""
+        if self.tool_calls or not (self.function_call and self.function_call.name):
+            return [*(self.tool_calls or [])]
+        return [PastCall(function=self.function_call)]
 
 
 class Function(InputModel):
@@ -131,7 +140,7 @@ class Chat(InputModel):
     tool_choice: Literal["auto", "none", "required"] | AllowedTools | Tool = "auto"
     parallel_tool_calls: bool = True
     documents: Annotated[ListOf[dict[str, Any]], Field(max_length=MAX_MESSAGES)] = []
-    reasoning_effort: Annotated[str, Field(pattern=r"^\w{1,32}$")] | None = None
+    reasoning_effort: Annotated[str, Field(pattern=r"^\w{0,32}$")] | None = None
     enable_thinking: bool | None = None
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool = True

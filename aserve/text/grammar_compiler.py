@@ -32,6 +32,7 @@ class GrammarCompiler:
         self._command = [sys.executable, "-P", "-m", module, str(folder), str(vocab_size)]
         self._lock = threading.Lock()
         self._worker: _Worker | None = None
+        self._closed = False
         self._results: OrderedDict[bytes, Grammar | RequestError] = OrderedDict()
 
     def compile(self, spec: GrammarSpec) -> Grammar:
@@ -52,6 +53,7 @@ class GrammarCompiler:
 
     def close(self) -> None:
         with self._lock:
+            self._closed = True
             if self._worker:
                 self._worker.stop()
 
@@ -70,7 +72,11 @@ class GrammarCompiler:
             with self._connect() as connection, connection.makefile("rb") as replies:
                 connection.sendall(request)
                 reply = replies.read()
-        except (ConnectionError, TimeoutError):
+        except TimeoutError:  # the machine is busy, which is no fault of this grammar
+            raise EngineError(
+                f"The grammar was not compiled within {_PATIENCE_SECONDS} s."
+            ) from None
+        except ConnectionError:
             reply = b""
         if reply:
             result: Grammar | RequestError = pickle.loads(reply)
@@ -87,6 +93,8 @@ class GrammarCompiler:
             ours, theirs = socket.socketpair()
             ours.settimeout(_PATIENCE_SECONDS)
             with self._lock:
+                if self._closed:
+                    raise EngineError("The model has been closed.")
                 if self._worker is None or not self._worker.stop.alive:
                     self._worker = _Worker(self._command)
                 worker = self._worker

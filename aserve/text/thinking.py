@@ -57,7 +57,7 @@ class ThinkingControls:
     def variables(self, chat: Chat) -> dict[str, Any]:
         """The variables that a request sets. `chat_template_kwargs` has the last word."""
         given = chat.chat_template_kwargs
-        effort, thinks = chat.reasoning_effort, chat.enable_thinking
+        effort, thinks = chat.reasoning_effort or None, chat.enable_thinking
         if thinks is None and effort:
             thinks = effort != "none"
         thinks = next((given[name] for name in _SWITCHES if name in given), thinks)

@@ -58,7 +58,7 @@ def read_turns(messages: Iterable[Message], dialect: Dialect) -> list[Turn]:
     unanswered: dict[str, tuple[int, Call]] = {}  # by the id that the client gave
     count = 0
     for message in messages:
-        text = text_of(message.content)
+        text = text_of(message.content or message.refusal)
         if message.role in ("tool", "function"):
             id = message.tool_call_id or next(iter(unanswered), "")
             unknown = Call(id and call_id_for(dialect, id, "", count), message.name or "", "")

@@ -55,7 +55,7 @@ CHAT_PROMPT = TEMPLATED | dict(
 MESSAGES_PROMPT = TEMPLATED | dict(
     messages=[{"role": "user", "content": "Goodbye"}], system="Be brief.", tools=ANTHROPIC_TOOLS,
     tool_choice=Beside(value={"type": "none"}, tools=ANTHROPIC_TOOLS),
-    thinking={"type": "disabled"}, output_config={"effort": "high"},
+    thinking={"type": "disabled"}, output_config={"effort": "high"}, enable_thinking=False,
 )  # fmt: skip
 REFUSED = """chat_template ec_transfer_params kv_transfer_params logits_processors logprob_token_ids
     moderation repetition_detection return_weight_versions thinking_token_budget use_beam_search
@@ -99,7 +99,8 @@ TABLE = {
             parallel_tool_calls=Beside(value=False, tools=FLAT_TOOLS), metadata={"a": "b"},
             reasoning={"effort": "high"}, include_reasoning=False, store=False,
             previous_response_id="the first response's", add_special_tokens=True,
-            add_generation_prompt=False, continue_final_message=True,
+            add_generation_prompt=False, continue_final_message=True, enable_thinking=False,
+            reasoning_effort="high", documents=[{"text": "Snow"}],
         ),
         f"""{REFUSED} {LOGPROBS} background conversation enable_response_messages include prompt
         previous_input_messages truncation""",

@@ -149,3 +149,33 @@ async def test_a_fault_is_named_by_its_place_in_the_body(server, fields, param):
     async with server.http.post("/v1/chat/completions", json=HELLO | fields) as response:
         error = (await response.json())["error"]
     assert error["param"] == param and error["message"].startswith(f"Invalid {param}: ")
+
+
+CALL = {"name": "look", "arguments": '{"for": "cats"}'}
+CALLS = [{"id": "1", "function": CALL}]
+
+
+@pytest.mark.parametrize(
+    ("written", "clean"),
+    [
+        ({"tool_calls": CALLS, "function_call": CALL}, {"tool_calls": CALLS}),
+        ({"content": "a", "function_call": {"name": "", "arguments": ""}}, {"content": "a"}),
+        ({"content": "a", "function_call": {}, "is_error": None}, {"content": "a"}),
+        ({"content": None, "refusal": "I cannot."}, {"content": "I cannot."}),
+    ],
+)
+async def test_an_assistant_turn_as_clients_write_it(server, written, clean):
+    prompts = []
+    for turn, more in (written, dict(reasoning_effort="", max_tokens=-1)), (clean, {}):
+        messages = [*HELLO["messages"], {"role": "assistant", **turn}, *HELLO["messages"]]
+        body = dict(messages=messages, max_completion_tokens=5, **more)
+        async with server.http.post("/v1/chat/completions", json=body) as response:
+            assert response.status == 200, await response.text()
+        prompts.append(server.ranks.last_prompt())
+    assert prompts[0] == prompts[1] and server.ranks.submits[0].sampling.max_tokens == 5
+
+
+async def test_a_required_call_among_no_tools_is_refused(server):
+    body = dict(input="a", tool_choice=dict(type="allowed_tools", mode="required", tools=[]))
+    async with server.http.post("/v1/responses", json=body) as response:
+        assert response.status == 400 and "allows no tool" in await response.text()
