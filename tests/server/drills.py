@@ -61,6 +61,16 @@ async def stream(http, leave_after=None, **body):
     return text, pause
 
 
+def rank_processes(frontend):
+    """Its descendants but for its grammar compiler, which outlives any ranks."""
+    found = []
+    for process in frontend.children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if "aserve.text.grammar_worker" not in process.cmdline():
+                found.append(process)
+    return found
+
+
 def is_alive(process):
     with contextlib.suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
@@ -91,8 +101,8 @@ async def faults(http, frontend, count=50):
                 restarts = before["restarts"]
                 before = await wait_for_status(http, lambda now, n=restarts: now["restarts"] > n)
                 await asyncio.sleep(chance.uniform(0.3, 0.9))
-                victim = chance.choice([p for p in frontend.children(True) if not p.children()])
-            seen.update(frontend.children(recursive=True))
+                victim = chance.choice([p for p in rank_processes(frontend) if not p.children()])
+            seen.update(rank_processes(frontend))
             victim.send_signal(chance.choice([signal.SIGKILL, signal.SIGSTOP]))
             restarts = before["restarts"]
             await wait_for_status(http, lambda now, n=restarts: now["restarts"] > n)

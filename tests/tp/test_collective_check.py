@@ -18,11 +18,12 @@ from aserve.runner.runner import Runner
 def start_rank(rank, folder, meeting, fault, reports):
     dist.init_process_group("gloo", init_method=f"file://{meeting}", rank=rank, world_size=2)
     config, faulty = read_model_config(folder), fault if rank == 1 else None
-    options = Options(tp=2, stall_timeout=12, shard_all_unprocessed=faulty == "another plan")
+    options = Options(tp=2, stall_timeout=6, shard_all_unprocessed=faulty == "another plan")
     load = Load(model="", folder=str(folder), config=config, options=options, tokenizer_size=259)
     runner = Runner(load, rank, torch.device("cpu"), group=dist.group.WORLD)
     if faulty == "a layer short":
         runner._sharded.model.layers.pop()
+        runner._sharded.cache_layout.places.pop()
     dist.barrier()
     try:
         if faulty != "absent":
