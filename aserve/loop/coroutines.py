@@ -105,7 +105,8 @@ async def _lead(
         mailbox.wake_pump()
         if refused or not outputs:
             outputs.append(Output(failed=refused, counters=scheduler.counters()))
-        outputs[-1].counters = scheduler.counters()
+        else:
+            outputs[-1].counters = scheduler.counters()
         for output in outputs:
             mailbox.outbox.put_nowait(output)
         outputs, refused = [], {}
