@@ -17,8 +17,11 @@ class Load(Struct, tag=True, kw_only=True):
     model: str  # as the user named it
     folder: str  # where the frontend found or put its files
     config: ModelConfig
-    options: Options
+    options: Options  # of one replica: its `dp` counts only the groups that share their experts
     tokenizer_size: int  # ids from here up are padding, and are never sampled
+    # Replicas run apart, each under its own launcher, but divide a host's GPUs, cores and memory.
+    replica: int = 0
+    replicas: int = 1
 
 
 class Submit(Struct, tag=True):
@@ -26,12 +29,14 @@ class Submit(Struct, tag=True):
     tokens: list[int]  # the prompt, then any tokens of the reply that the frontend already has
     prompt_length: int
     sampling: Sampling
+    group: int = 0  # the data-parallel group that is to run it, within the replica
 
 
 class Abort(Struct, tag=True):
     """Harmless for a request that has ended. Nothing acknowledges it."""
 
     id: int
+    group: int = 0
 
 
 class Progress(Struct, tag=True):
@@ -77,7 +82,8 @@ class Output(Struct, tag=True, kw_only=True):
     prompt_scores: dict[int, PromptScores] = {}  # in order, and each position once
     finished: dict[int, FinishReason] = {}
     failed: dict[int, str] = {}
-    counters: Counters
+    counters: Counters  # of its group alone
+    group: int = 0
 
 
 class Unload(Struct, tag=True):

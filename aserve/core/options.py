@@ -1,5 +1,6 @@
 """The engine's options: one definition for `LLM(...)` and for the command line."""
 
+import math
 from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
@@ -16,7 +17,11 @@ class Options:
     tp: Annotated[Count, Field(description="Ranks that share each layer's tensors.")] = 1
     pp: Annotated[Count, Field(description="Pipeline stages, of `tp` ranks each.")] = 1
     ep: Annotated[
-        Count, Field(description="Ranks of a stage that divide the experts. It divides `tp`.")
+        Count,
+        Field(description="Ranks that divide the experts. Above `tp`, they span `dp` groups."),
+    ] = 1
+    dp: Annotated[
+        Count, Field(description="Data-parallel groups, each with its own scheduler and cache.")
     ] = 1
     device: Annotated[
         Literal["auto", "cpu", "cuda"], Field(description="`auto` takes a GPU if there is one.")
@@ -75,10 +80,16 @@ class Options:
 
     def __post_init__(self) -> None:
         if self.tp == 1:
-            object.__setattr__(self, "tp", self.ep)
-        if self.tp % self.ep:
-            raise ValueError(f"ep={self.ep} must divide tp={self.tp}")
+            object.__setattr__(self, "tp", self.ep // math.gcd(self.ep, self.dp))
+        if self.tp % self.ep and (self.ep % self.tp or self.dp * self.tp % self.ep):
+            spanning = f", or be tp times a divisor of dp={self.dp}" if self.dp > 1 else ""
+            raise ValueError(f"ep={self.ep} must divide tp={self.tp}{spanning}")
 
     @property
     def ranks(self) -> int:
-        return self.tp * self.pp
+        return self.dp * self.pp * self.tp
+
+    @property
+    def replicas(self) -> int:
+        """Sets of ranks that share nothing. The groups within one share their experts."""
+        return self.dp // max(self.ep // self.tp, 1)
