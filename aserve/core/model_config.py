@@ -11,8 +11,9 @@ from msgspec import Struct
 
 from aserve.core.errors import StartupError
 from aserve.core.families import FAMILIES
-from aserve.core.quantization import Quantization, read_quantization
+from aserve.core.quantization import Quantization, read_quantization, with_expert_dtype
 from aserve.core.rope_config import PositionSettings, Size
+from aserve.core.safetensors_files import first_stored_dtype
 
 S = TypeVar("S", bound=Struct)
 _EXPERT_KEYS = "num_experts", "num_local_experts", "n_routed_experts"
@@ -113,4 +114,15 @@ def _quantization(written: dict[str, Any], folder: Path) -> Quantization | None:
     if (own := folder / "hf_quant_config.json").exists():
         return read_quantization(dict(json.loads(own.read_bytes()), quant_method="modelopt"))
     settings = written.get("quantization_config") or written.get("compression_config")
-    return read_quantization(dict(settings)) if settings else None
+    if not settings:
+        return None
+    declared = read_quantization(settings := dict(settings))
+    if declared is None or settings.get("quant_method") != "fp8":
+        return declared
+    expert_dtype = written.get("expert_dtype") or settings.get("expert_dtype")
+    if expert_dtype is None and written.get("model_type") == "deepseek_v4":
+        # The first V4 configs lack the key, whichever experts they have, so only the weights can
+        # tell. Before those are fetched, the guess is the instruct models' FP4.
+        stored = first_stored_dtype(folder, lambda n: ".experts." in n and n.endswith(".weight"))
+        expert_dtype = "fp4" if stored in (None, "I8", "U8") else "fp8"
+    return with_expert_dtype(declared, expert_dtype) if expert_dtype else declared

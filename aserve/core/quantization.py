@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from aserve.core.errors import StartupError
 
@@ -17,6 +18,7 @@ class Quantization(Struct, frozen=True, kw_only=True):
     name: str
     formats: tuple[FormatName, ...]  # a checkpoint may mix them, and leave some linears plain
     fp8_inputs: bool = False  # whether FP8 weights take FP8 activations
+    experts: FormatName | None = None  # of routed experts, where they have a format of their own
 
 
 _MODELOPT = {
@@ -47,6 +49,15 @@ def read_quantization(written: dict[str, Any]) -> Quantization | None:
     if method == "compressed-tensors":
         return _compressed_tensors(written)
     raise _unsupported(str(method))
+
+
+def with_expert_dtype(dense: Quantization, expert_dtype: object) -> Quantization:
+    """DeepSeek V4's `expert_dtype` says how routed experts are stored beside block FP8 linears."""
+    if expert_dtype == "fp8":
+        return dense
+    if expert_dtype == "fp4":
+        return replace(dense, name=f"{dense.name} with MXFP4 experts", experts="mxfp4")
+    raise _unsupported(f"experts in {expert_dtype}")
 
 
 def _modelopt(written: dict[str, Any]) -> Quantization | None:

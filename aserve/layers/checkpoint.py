@@ -1,6 +1,6 @@
 """A checkpoint's tensors, read one at a time straight into their place on the device."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,21 +13,31 @@ from torch.nn import Parameter
 from aserve.core.checkpoint import read_settings
 from aserve.core.errors import StartupError
 from aserve.core.host_memory import free_host_memory
+from aserve.core.safetensors_files import INDEX_FILE, SINGLE_FILE
 from aserve.core.sharding import Shard
 from aserve.layers.module import Weight
 
 # Files are unmapped after this many bytes are read, so that host memory never holds a second copy
 # of the model. Unmapping after every tensor would parse a file's long header again each time.
 _MAPPED_BYTES = 128 << 20
+# Makers store packed codes and bare exponents under any of these types.
+RAW_BYTES = torch.uint8, torch.int8, torch.float8_e8m0fnu
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        device: torch.device,
+        dtype: torch.dtype,
+        declared_name: Callable[[str], str] = str,  # the model's method of that name
+    ) -> None:
         self.device = device
         self.dtype = dtype  # of the model's activations and unquantized weights
         self._folder = folder
         self._files = _locate_tensors(folder)
-        self._stored_names = language_model_names(self._files)
+        names = language_model_names(self._files).items()
+        self._stored_names = {declared_name(plain): stored for plain, stored in names}
         self._open: dict[Path, Any] = {}
         self._unmap = ExitStack()
         self._mapped = 0
@@ -49,7 +59,7 @@ class Checkpoint:
         return Parameter(whole, requires_grad=False)
 
     def read_as(self, name: str, shard: Shard, dtype: torch.dtype) -> Tensor:
-        """A one-byte `dtype` must be the stored one. Wider floats are converted."""
+        """Wide floats and integers are converted within their kind. uint8 takes raw bytes."""
         part = self._empty(shard.held, dtype)
         self._copy(name, shard, part)
         return Parameter(part, requires_grad=False)
@@ -57,6 +67,9 @@ class Checkpoint:
     def peek(self, name: str) -> Tensor:
         """All of a small tensor, on the host in float32."""
         return self._stored(name).to(torch.float32, copy=True)
+
+    def stored_dtype(self, name: str) -> torch.dtype:
+        return self._stored(name, touched=False).dtype
 
     def close_files(self) -> None:
         self._open, self._mapped = {}, 0
@@ -68,7 +81,7 @@ class Checkpoint:
             raise MemoryError  # Linux would grant the memory, and then kill the process
         return tensor
 
-    def _stored(self, name: str) -> Tensor:
+    def _stored(self, name: str, *, touched: bool = True) -> Tensor:
         """A view of the file, of which only the pages that are used get read."""
         if name not in self:
             raise StartupError(
@@ -82,26 +95,34 @@ class Checkpoint:
             if path not in self._open:
                 self._open[path] = self._unmap.enter_context(safe_open(path, "pt"))
             stored: Tensor = self._open[path].get_tensor(name)
-        self._mapped += stored.nbytes
+        self._mapped += stored.nbytes if touched else 0
         return stored
 
     def _copy(self, name: str, shard: Shard, place: Tensor) -> None:
         stored = self._stored(name)
-        wide = stored.element_size() > 1 and stored.is_floating_point()
-        narrow = place.element_size() == 1
-        if stored.shape != shard.shape or not (stored.dtype == place.dtype if narrow else wide):
-            wanted = place.dtype if narrow else "floats"
+        if stored.shape != shard.shape or _kind(stored.dtype) != _kind(place.dtype):
             name = self._stored_names[name]
             raise StartupError(
                 f"The tensor {name} in {self._files[name]} is {stored.dtype} of shape "
-                f"{list(stored.shape)}, but config.json calls for {wanted} of shape "
+                f"{list(stored.shape)}, but config.json calls for {_kind(place.dtype)} of shape "
                 f"{list(shard.shape)}. Check that the two belong together."
             )
+        if stored.dtype in RAW_BYTES:
+            stored = stored.view(place.dtype)
         if shard.stack is not None:
             stored = stored[shard.stack.start : shard.stack.stop]
         spans = shard.spans or (range(shard.shape[shard.axis]),)
         for span, part in zip(spans, place.split([*map(len, spans)], shard.axis), strict=True):
             part.copy_(stored.narrow(shard.axis, span.start, len(span)))
+
+
+def _kind(dtype: torch.dtype) -> str:
+    """A tensor can be read as any dtype of the stored one's kind."""
+    if dtype in RAW_BYTES:
+        return "bytes"
+    if dtype.itemsize == 1:
+        return str(dtype)
+    return "floats" if dtype.is_floating_point else "integers"
 
 
 def language_model_names(stored: Iterable[str]) -> dict[str, str]:
@@ -117,7 +138,7 @@ def language_model_names(stored: Iterable[str]) -> dict[str, str]:
 
 
 def _locate_tensors(folder: Path) -> dict[str, Path]:
-    index, single = folder / "model.safetensors.index.json", folder / "model.safetensors"
+    index, single = folder / INDEX_FILE, folder / SINGLE_FILE
     # As in transformers, the single file wins: saving over a sharded model leaves its index behind.
     if single.exists():
         with _reading(single), safe_open(single, "pt") as file:

@@ -32,6 +32,11 @@ class Weight(NamedTuple):
         """The name without `.weight`. A quantized weight's scales are stored under it."""
         return self.name.rpartition(".")[0]
 
+    @property
+    def routed(self) -> bool:
+        """Whether this is a routed expert's matrix, or a stack of those."""
+        return self.shard.stack is not None or ".experts." in self.name
+
 
 class Module:
     """Attributes that are modules, or lists of them, are children. Assign them in running order.

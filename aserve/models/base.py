@@ -29,6 +29,10 @@ class Model(Module, ABC):
     def head_cost(self) -> float:
         """The LM head's weights, in units of an average layer's."""
 
+    def declared_name(self, stored: str) -> str:
+        """The name that the modules give to a stored tensor, for makers that use several."""
+        return stored
+
     def ignores(self, tensor: str) -> bool:
         """Whether the family's checkpoints hold this tensor although nothing reads it."""
         return False

@@ -58,6 +58,12 @@ class ExpertStacks(Module):
         if first in loader.checkpoint:
             self._stacks = [first, f"{self._name}.experts.down_proj"]
         gate_up, down = (loader.finish(self._read(loader, stack)) for stack in self._declare())
+        formats = {gate_up.format, down.format}
+        if "mxfp4" in formats and (len(formats) > 1 or not self._gated):
+            raise StartupError(
+                f"The experts of {self._name} are in {' and '.join(sorted(formats))}. MXFP4 is "
+                "supported only for gated experts that have all their projections in it."
+            )
         # The first GEMM quantizes its output for the second, so both take FP8 or neither does.
         if gate_up.fp8_inputs != down.fp8_inputs:
             gate_up, down = (m._replace(fp8_inputs=False, tiles=None) for m in (gate_up, down))

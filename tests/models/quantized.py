@@ -7,7 +7,7 @@ import shutil
 import torch
 from safetensors.torch import load_file, save_file
 
-FP8 = torch.float8_e4m3fn
+FP8, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 # Every input is whole blocks, also on two ranks.
 SIZES = dict(hidden_size=256, intermediate_size=384, num_hidden_layers=2, initializer_range=0.06)
@@ -20,16 +20,21 @@ def compressed_tensors(bits, strategy, activations, **more):
     return dict(quant_method="compressed-tensors", config_groups={"group_0": group})
 
 
-def fp8(name, rows, columns, shape=None):
+def fp8(name, rows, columns, shape=None, exponents=False):
     def write(weight):
         height, width = rows or len(weight), columns or weight.shape[1]
         lines = [line.split(width, 1) for line in weight.split(height)]
         scales = torch.tensor([[block.abs().max() / 448 for block in line] for line in lines])
+        if exponents:
+            scales = scales.log2().ceil().exp2()
         spread = scales.repeat_interleave(height, 0).repeat_interleave(width, 1)
         spread = spread[: weight.shape[0], : weight.shape[1]]
         values = (weight / spread).to(FP8)
         stored = scales if shape is None else shape(scales).contiguous()
-        return {"weight": values, name: stored}, values.float() * spread
+        return {
+            "weight": values,
+            name: stored.to(E8M0) if exponents else stored,
+        }, values.float() * spread
 
     return write
 
@@ -100,14 +105,14 @@ def write_quantized(source, folder, scheme, spared="lm_head"):
     return _write_twins(source, folder, narrow, wide, config)
 
 
-def _write_twins(source, folder, narrow, wide, config):
+def _write_twins(source, folder, narrow, wide, config, **outer):
     folders = [shutil.copytree(source, folder / name) for name in ("narrow", "wide")]
     for target, tensors in zip(folders, (narrow, wide), strict=True):
         save_file(tensors, target / "model.safetensors", {"format": "pt"})
     if "quant_method" in config:
         written = json.loads((source / "config.json").read_text())
         (folders[0] / "config.json").write_text(
-            json.dumps(written | {"quantization_config": config})
+            json.dumps(written | outer | {"quantization_config": config})
         )
     else:
         (folders[0] / "hf_quant_config.json").write_text(json.dumps(config))
@@ -130,3 +135,29 @@ def write_mxfp4(source, folder):
         scales = narrow[f"{name}_scales"] = torch.randint(119, 125, shape, **drawn)
         wide[name] = convert_moe_packed_tensors(codes, scales, dtype=torch.float32).contiguous()
     return _write_twins(source, folder, narrow, wide, dict(quant_method="mxfp4"))
+
+
+def write_deepseek_v4(source, folder, expert_dtype="fp4"):
+    """Block FP8 under DeepSeek V4's names. Instruct models have exponents for scales and routed
+    experts in MXFP4. Base models have float32 scales and FP8 experts."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    narrow, wide = {}, load_file(source / "model.safetensors")
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in wide.items():
+        if not re.search(r"(_proj\w*|\.w\d)\.weight$", name):
+            narrow[name] = weight
+            continue
+        if ".experts." in name and expert_dtype == "fp4":
+            shape, drawn = (len(weight), weight.shape[1] // 32), dict(generator=generator)
+            codes = torch.randint(256, (*shape, 16), **drawn).byte()
+            exponents = torch.randint(119, 124, shape, **drawn).byte()
+            twin = convert_moe_packed_tensors(codes[None], exponents[None], dtype=torch.float32)
+            wide[name] = twin[0].T.contiguous()
+            values, scales = codes.flatten(1).view(torch.int8), exponents.view(E8M0)
+        else:
+            tensors, wide[name] = fp8("scale", 128, 128, exponents=expert_dtype == "fp4")(weight)
+            values, scales = tensors["weight"], tensors["scale"]
+        narrow |= {name: values, name.removesuffix("weight") + "scale": scales}
+    config = SCHEMES["deepseek"][0] | dict(scale_fmt="ue8m0")
+    return _write_twins(source, folder, narrow, wide, config, expert_dtype=expert_dtype)

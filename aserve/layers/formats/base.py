@@ -40,6 +40,12 @@ class WeightFormat(ABC):
         return kernels.multiply(x, matrix, bias)
 
 
+def scale_name(checkpoint: Checkpoint, weight: Weight) -> str:
+    """In spite of its name, DeepSeek V3's `weight_scale_inv` is a factor like the others."""
+    names = [f"{weight.stem}.{end}" for end in ("weight_scale_inv", "scale", "weight_scale")]
+    return next((name for name in names if name in checkpoint), names[-1])
+
+
 def read_output_scales(checkpoint: Checkpoint, name: str, shard: Shard) -> Tensor:
     """A scale for each output, even if the tensor has one: fused linears each keep their own."""
     scales = checkpoint.peek(name)
@@ -55,15 +61,15 @@ def read_output_scales(checkpoint: Checkpoint, name: str, shard: Shard) -> Tenso
 def shard_of_blocks(weight: Weight, block: int) -> Shard:
     """The weight's shard, in a tensor that has one column for each `block` of its inputs."""
     shard = weight.shard
-    shape, spans = (shard.shape[0], -(-shard.shape[1] // block)), shard.spans
-    if shard.axis:
+    shape, spans = (*shard.shape[:-1], -(-shard.shape[-1] // block)), shard.spans
+    if shard.axis == len(shape) - 1:
         if any(span.start % block for span in spans):
             raise StartupError(
                 f"The inputs of {weight.stem} are quantized in blocks of {block}, and this tp "
                 "would cut one. Use a lower tp, with more pp."
             )
         spans = tuple(range(span.start // block, -(-span.stop // block)) for span in spans)
-    return Shard(shape, shard.axis, spans)
+    return Shard(shape, shard.axis, spans, shard.stack)
 
 
 def take_shard(whole: Tensor, shard: Shard) -> Tensor:

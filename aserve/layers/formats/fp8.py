@@ -7,7 +7,13 @@ from aserve.core.quantization import FP8_BLOCK, Quantization
 from aserve.core.sharding import Shard
 from aserve.kernels.gemm.reference import FP8, Matrix
 from aserve.layers.checkpoint import Checkpoint
-from aserve.layers.formats.base import WeightFormat, read_output_scales, shard_of_blocks, take_shard
+from aserve.layers.formats.base import (
+    WeightFormat,
+    read_output_scales,
+    scale_name,
+    shard_of_blocks,
+    take_shard,
+)
 from aserve.layers.module import Weight
 
 
@@ -16,10 +22,10 @@ class Fp8(WeightFormat):
     bytes_per_weight = 1.0
 
     def recognizes(self, checkpoint: Checkpoint, weight: Weight, declared: Quantization) -> bool:
-        return _scale_name(checkpoint, weight) in checkpoint
+        return scale_name(checkpoint, weight) in checkpoint
 
     def read(self, checkpoint: Checkpoint, weight: Weight, *, fp8_inputs: bool) -> Matrix:
-        name, shard = _scale_name(checkpoint, weight), weight.shard
+        name, shard = scale_name(checkpoint, weight), weight.shard
         if shard.stack is None:
             scales = read_output_scales(checkpoint, name, shard)
         elif checkpoint.peek(name).shape == (shape := (*shard.shape[:2], 1)):
@@ -41,25 +47,19 @@ class BlockFp8(WeightFormat):
 
     def recognizes(self, checkpoint: Checkpoint, weight: Weight, declared: Quantization) -> bool:
         # Scales by output have the same name, and one checkpoint may hold both kinds.
-        name = _scale_name(checkpoint, weight)
+        name = scale_name(checkpoint, weight)
         if self.name not in declared.formats or name not in checkpoint:
             return False
         scales = checkpoint.peek(name)
         return scales.ndim > 1 and [len(scales), scales[0].numel()] == _block_counts(weight)
 
     def read(self, checkpoint: Checkpoint, weight: Weight, *, fp8_inputs: bool) -> Matrix:
-        scales = checkpoint.peek(_scale_name(checkpoint, weight)).view(_block_counts(weight))
+        scales = checkpoint.peek(scale_name(checkpoint, weight)).view(_block_counts(weight))
         # Repeated for each output, the scales let outputs be sharded and fused at any boundary.
         by_output = scales.repeat_interleave(FP8_BLOCK, dim=0)[: weight.shard.shape[0]]
         blocks = take_shard(by_output, shard_of_blocks(weight, FP8_BLOCK)).to(checkpoint.device)
         values = checkpoint.read_as(weight.name, weight.shard, FP8)
         return Matrix(self.name, values, None, blocks, checkpoint.dtype, fp8_inputs)
-
-
-def _scale_name(checkpoint: Checkpoint, weight: Weight) -> str:
-    """In spite of its name, DeepSeek's `weight_scale_inv` is a factor like `weight_scale`."""
-    inverse = f"{weight.stem}.weight_scale_inv"
-    return inverse if inverse in checkpoint else f"{weight.stem}.weight_scale"
 
 
 def _block_counts(weight: Weight) -> list[int]:

@@ -1,14 +1,17 @@
-"""MXFP4 experts, as gpt-oss stores them: two FP4 codes a byte, and an exponent for each 32."""
+"""MXFP4 experts: two FP4 codes a byte, and an exponent for each 32.
+
+gpt-oss stacks its experts in `*_blocks` and `*_scales`. DeepSeek V4 stores each one as a linear.
+"""
 
 import torch
+from msgspec.structs import replace
 
 from aserve.core.errors import StartupError
 from aserve.core.quantization import MX_BLOCK, Quantization
-from aserve.core.sharding import Shard
 from aserve.kernels.gemm.mxfp4_layout import arrange
 from aserve.kernels.gemm.reference import Matrix
-from aserve.layers.checkpoint import Checkpoint
-from aserve.layers.formats.base import WeightFormat
+from aserve.layers.checkpoint import RAW_BYTES, Checkpoint
+from aserve.layers.formats.base import WeightFormat, scale_name, shard_of_blocks
 from aserve.layers.module import Weight
 
 
@@ -18,21 +21,27 @@ class Mxfp4(WeightFormat):
     bytes_per_weight = 1 / 2 + 1 / MX_BLOCK
 
     def can_hold(self, weight: Weight) -> bool:
-        return weight.shard.stack is not None
+        return weight.routed  # only the grouped GEMM reads it
 
     def recognizes(self, checkpoint: Checkpoint, weight: Weight, declared: Quantization) -> bool:
-        return self.can_hold(weight) and f"{weight.name}_blocks" in checkpoint
+        if not self.can_hold(weight):
+            return False
+        return f"{weight.name}_blocks" in checkpoint or all(
+            name in checkpoint and checkpoint.stored_dtype(name) in RAW_BYTES
+            for name in (scale_name(checkpoint, weight), weight.name)
+        )
 
     def read(self, checkpoint: Checkpoint, weight: Weight, *, fp8_inputs: bool) -> Matrix:
-        name, shard = weight.name, weight.shard
-        experts, outputs, inputs = shard.shape
+        name, inputs = weight.name, weight.shard.shape[-1]
         if inputs % MX_BLOCK:
             raise StartupError(f"{name} has {inputs} inputs, which are not blocks of {MX_BLOCK}.")
-        shape, spans = (experts, outputs, inputs // MX_BLOCK), shard.spans
-        if shard.axis == 2:
-            spans = tuple(range(span.start // MX_BLOCK, span.stop // MX_BLOCK) for span in spans)
-        codes, exponents = (
-            checkpoint.read_as(name + end, Shard(size, shard.axis, spans, shard.stack), torch.uint8)
-            for end, size in (("_blocks", (*shape, MX_BLOCK // 2)), ("_scales", shape))
-        )
+        blocks = shard_of_blocks(weight, MX_BLOCK)
+        if f"{name}_blocks" in checkpoint:
+            pairs = replace(blocks, shape=(*blocks.shape, MX_BLOCK // 2))
+            codes = checkpoint.read_as(f"{name}_blocks", pairs, torch.uint8)
+            exponents = checkpoint.read_as(f"{name}_scales", blocks, torch.uint8)
+        else:
+            codes = checkpoint.read_as(name, shard_of_blocks(weight, 2), torch.uint8)
+            codes = codes.unflatten(-1, (-1, MX_BLOCK // 2))
+            exponents = checkpoint.read_as(scale_name(checkpoint, weight), blocks, torch.uint8)
         return Matrix(self.name, *arrange(codes, exponents), checkpoint.dtype)
