@@ -21,7 +21,7 @@ from aserve.moe.block import MoEBlock
 from aserve.moe.stacks import OTHER_EXPERT_NAMES
 
 # Stored beside a linear's weight by quantization tools, or by old releases of transformers.
-_COMPANIONS = ("_scale", "_scale_inv", "_scale_2", "_packed", "_shape", "_zero_point", "inv_freq")
+_COMPANIONS = ("scale", "_scale_inv", "_scale_2", "_packed", "_shape", "_zero_point", "inv_freq")
 
 
 class ShardedModel:

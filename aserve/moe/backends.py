@@ -67,7 +67,7 @@ def choose_backend(
 def _deep_obstacle(load: Load, block: MoEBlock | None, largest: ActivationSpec) -> str | None:
     config, options = load.config, load.options
     if (stored := config.quantization) is not None:
-        if "block fp8" not in stored.formats or not stored.fp8_inputs:
+        if "block fp8" not in stored.formats or not stored.fp8_inputs or stored.experts:
             return f"DeepGEMM takes block FP8 with FP8 activations, and this is {stored.name}"
     elif options.quantization is None or block is None:
         return "DeepGEMM takes a block FP8 checkpoint, or experts with quantization=fp8"

@@ -74,6 +74,8 @@ def _quantized_bytes(query: PlanQuery, weight: Weight) -> float | None:
     if not weight.quantizable:
         return None
     declared = query.config.quantization
+    if declared and declared.experts and weight.routed:
+        return FORMATS[declared.experts].bytes_per_weight
     formats = [FORMATS[name] for name in declared.formats] if declared else []
     if sizes := [each.bytes_per_weight for each in formats if each.can_hold(weight)]:
         return max(sizes)

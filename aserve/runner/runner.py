@@ -118,7 +118,7 @@ class Runner:
             torch.cuda.set_stream(torch.cuda.Stream())
         kernels = choose_kernels(device, dtype, compiled=options.compile)
         self.path |= {"dtype": _name(dtype), "kernels": kernels.name, "graphs": "0"}
-        checkpoint = Checkpoint(Path(load.folder), device, dtype)
+        checkpoint = Checkpoint(Path(load.folder), device, dtype, sharded.model.declared_name)
         hidden = sharded.model.carry["hidden"]
         largest = ActivationSpec(self._wanted.step_tokens, hidden, dtype, device)
         peers = self._join_peers(kernels, group, largest)
