@@ -33,13 +33,14 @@ _OPERATIONS = {
     "attention": ("attend",),
     "convolution": ("convolve",),
     "drafts": ("accept_drafts", "propose_ngrams"),
-    "experts": ("route", "mix_experts"),
+    "experts": ("mix_experts",),
     "gated_norm": ("gated_norm",),
     "gemm": ("multiply",),
     "latent_attention": ("attend_latent",),
     "norm": ("add_norm",),
     "recurrence": ("recur",),
     "rope": ("rope_write", "rope_queries"),
+    "routing": ("route", "route_by_id"),
     "sampling": ("sample",),
     "step_layout": ("lay_out_step",),
 }
@@ -65,6 +66,7 @@ class Kernels:
     recur: Callable[[Tensor, Recurrence, StateCache, StateMetadata], Tensor]
     gated_norm: Callable[[Tensor, Tensor, GatedNorm], Tensor]
     route: Callable[[Tensor, Tensor | None, experts.Routing, int], experts.Choices]
+    route_by_id: Callable[[Tensor, Tensor, Tensor, experts.Routing, int], experts.Choices]
     mix_experts: Callable[[GemmInput, experts.Choices, Matrix, Matrix, Activation], Tensor]
     sample: Callable[[Tensor, Tensor, Tensor, SamplingState, Tensor], None]
     accept_drafts: Callable[[Samples, Tensor, Tensor, RowTables], None]

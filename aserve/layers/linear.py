@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from aserve.core.collective import Collective
@@ -20,6 +21,7 @@ class Linear(Module):
     """One GEMM. Several weights of the same input are fused, and their outputs lie side by side."""
 
     takes: InputForm  # known once the weights are loaded
+    float32_output = False  # then the sums of an unquantized weight's products are not rounded
 
     def __init__(self, matrices: Sequence[Weight], biases: Sequence[Weight] = ()) -> None:
         self._declared = tuple(matrices)
@@ -33,15 +35,21 @@ class Linear(Module):
         if self._declared[0].quantizable:
             matrix = loader.finish(loader.read_fused(self._declared))
         else:
-            matrix = Matrix.plain(loader.read_dequantized(*self._declared))
+            parts = [loader.read_dequantized(weight) for weight in self._declared]
+            matrix = Matrix.plain(torch.cat(parts) if parts[1:] else parts[0])
         biases = self._declared_biases
         self._bias = loader.checkpoint.read(*biases) if biases else None
         self._kernels = loader.kernels
         self._format = FORMATS[matrix.format]
-        self._matrix = self._format.prepare(loader.kernels, matrix)
+        if self.float32_output:
+            self._matrix = matrix._replace(dtype=torch.float32)
+        else:
+            self._matrix = self._format.prepare(loader.kernels, matrix)
         self.takes = "fp8" if matrix.fp8_inputs else "plain"
 
     def __call__(self, x: GemmInput) -> Tensor:
+        if self.float32_output:
+            return self._kernels.multiply(x, self._matrix, self._bias)
         return self._format.multiply(self._kernels, x, self._matrix, self._bias)
 
 

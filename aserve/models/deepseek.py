@@ -67,7 +67,8 @@ class DeepseekV2Config(LlamaConfig, frozen=True, kw_only=True):
         return Routing(
             count=self.n_routed_experts,
             per_token=self.num_experts_per_tok,
-            sigmoid=sigmoid,
+            scoring="sigmoid" if sigmoid else "softmax",
+            float32=True,
             normalize=bool(self.norm_topk_prob),
             scale=self.routed_scaling_factor,
             groups=groups,

@@ -64,8 +64,8 @@ class Gemma4MoE(MoEBlock):
         )
         self._factors = Vector(f"{layer}.router.per_expert_scale", routing.count, torch.float32)
 
-    def _choose(self, logits: Tensor) -> Choices:
-        experts, shares = super()._choose(logits)
+    def _choose(self, logits: Tensor, ids: Tensor | None) -> Choices:
+        experts, shares = super()._choose(logits, ids)
         return Choices(experts, shares * self._factors.values[experts])
 
 

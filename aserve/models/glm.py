@@ -54,7 +54,8 @@ class Glm4MoeForCausalLM(Decoder[Glm4MoeConfig]):
         routing = Routing(
             count=config.n_routed_experts,
             per_token=config.num_experts_per_tok,
-            sigmoid=True,
+            scoring="sigmoid",
+            float32=True,
             normalize=config.norm_topk_prob,
             scale=config.routed_scaling_factor,
             groups=config.n_group,

@@ -113,7 +113,12 @@ class GptOssForCausalLM(Decoder[GptOssConfig]):
             Routing(count=config.num_local_experts, per_token=config.num_experts_per_tok),
             hidden=config.hidden_size,
             inner=config.intermediate_size,
-            activation=Activation("clamped swiglu", True, config.swiglu_alpha, config.swiglu_limit),
+            activation=Activation(
+                "clamped swiglu",
+                alpha=config.swiglu_alpha,
+                limit=config.swiglu_limit,
+                up_offset=1.0,
+            ),
             names=ExpertNames("router"),
             router_bias=True,
         )

@@ -2,20 +2,19 @@
 
 from collections.abc import Iterator
 
-import torch
 from torch import Tensor
 
 from aserve.core.collective import Collective
-from aserve.core.sharding import Shard
 from aserve.kernels.activation.reference import SWIGLU, Activation
 from aserve.kernels.experts.reference import Choices, Routing
 from aserve.kernels.gemm.reference import GemmInput
 from aserve.layers.linear import Linear, ReplicatedLinear, UnpairedLinear, common_form
 from aserve.layers.loader import Loader
 from aserve.layers.mlp import MLP
-from aserve.layers.module import Module, Weight
+from aserve.layers.module import Module
 from aserve.layers.partition import Partition
 from aserve.moe.dispatch import Dispatcher
+from aserve.moe.router import Router
 from aserve.moe.share import share_experts
 from aserve.moe.stacks import ExpertNames, ExpertSizes, ExpertStacks
 
@@ -50,13 +49,7 @@ class MoEBlock(Module):
         fuses = partition.ep == 1 and not (partition.quantized or latent or shared_width % inner)
         self.fused_shared = shared_width // inner if fuses else 0
         router = f"{name}.{names.router}"
-        self._router = UnpairedLinear(
-            router, hidden, routing.count, partition, quantizable=False, bias=router_bias
-        )
-        self._declared_bias = None
-        if routing.sigmoid:
-            bias = f"{router}.e_score_correction_bias"
-            self._declared_bias = Weight(bias, Shard((routing.count,)))
+        self._router = Router(router, hidden, routing, partition, bias=router_bias)
         self._latent: list[Linear] = []
         if latent:
             self._latent = [
@@ -70,17 +63,14 @@ class MoEBlock(Module):
         self._experts = self.stacks_class(name, names, activation, sizes)
         self._shared = shared_mlp
         if shared_width and not fuses:
-            shared = f"{name}.shared_experts"
-            self._shared = MLP(shared, hidden, shared_width, partition, activation=activation)
+            self._shared = MLP(
+                f"{name}.shared_experts", hidden, shared_width, partition,
+                activation=activation, projections=names.projections,
+            )  # fmt: skip
         self._shared_gate = None
         if shared_gate:
             self._shared_gate = ReplicatedLinear(shared_gate, hidden, 1, quantizable=False)
         self._active_width = (routing.per_token + self.fused_shared) * inner / partition.tp
-
-    def weights(self) -> Iterator[Weight]:
-        yield from super().weights()
-        if self._declared_bias is not None:
-            yield self._declared_bias
 
     def collectives(self) -> Iterator[Collective]:
         yield from super().collectives()
@@ -94,9 +84,6 @@ class MoEBlock(Module):
     def load(self, loader: Loader) -> None:
         super().load(loader)
         self._kernels = loader.kernels
-        self._bias = None
-        if (bias := self._declared_bias) is not None:
-            self._bias = loader.checkpoint.read_as(bias.name, bias.shard, torch.float32)
         self._dispatcher = None
         if len(self.share.peers) > 1:
             self._dispatcher = Dispatcher(loader.group, self._name, self.share)
@@ -106,22 +93,24 @@ class MoEBlock(Module):
             *(each.takes for each in (self._shared, *self._latent[:1]) if each),
         )
 
-    def __call__(self, x: GemmInput, router_input: GemmInput | None = None) -> Tensor:
+    def __call__(
+        self, x: GemmInput, router_input: GemmInput | None = None, ids: Tensor | None = None
+    ) -> Tensor:
         logits = self._router(x if router_input is None else router_input)
         if self._latent:
             narrow, widen = self._latent
-            out = widen(GemmInput(self.uncompiled(GemmInput(narrow(x)), logits)))
+            out = widen(GemmInput(self.uncompiled(GemmInput(narrow(x)), logits, ids)))
         else:
-            out = self.uncompiled(x, logits)
+            out = self.uncompiled(x, logits, ids)
         if self._shared is None:
             return out
         if self._shared_gate is None:
             return out + self._shared(x)
         return out + self._kernels.sigmoid_gate(self._shared(x), self._shared_gate(x))
 
-    def uncompiled(self, x: GemmInput, logits: Tensor) -> Tensor:
+    def uncompiled(self, x: GemmInput, logits: Tensor, ids: Tensor | None) -> Tensor:
         """Route, and return this rank's partial sum over the chosen experts."""
-        choices = self._choose(logits)
+        choices = self._choose(logits, ids)
         if self._dispatcher is None:
             return self._run_experts(x, choices)
         assert x.plain is not None
@@ -129,8 +118,8 @@ class MoEBlock(Module):
         dispatch = self._dispatcher.through_mega if mega else self._dispatcher.by_all_to_all
         return dispatch(x.plain, choices, self._run_experts)
 
-    def _choose(self, logits: Tensor) -> Choices:
-        return self._kernels.route(logits, self._bias, self.routing, self.fused_shared)
+    def _choose(self, logits: Tensor, ids: Tensor | None) -> Choices:
+        return self._router.choose(logits, ids, self.fused_shared)
 
     def _run_experts(self, x: GemmInput, choices: Choices) -> Tensor:
         stacks = self._experts.gate_up, self._experts.down

@@ -19,7 +19,8 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The interpreter's `tl.dot` is wrong in BF16.
 DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16
-ACTIVATIONS = [SWIGLU, GEGLU, SQUARED_RELU, Activation("clamped swiglu", alpha=1.7, limit=1.5)]
+CLAMPED = Activation("clamped swiglu", alpha=1.7, limit=1.5, up_offset=1.0)
+ACTIVATIONS = [SWIGLU, GEGLU, SQUARED_RELU, CLAMPED]
 BOUNDS = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 
 

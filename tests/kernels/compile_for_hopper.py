@@ -13,7 +13,7 @@ from aserve.kernels.attention.reference import Softmax
 from aserve.kernels.drafts.reference import Samples
 from aserve.kernels.experts.reference import Choices, Routing
 from aserve.kernels.gated_norm.reference import GatedNorm
-from aserve.kernels.gemm.reference import FP8, GemmInput
+from aserve.kernels.gemm.reference import FP8, GemmInput, Matrix
 from aserve.kernels.latent_attention.reference import Latent
 from aserve.kernels.norm.reference import Norm
 from aserve.kernels.rope.reference import HeadNorms
@@ -77,7 +77,7 @@ def call_latent_kernels(stored):
 def call_expert_kernels(form, tokens):
     kernels, x = triton_kernels(), normal(tokens, 1024).bfloat16()
     sizes = dict(count=8, per_token=3, groups=4, groups_per_token=2)
-    choices = kernels.route(x, normal(8), Routing(**sizes, sigmoid=True), 1)
+    choices = kernels.route(x, normal(8), Routing(**sizes, scoring="sigmoid"), 1)
     stacks = (matrix_in(form, 9, 1024, inputs, dtype=x.dtype) for inputs in (1024, 512))
     kernels.mix_experts(GemmInput(x), choices, *stacks, SWIGLU)
     if form != "plain":
@@ -93,6 +93,12 @@ def call_other_activations_and_rotations():
     choices = kernels.route(x[:4], None, Routing(count=8, per_token=2), 0)
     stack = matrix_in("plain", 8, 1024, 1024, dtype=x.dtype)
     kernels.mix_experts(GemmInput(x[:4]), choices, stack, stack, SQUARED_RELU)
+    rule = Routing(count=256, per_token=6, scoring="sqrtsoftplus")
+    wide_output = Matrix.plain(x[:256])._replace(dtype=torch.float32)
+    for tokens in 1, 4, 64, 1024:
+        logits = kernels.multiply(GemmInput(x[:tokens]), wide_output, None)
+    kernels.route(logits, normal(256), rule, 0)
+    kernels.route_by_id(logits, ints([0]), ints([[0] * 6]), rule, 1)
     for gate in x, x[:, :1]:
         kernels.sigmoid_gate(x, gate)
     batch, slots = scattered_batch([3], [(0, 2)], 128, 1)

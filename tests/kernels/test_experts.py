@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.nn.functional as F
 
 from aserve.kernels.activation.reference import SQUARED_RELU, SWIGLU
 from aserve.kernels.experts.reference import Choices, Routing
@@ -7,13 +8,14 @@ from aserve.kernels.gemm.mxfp4_layout import arrange
 from aserve.kernels.gemm.reference import GemmInput, Matrix, dequantize
 from aserve.kernels.norm.reference import quantize_rows
 from aserve.kernels.suite import torch_kernels, triton_kernels
-from tests.kernels.cases import ACTIVATIONS, HALF, assert_near, matrix_in, normal
+from tests.kernels.cases import ACTIVATIONS, HALF, assert_near, ints, matrix_in, normal
 
 REFERENCE, TRITON = torch_kernels(), triton_kernels()
 RULES = [
     dict(count=7, per_token=3),
     dict(count=24, per_token=5, groups=6, groups_per_token=2, normalize=False, scale=16.0),
-    dict(count=24, per_token=4, groups=3, groups_per_token=2, sigmoid=True, scale=2.5),
+    dict(count=24, per_token=4, groups=3, groups_per_token=2, scoring="sigmoid", scale=2.5),
+    dict(count=24, per_token=6, scoring="sqrtsoftplus", scale=1.5),
 ]
 
 
@@ -21,7 +23,7 @@ RULES = [
 def test_route(fields):
     logits = normal(12, fields["count"])
     logits[-3:] = torch.tensor([torch.nan, torch.inf, -torch.inf])[:, None]  # as padding may be
-    bias = 0.3 * normal(fields["count"]) - 1 if fields.get("sigmoid") else None
+    bias = 0.3 * normal(fields["count"]) - 1 if "scoring" in fields else None
     got, wanted = (
         kernels.route(logits, bias, Routing(**fields), 2) for kernels in (TRITON, REFERENCE)
     )
@@ -29,6 +31,27 @@ def test_route(fields):
     assert torch.allclose(got.shares[:-3], wanted.shares[:-3], atol=1e-6)
     for chosen in got.experts[-3:].tolist():
         assert len({*chosen} & {*range(fields["count"] + 2)}) == fields["per_token"] + 2
+
+
+def test_route_by_id_merges_an_expert_that_the_table_repeats():
+    table, ids = ints([[4, 0, 2], [1, 1, 3], [2, 2, 2]]), ints([1, 0, 2, 1])
+    logits, rule = 9 * normal(4, 5), Routing(count=5, per_token=3, scoring="sqrtsoftplus")
+    scores = F.softplus(logits).sqrt()
+    wanted = F.one_hot(table[ids].long(), 5).sum(1) * scores
+    for kernels in TRITON, REFERENCE:
+        experts, shares = kernels.route_by_id(logits, ids, table, rule, 1)
+        assert experts.tolist() == [[1, -1, 3, 5], [4, 0, 2, 5], [2, -1, -1, 5], [1, -1, 3, 5]]
+        got = torch.zeros_like(scores).scatter_add(1, experts[:, :3].long() % 5, shares[:, :3])
+        assert torch.allclose(got, wanted / wanted.sum(1, keepdim=True), rtol=1e-4, atol=0)
+        assert shares[:, 3].tolist() == [1] * 4
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 40, 300])
+def test_a_router_keeps_its_sums_in_float32(tokens):
+    x, weight = normal(tokens, 256, dtype=HALF), normal(24, 256, dtype=HALF)
+    matrix = Matrix.plain(weight)._replace(dtype=torch.float32)
+    for kernels in TRITON, REFERENCE:
+        assert_near(kernels.multiply(GemmInput(x), matrix, None), x.double() @ weight.double().T)
 
 
 def case(form, tokens, count=5, hidden=160, inner=144, activation=SWIGLU):

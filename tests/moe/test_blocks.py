@@ -42,7 +42,7 @@ def test_ungated_experts(tmp_path, shared, latent):
     sizes = dict(moe_shared_expert_intermediate_size=shared, moe_latent_size=latent)
     theirs = NemotronHMoE(NemotronHConfig(n_routed_experts=5, **sizes, **SIZES))
     ours = dict(hidden=32, inner=24, activation=SQUARED_RELU, shared_width=shared, latent=latent)
-    routing = Routing(count=5, per_token=2, sigmoid=True)
+    routing = Routing(count=5, per_token=2, scoring="sigmoid")
     check(theirs, lambda partition: MoEBlock("b", partition, routing, **ours), tmp_path)
 
 

@@ -11,8 +11,9 @@ from aserve.kernels.norm.reference import quantize_rows
 class Activation(NamedTuple):
     kind: Literal["swiglu", "geglu", "clamped swiglu", "squared relu"]
     gated: bool = True  # then its input is twice as wide as its output: the gates, and the ups
-    alpha: float = 1.0  # these two are the clamped one's
+    alpha: float = 1.0  # these three are the clamped one's
     limit: float = 0.0
+    up_offset: float = 0.0
 
 
 SWIGLU = Activation("swiglu")
@@ -30,7 +31,7 @@ def activate(x: Tensor, activation: Activation) -> Tensor:
         return F.gelu(gate, approximate="tanh") * up
     alpha, limit = activation.alpha, activation.limit
     gate = gate.clamp(max=limit)
-    return gate * (alpha * gate).sigmoid() * (up.clamp(-limit, limit) + 1)
+    return gate * (alpha * gate).sigmoid() * (up.clamp(-limit, limit) + activation.up_offset)
 
 
 def activate_fp8(x: Tensor, activation: Activation) -> tuple[Tensor, Tensor]:

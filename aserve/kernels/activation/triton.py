@@ -22,7 +22,7 @@ def activated(gate, up, ACTIVATION: tl.constexpr):
     elif ACTIVATION.kind == "clamped swiglu":
         gate = tl.minimum(gate, ACTIVATION.limit)
         up = tl.minimum(tl.maximum(up, -ACTIVATION.limit), ACTIVATION.limit)
-        out = gate * tl.sigmoid(gate * ACTIVATION.alpha) * (up + 1)
+        out = gate * tl.sigmoid(gate * ACTIVATION.alpha) * (up + ACTIVATION.up_offset)
     else:
         out = tl.maximum(gate, 0.0) * gate
     return out
