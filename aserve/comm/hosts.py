@@ -21,11 +21,14 @@ def local_host_info() -> HostInfo:
     return HostInfo(socket.gethostname(), frozenset(cores), os.environ.get("CUDA_VISIBLE_DEVICES"))
 
 
-def thread_share(hosts: list[HostInfo], rank: int, threads: int) -> int:
-    """This rank's part of the `threads` that it would take if it were alone."""
+def thread_share(hosts: list[HostInfo], rank: int, threads: int, replicas: int = 1) -> int:
+    """This rank's part of the `threads` that it would take if it were alone.
+
+    `hosts` lists one replica's ranks. Every replica has as many on the same cores.
+    """
     own = hosts[rank]
     rivals = sum(info.host == own.host and bool(info.cores & own.cores) for info in hosts)
-    return max(1, min(threads, len(own.cores) or threads) // max(1, rivals))
+    return max(1, min(threads, len(own.cores) or threads) // (max(1, rivals) * replicas))
 
 
 def choose_interface(hosts: list[HostInfo]) -> tuple[str, str]:

@@ -44,8 +44,8 @@ def place(options: Options, rank: int) -> Placement:
 def check_layout(config: ModelConfig, options: Options) -> None:
     """Refuse, before any rank is launched, more ranks than any family could divide its work by."""
     layers, heads = config.num_hidden_layers, config.num_attention_heads
-    if options.dp > 1:
-        raise StartupError("dp above 1 is not supported.")
+    if options.ep > options.tp:
+        raise StartupError("ep above tp is not supported.")
     if options.pp > layers:
         raise StartupError(
             f"pp={options.pp} needs a layer for each stage, and this model has {layers}. Lower pp."

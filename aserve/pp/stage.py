@@ -16,7 +16,7 @@ from aserve.core.messages import Load
 from aserve.core.placement import place
 from aserve.pp.activations import Activations
 from aserve.pp.timeline import Timeline
-from aserve.runner.device import choose_device
+from aserve.runner.device import choose_device, count_sharers
 from aserve.runner.runner import Runner
 
 OnProgress = Callable[[str, int, int], None]
@@ -42,13 +42,15 @@ class Stage:
         self._undo = ExitStack()
 
     def open(self) -> RankAddress:
-        """Take a device and a share of the cores."""
-        rank, options = self.placement.rank, self._load.options
-        self._device = choose_device(options, self._near.index(rank), len(self._near))
+        """Take a device and a share of the cores. Replicas take a host's GPUs one after another."""
+        rank, load, near = self.placement.rank, self._load, len(self._near)
+        local_rank, local_ranks = load.replica * near + self._near.index(rank), load.replicas * near
+        self._device = choose_device(load.options, local_rank, local_ranks)
+        self._sharers = count_sharers(self._device, local_ranks)
         if "OMP_NUM_THREADS" not in os.environ:
             threads = torch.get_num_threads()
             self._undo.callback(torch.set_num_threads, threads)
-            torch.set_num_threads(thread_share(self._hosts, rank, threads))
+            torch.set_num_threads(thread_share(self._hosts, rank, threads, load.replicas))
         self.path["threads"] = str(torch.get_num_threads())
         if len(self._hosts) == 1:
             return RankAddress(str(self._device), "")
@@ -58,7 +60,6 @@ class Stage:
 
     def connect(self, addresses: list[RankAddress]) -> None:
         devices = [addresses[rank].device for rank in self._near]
-        self._sharers = devices.count(str(self._device))
         shared = len(set(devices)) < len(devices)
         self._groups.connect(addresses[0].rendezvous, self.placement, self._device, shared=shared)
         if self.placement.stages > 1:

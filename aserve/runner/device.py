@@ -33,6 +33,13 @@ def choose_device(options: Options, local_rank: int = 0, local_ranks: int = 1) -
     return device
 
 
+def count_sharers(device: torch.device, local_ranks: int) -> int:
+    """How many of a host's ranks `choose_device` puts on this device."""
+    if device.type == "cpu":
+        return local_ranks
+    return len(range(device.index, local_ranks, torch.cuda.device_count()))
+
+
 def check_capability(
     options: Options, config: ModelConfig, layout: CacheLayout, capability: tuple[int, int]
 ) -> None:

@@ -98,8 +98,11 @@ def fit_capacity(wanted: Capacity, sizes: CacheSizes, options: Options) -> Capac
     return replace(wanted, pages=pages, max_model_len=min(wanted.max_model_len, longest))
 
 
-def free_gpu_memory(utilization: float, sharers: int) -> int:
-    """What this rank may still allocate: within its share, and within what others have left."""
+def free_gpu_memory(utilization: float, sharers: int, replicas: int = 1) -> int:
+    """What this rank may still allocate: within its share, and within what others have left.
+
+    Only its own replica's ranks divide what is left: another replica may already hold its cache.
+    """
     free, total = torch.cuda.mem_get_info()
     share = total * utilization / sharers - torch.cuda.memory_reserved() - _CUDA_CONTEXT
-    return int(min(share, free / sharers - _CUDA_CONTEXT))
+    return int(min(share, free / -(-sharers // replicas) - _CUDA_CONTEXT))

@@ -45,7 +45,7 @@ class Runner:
         *,
         link: StageLink | None = None,
         group: ProcessGroup | None = None,
-        sharers: int = 1,  # the ranks on this device
+        sharers: int = 1,  # the ranks on this device, of all replicas
         progress: Callable[[str, int, int], None] = lambda phase, done, total: None,
     ) -> None:
         self.path = {"device": str(device)}  # what runs here, for the status
@@ -78,7 +78,7 @@ class Runner:
             with self._memory_errors("the largest step"):
                 working = self._working_memory()
             utilization = self._load.options.gpu_memory_utilization
-            room = memory.free_gpu_memory(utilization, self._sharers) - working
+            room = memory.free_gpu_memory(utilization, self._sharers, self._load.replicas) - working
         slot_bytes = self._sharded.cache_layout.numbers_per_slot * self._cache_dtype.itemsize
         mixers = [*self._sharded.model.find(RecurrentMixer)]
         states = state_bytes(mixers, self._wanted.rollback, self._loader.checkpoint.dtype)
