@@ -19,11 +19,16 @@ _MOST_GROUPS = 12  # about; each costs the scheduler a page table for every requ
 
 
 class PagedSpec(NamedTuple):
-    """The KV cache that one layer needs."""
+    """A KV cache that one layer needs."""
 
-    kind: Literal["gqa", "mla"]  # decides which metadata its kernels get
-    slot: tuple[int, ...]  # the shape of what it keeps for one token
+    kind: Literal["gqa", "mla", "vectors"]  # decides which metadata its kernels get
+    slot: tuple[int, ...]  # the shape of what it keeps in one slot
     window: int | None  # how many tokens it attends to, or None for all
+    tokens_per_slot: int = 1  # more in a compressed cache
+
+    @property
+    def numbers_per_token(self) -> int:
+        return -(-math.prod(self.slot) // self.tokens_per_slot)
 
 
 class StateSpec(NamedTuple):
@@ -37,7 +42,10 @@ class StateSpec(NamedTuple):
 
 class CacheLayout(NamedTuple):
     groups: list[PagedSpec]  # every stage has the same ones
-    places: list[tuple[int, int]]  # for each attention layer of this stage: its group, and index
+    places: list[tuple[int, int]]  # for each cache of this stage: its group, and its index there
+    # Only from `lay_out_vectors`: where each cache starts in a page, in numbers for each token.
+    offsets: tuple[int, ...] = ()
+    page_multiple: int = 1  # a page's tokens must be a multiple of this, to hold whole slots
 
     @property
     def width(self) -> int:
@@ -100,7 +108,7 @@ def lay_out_cache(
         return len(windows) * tensors, windows.count(None) * tensors
 
     sizes = range(max(needs), -(-sum(needs) // _MOST_GROUPS) - 1, -1) if len(counts) > 1 else ()
-    groups, places = min(map(cut, sizes or [max(needs)]), key=cost)[stage]
+    groups, places, *_ = min(map(cut, sizes or [max(needs)]), key=cost)[stage]
     return CacheLayout([own[spec] for spec in groups], places)
 
 

@@ -62,6 +62,7 @@ class AttentionMetadata:
     work: WorkLists | None = None
     decodes: list[tuple[Tensor, Tensor, Tensor]] | None = None  # the reference groups them once
     latent_work: LatentWork | None = None
+    rows: Tensor | None = None  # by token, for the kernels that take no work lists. It has a stride
 
 
 class StateCache(NamedTuple):
@@ -94,6 +95,7 @@ class StateMetadata:
 @dataclass(slots=True)
 class Batch:
     groups: list[AttentionMetadata]  # by cache group
+    ids: Tensor  # of the tokens
     state: StateMetadata | None = None
     # If given, the only tokens whose final hidden states are read. The last MLP skips the others.
     needed: Tensor | None = None

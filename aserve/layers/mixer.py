@@ -10,8 +10,8 @@ from aserve.layers.module import Module
 from aserve.layers.rotary import Rotary
 
 
-class Mixer(Module):
-    takes: InputForm
+class PagedCache(Module):
+    """The owner of one paged cache. Most mixers are their own; others have several as children."""
 
     def __init__(self, cache_spec: PagedSpec, rotary: Rotary | None) -> None:
         self.cache_spec = cache_spec
@@ -22,6 +22,10 @@ class Mixer(Module):
         self._cache = cache
         self._group = group
         self._angles = self._rotary.table(max_positions, cache.device) if self._rotary else None
+
+
+class Mixer(PagedCache):
+    takes: InputForm
 
     def __call__(self, x: GemmInput, batch: Batch) -> Tensor:
         raise NotImplementedError

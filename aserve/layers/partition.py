@@ -13,6 +13,7 @@ class Partition:
     ep: int = 1
     shard_unpaired: bool = False  # the option `shard_all_unprocessed`
     quantized: bool = False  # whether the checkpoint is
+    fp8_cache: bool = False
     input_block: int = 1  # inputs that share a scale, and so must stay on one rank
 
     def outputs(self, size: int) -> range:

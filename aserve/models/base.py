@@ -19,6 +19,7 @@ class Model(Module, ABC):
     """A family builds its whole model, and `keep_stage` then drops what other stages hold."""
 
     Config: ClassVar[type]  # the struct that config.json is read into
+    hidden_size: int
     carry: dict[str, int]  # the width of each tensor of a `Carry`. The head reads "hidden"
     layers: list[Any]  # the modules that pipeline stages divide
 

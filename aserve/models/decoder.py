@@ -102,7 +102,7 @@ class Decoder(Model, Generic[C]):
 
     def __init__(self, config: C, partition: Partition) -> None:
         self.config, self.partition = config, partition
-        hidden = config.hidden_size
+        self.hidden_size = hidden = config.hidden_size
         self.carry = {"hidden": hidden}
         self.rotary = Rotary(config.rope, config.rotary_size)
         embedding = Embedding(self.embedding_name, config.vocab_size, hidden, partition)

@@ -11,8 +11,10 @@ from aserve.core.families import FAMILIES
 from aserve.core.model_config import ModelConfig, read_family_config, reading_config
 from aserve.core.options import Options
 from aserve.core.placement import check_layout, place, split_layers
+from aserve.core.vector_layout import lay_out_vectors
 from aserve.layers.formats import FORMATS
-from aserve.layers.mixer import Mixer
+from aserve.layers.linear import Linear
+from aserve.layers.mixer import PagedCache
 from aserve.layers.partition import Partition
 from aserve.layers.recurrent import RecurrentMixer
 from aserve.layers.vocabulary import LMHead
@@ -36,6 +38,7 @@ class ShardedModel:
             ep=options.ep,
             shard_unpaired=options.shard_all_unprocessed,
             quantized=config.quantization is not None,
+            fp8_cache=options.kv_cache_dtype == "fp8",
             input_block=max(FORMATS[name].input_block for name in formats),
         )
         self.model = model = build_model(config, partition)
@@ -50,7 +53,10 @@ class ShardedModel:
         if not any(specs):
             raise StartupError("Models with no attention layer are not supported.")
         context = min(options.max_model_len or config.context_length, config.context_length)
-        self.cache_layout = lay_out_cache(specs, placement.stage, context, agreed)
+        if any(spec.kind == "vectors" for spec in specs[0]):
+            self.cache_layout = lay_out_vectors(specs, placement.stage)
+        else:
+            self.cache_layout = lay_out_cache(specs, placement.stage, context, agreed)
         self.recurrent = any(model.find(RecurrentMixer))  # on any stage
         model.keep_stage(placement, self.layers)
 
@@ -62,7 +68,8 @@ class ShardedModel:
     @property
     def replicated(self) -> list[str]:
         """The kinds of linear that every rank of the stage holds whole."""
-        weights = (weight for layer in self.model.layers for weight in layer.weights())
+        linears = (linear for layer in self.model.layers for linear in layer.find(Linear))
+        weights = (w for linear in linears for w in linear.weights() if w.name.endswith(".weight"))
         whole = (w for w in weights if len(w.shard.shape) == 2 and not w.shard.spans)
         return list(dict.fromkeys(weight.stem.split(".", 3)[-1] for weight in whole))
 
@@ -78,7 +85,7 @@ class ShardedModel:
 
 def _cache_specs(model: Model, stages: list[range]) -> list[list[PagedSpec]]:
     return [
-        [mixer.cache_spec for index in layers for mixer in model.layers[index].find(Mixer)]
+        [each.cache_spec for index in layers for each in model.layers[index].find(PagedCache)]
         for layers in stages
     ]
 

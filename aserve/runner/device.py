@@ -46,7 +46,7 @@ def check_capability(
     """Refuse before the weights are read what Triton would fail to compile after it."""
     narrow = config.quantization or options.quantization or options.kv_cache_dtype == "fp8"
     for used, feature, least in (
-        (any(group.kind == "mla" for group in layout.groups), "Latent attention", (9, 0)),
+        (any(group.kind != "gqa" for group in layout.groups), "Latent attention", (9, 0)),
         (narrow, "FP8 or NVFP4", (8, 9)),
     ):
         if used and capability < least:

@@ -8,9 +8,9 @@ from aserve.core.capacity import Capacity
 from aserve.core.messages import Load
 from aserve.core.steps import StepPlan
 from aserve.layers.loader import Loader
-from aserve.layers.mixer import Mixer
 from aserve.layers.recurrent import RecurrentMixer
 from aserve.models.sharded import ShardedModel
+from aserve.runner.cache import allocate_cache
 from aserve.runner.device import choose_cache_dtype, lazy_zeros
 from aserve.runner.forward import Forward
 from aserve.runner.graphs import Graphs
@@ -39,7 +39,7 @@ class Executor:
         self._link, self._embeds = link, placement.embeds
         self._group = loader.group
         self._compiled = options.compile
-        _allocate_cache(sharded, capacity, choose_cache_dtype(options, dtype), device)
+        allocate_cache(sharded, capacity, choose_cache_dtype(options, dtype), device)
         vocabulary = min(load.tokenizer_size, load.config.vocab_size) if placement.samples else 0
         self._tables = tables = Tables(capacity, vocabulary, device, sharded.cache_layout.packs)
         mixers = [*model.find(RecurrentMixer)]
@@ -127,15 +127,3 @@ class Executor:
         count = 1 if self.asynchronous else shape.tokens  # the torch kernels take no padding
         plan = StepPlan(number=-1, rows=[self._tables.spare_row], starts=[0], counts=[count])
         self._inputs.write(plan, shape)
-
-
-def _allocate_cache(
-    sharded: ShardedModel, capacity: Capacity, dtype: torch.dtype, device: torch.device
-) -> None:
-    layout, size = sharded.cache_layout, capacity.page_size
-    shape = (capacity.pages + 1) * size, layout.width
-    tensors = [lazy_zeros(*shape, dtype=dtype, device=device) for _ in range(layout.tensors)]
-    for mixer, (group, index) in zip(sharded.model.find(Mixer), layout.places, strict=True):
-        tensor, packed = divmod(index, layout.packs[group])
-        cache = tensors[tensor].view(-1, *layout.groups[group].slot)[packed * size :]
-        mixer.attach(cache, group, capacity.max_model_len)

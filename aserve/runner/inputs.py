@@ -78,8 +78,8 @@ class StepInputs:
     def lay_out(self, shape: Shape) -> Batch:
         """Look up the tokens' ids, positions and slots. This is the start of a forward's graph."""
         layout, tables, count = self._layout, self._tables.rows, shape.tokens
-        self._lay_out_step(self._tokens[:count], self._samples[2:], tables, layout)
-        positions, groups = layout.positions[:count], []
+        tokens, positions, groups = self._tokens[:count], layout.positions[:count], []
+        self._lay_out_step(tokens, self._samples[2:], tables, layout)
         for index, spec in enumerate(self._groups):
             metadata = AttentionMetadata(
                 positions=positions,
@@ -87,15 +87,14 @@ class StepInputs:
                 slots=layout.slots[index, :count],
                 page_table=tables.pages[:, index],
                 page_size=tables.page_size,
+                rows=tokens[:, 0],
             )
             self._builders[spec].fill(metadata, self._work[spec], shape)
             groups.append(metadata)
-        if self._states is None:
-            return Batch(groups)
-        tokens = self._tokens[:count]
-        return Batch(
-            groups, self._states.advance(self._state_work, tokens, positions, tables, shape)
-        )
+        batch = Batch(groups, layout.ids[:count])
+        if self._states is not None:
+            batch.state = self._states.advance(self._state_work, tokens, positions, tables, shape)
+        return batch
 
     def samples(self, count: int) -> Samples:
         tokens, drafts, rows, _ = self._samples[:, :count]

@@ -1,5 +1,7 @@
 """Fit the KV cache, and with it the context length, to the device's memory."""
 
+import math
+
 import torch
 from msgspec.structs import replace
 
@@ -31,7 +33,7 @@ def wanted_capacity(load: Load, device: torch.device, sharded: ShardedModel) -> 
         step_tokens=options.max_num_batched_tokens or _STEP_TOKENS[device.type],
         max_model_len=options.max_model_len or limit,
         pages=0,
-        page_size=_PAGE_SIZE[device.type],
+        page_size=math.lcm(_PAGE_SIZE[device.type], sharded.cache_layout.page_multiple),
         windows=sharded.cache_layout.windows,
         asked_tokens=options.kv_cache_tokens,
         snapshots=0 if sharded.recurrent else None,

@@ -43,6 +43,8 @@ class MetadataBuilder(Protocol):
 def metadata_builder(
     spec: PagedSpec, capacity: Capacity, device: torch.device, dtype: torch.dtype
 ) -> MetadataBuilder:
+    if spec.kind == "vectors":
+        return NoWorkLists()
     if device.type == "cpu":
         return ReferenceBuilder()
     if spec.kind == "mla":
@@ -102,6 +104,18 @@ class LatentBuilder:
             tiles = tiles[:0]
         items = items[: shape.tokens + self._splits]
         metadata.latent_work = LatentWork(lengths, items, absorbed, tiles, contexts)
+
+
+class NoWorkLists:
+    """For kernels that find their work from each token's row and position alone."""
+
+    shapes = ()
+
+    def list_work(self, plan: StepPlan) -> Sequence[np.ndarray]:
+        return ()
+
+    def fill(self, metadata: AttentionMetadata, lists: list[Tensor], shape: Shape) -> None:
+        pass
 
 
 class ReferenceBuilder:

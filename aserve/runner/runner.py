@@ -119,7 +119,7 @@ class Runner:
         kernels = choose_kernels(device, dtype, compiled=options.compile)
         self.path |= {"dtype": _name(dtype), "kernels": kernels.name, "graphs": "0"}
         checkpoint = Checkpoint(Path(load.folder), device, dtype, sharded.model.declared_name)
-        hidden = sharded.model.carry["hidden"]
+        hidden = sharded.model.hidden_size
         largest = ActivationSpec(self._wanted.step_tokens, hidden, dtype, device)
         peers = self._join_peers(kernels, group, largest)
         kernels, backend = choose_backend(load, sharded.moe_block, kernels, peers, largest)
