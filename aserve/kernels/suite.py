@@ -20,29 +20,37 @@ from aserve.kernels.experts import reference as experts
 from aserve.kernels.gated_norm.reference import GatedNorm
 from aserve.kernels.gemm.cpu import WideningLinear, pack, packed_linear
 from aserve.kernels.gemm.reference import GemmInput, Matrix
+from aserve.kernels.hyper_connection.reference import Mixing
 from aserve.kernels.latent_attention.reference import Latent
 from aserve.kernels.norm import reference as norm
 from aserve.kernels.recurrence.reference import Recurrence
 from aserve.kernels.rope.reference import HeadNorms
 from aserve.kernels.sampling.reference import SamplingState
+from aserve.kernels.sparse_attention.reference import Context
 from aserve.kernels.step_layout.reference import RowTables, StepLayout
+from aserve.kernels.vector_cache.reference import Transform, VectorCache
 
 # By folder: the functions that its `reference.py` and its `triton.py` both define.
 _OPERATIONS = {
     "activation": ("activate", "activate_fp8", "sigmoid_gate"),
     "attention": ("attend",),
+    "compressor": ("compress",),
     "convolution": ("convolve",),
     "drafts": ("accept_drafts", "propose_ngrams"),
     "experts": ("mix_experts",),
     "gated_norm": ("gated_norm",),
     "gemm": ("multiply",),
+    "hyper_connection": ("collapse_streams", "expand_streams"),
+    "indexer": ("choose_entries",),
     "latent_attention": ("attend_latent",),
     "norm": ("add_norm",),
     "recurrence": ("recur",),
     "rope": ("rope_write", "rope_queries"),
     "routing": ("route", "route_by_id"),
     "sampling": ("sample",),
+    "sparse_attention": ("attend_sparse",),
     "step_layout": ("lay_out_step",),
+    "vector_cache": ("transform_heads", "write_vectors"),
 }
 
 
@@ -62,6 +70,13 @@ class Kernels:
     rope_queries: Callable[[Tensor, Tensor, HeadNorms, AttentionMetadata], Tensor]
     attend: Callable[[Tensor, Tensor, float, int | None, AttentionMetadata, Softmax | None], Tensor]
     attend_latent: Callable[[Tensor, Tensor, Tensor, Tensor, Latent, AttentionMetadata], Tensor]
+    transform_heads: Callable[[Tensor, Transform, AttentionMetadata], Tensor]
+    write_vectors: Callable[[Tensor, Transform, VectorCache], None]
+    compress: Callable[[VectorCache, Tensor, Transform, VectorCache], None]
+    choose_entries: Callable[[Tensor, Tensor, VectorCache, int], Tensor]
+    attend_sparse: Callable[[Tensor, list[Context], int, float, Tensor | None], Tensor]
+    collapse_streams: Callable[[Tensor, Mixing, norm.Norm], tuple[norm.Normed, Tensor | None]]
+    expand_streams: Callable[[Tensor, Tensor, Tensor], Tensor]
     convolve: Callable[[Tensor, Tensor, Convolution, StateCache, StateMetadata], Tensor]
     recur: Callable[[Tensor, Recurrence, StateCache, StateMetadata], Tensor]
     gated_norm: Callable[[Tensor, Tensor, GatedNorm], Tensor]

@@ -44,7 +44,7 @@ WIDE_LARGE = {256: Tuning(64, 8, 2), 512: Tuning(32, 8, 2)}  # their prefill on 
 
 
 @triton.jit
-def _start(sinks, heads, applies):
+def start_softmax(sinks, heads, applies):
     """The running maximum and sum before any key. A sink counts as a key with no value."""
     peak, total = tl.full(heads.shape, _FLOOR, tl.float32), tl.zeros(heads.shape, tl.float32)
     if sinks is not None:
@@ -133,7 +133,7 @@ def _prefill(
         inside = (within < count) & (columns < SIZE)
         query = tl.load(queries + at, inside, 0.0)
         out = tl.zeros((TOKENS, VALUES), tl.float32)
-        peak, total = _start(sinks, head + tl.zeros((TOKENS,), tl.int32), True)
+        peak, total = start_softmax(sinks, head + tl.zeros((TOKENS,), tl.int32), True)
         limit = first + count
         diagonal = first // KEYS * KEYS
         clear = 0
@@ -190,7 +190,7 @@ def _decode(
     columns = tl.arange(0, WIDTH)[None, :]
     at = (token * HEADS + heads[:, None]) * SIZE + columns
     inside = real[:, None] & (columns < SIZE)
-    peak, total = _start(sinks, kv_head * group + members % group, index == first)
+    peak, total = start_softmax(sinks, kv_head * group + members % group, index == first)
     out, peak, total = _absorb(
         tl.zeros((height, WIDTH), tl.float32), peak, total, tl.load(queries + at, inside, 0.0),
         position + later[:, None] if TOKENS > 1 else position,
@@ -210,7 +210,7 @@ def _decode(
         arrived = arrivals + first * KV_HEADS + kv_head
         if tl.atomic_add(arrived, 1, sem="acq_rel") == splits - 1:
             tl.store(arrived, 0)
-            _merge(
+            merge_splits(
                 partials + (first * HEADS + kv_head * group) * (WIDTH + 16),
                 outputs + (token * HEADS + kv_head * group) * SIZE, splits, HEADS, group, SIZE,
                 WIDTH, 32,
@@ -230,14 +230,14 @@ def _merge_verified(
     await_previous(PDL)
     if splits > 1:
         first = (item * TOKENS + later) * HEADS + head
-        _merge(
+        merge_splits(
             partials + first * (WIDTH + 16), outputs + (token * HEADS + head) * SIZE,
             splits, TOKENS * HEADS, 1, SIZE, WIDTH, 64,
         )  # fmt: skip
 
 
 @triton.jit
-def _merge(
+def merge_splits(
     partials, outputs, splits,
     STRIDE: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
     AT_ONCE: tl.constexpr,

@@ -1,0 +1,1 @@
+"""Multi-query attention to a window and to chosen cache entries."""

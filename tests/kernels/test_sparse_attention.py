@@ -1,0 +1,140 @@
+"""The kernels of DeepSeek V3.2 and V4, against their references."""
+
+import pytest
+import torch
+
+from aserve.kernels.gemm.reference import FP8
+from aserve.kernels.hyper_connection.reference import Mixing
+from aserve.kernels.indexer import triton as indexer
+from aserve.kernels.norm.reference import Norm
+from aserve.kernels.sparse_attention.reference import Context
+from aserve.kernels.suite import torch_kernels, triton_kernels
+from aserve.kernels.vector_cache.reference import Transform, VectorCache
+from tests.kernels.cases import DTYPES, HALF, assert_near, ints, normal, scattered_batch
+
+REFERENCE, TRITON = torch_kernels(), triton_kernels()
+GPU = pytest.mark.gpu
+SPANS = [(0, 1), (127, 1), (700, 1), (0, 9), (250, 8)]
+
+
+def step(spans=SPANS):
+    metadata, _ = scattered_batch([], spans, 128, 1)
+    rows = [row for row, (_, count) in enumerate(spans) for _ in range(count)]
+    metadata.rows = ints([[row, -1] for row in rows])[:, 0]
+    metadata.rotary_positions = metadata.positions + 3
+    return metadata
+
+
+def cache(metadata, size, ratio=1, dtype=HALF):
+    """Entries that no token of the step sees are NaN, as stale ones may be."""
+    per_page = 128 // ratio
+    pool = torch.full((metadata.page_table.numel(), per_page * size + 32), torch.nan)
+    pages = pool.to(metadata.rows.device)[:, 16:-16].unflatten(1, (per_page, size))
+    vectors = VectorCache(pages, ratio, metadata)
+    for row, piece in enumerate(metadata.pieces):
+        entries = torch.arange(len(piece.slots) // ratio, device=pages.device)
+        pages[vectors.places(row, entries)] = normal(len(entries), size)
+    return vectors._replace(pages=pages._base.to(dtype)[:, 16:-16].view_as(pages))
+
+
+def angles(size):
+    turns = normal(2000, size // 2)
+    return torch.cat([turns.cos(), turns.sin()], dim=1)
+
+
+def transforms(size):
+    weight, bias = normal(2, size)
+    return [
+        Transform(),
+        Transform(angles(16), size - 16, eps=1e-3),
+        Transform(angles(16), size - 16, inverse=True),
+        Transform(angles(16), size - 16, eps=1e-3, weight=weight[:-16]),
+        Transform(angles(16), 0, interleaved=False, eps=1e-3, weight=weight, bias=bias),
+    ]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("kind", range(5))
+def test_transform_heads_and_write_vectors(dtype, kind):
+    metadata, transform = step([(0, 1), (126, 3)]), transforms(48)[kind]
+    x = normal(4, 4 * 48, dtype=dtype)[:, 48:].unflatten(1, (3, 48))
+    assert_near(*(k.transform_heads(x, transform, metadata) for k in (TRITON, REFERENCE)))
+    got, wanted = (cache(metadata, 48, dtype=dtype) for _ in range(2))
+    TRITON.write_vectors(x[:, 1], transform, got)
+    REFERENCE.write_vectors(x[:, 1], transform, wanted)
+    assert_near(got.pages.nan_to_num(1).flatten(0, 1), wanted.pages.nan_to_num(1).flatten(0, 1))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("ratio", "overlap"), [(4, 2), (128, 1), (2, 1)])
+def test_compress(dtype, ratio, overlap):
+    metadata, transform = step(), transforms(48)[3]
+    inputs, bias = cache(metadata, 2 * overlap * 48, dtype=dtype), normal(ratio, overlap * 48)
+    got, wanted, before = (cache(metadata, 48, ratio, dtype) for _ in range(3))
+    TRITON.compress(inputs, bias, transform, got)
+    REFERENCE.compress(inputs, bias, transform, wanted)
+    got, wanted, before = (c.pages.nan_to_num(1).flatten(0, 1) for c in (got, wanted, before))
+    assert_near(got, wanted)
+    assert (got != before).any(1).sum() == ((metadata.positions + 1) % ratio == 0).sum()
+
+
+@pytest.mark.parametrize(("ratio", "most"), [(1, 24), (4, 3), (4, 64)])
+@pytest.mark.parametrize("tied", [False, True])
+def test_choose_entries(monkeypatch, ratio, most, tied):
+    """With one head, half the scores are 0, and a negative weight makes those the best."""
+    monkeypatch.setattr(indexer, "SCORES", 4000 // ratio)
+    monkeypatch.setattr(indexer, "_RANKED", 256)
+    metadata, heads = step([(0, 1), (700, 1), (0, 5), (254, 3)]), 1 if tied else 20
+    keys = cache(metadata, 24, ratio)
+    queries, weights = normal(10, heads, 24, dtype=HALF), normal(10, 40, dtype=HALF)[:, -heads:]
+    got = TRITON.choose_entries(queries, weights, keys, most)
+    assert torch.equal(got, REFERENCE.choose_entries(queries, weights, keys, most))
+    assert torch.equal((got >= 0).sum(1), ((metadata.positions + 1) // ratio).clamp(max=most))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "stored", "heads", "size"),
+    [
+        (torch.float32, torch.float32, 3, 48),
+        (HALF, HALF, 20, 64),
+        pytest.param(HALF, HALF, 64, 512, marks=GPU),
+        pytest.param(HALF, FP8, 128, 512, marks=GPU),
+    ],
+)
+@pytest.mark.parametrize("spans", [SPANS, [(700, 1)]], ids=["whole", "split"])
+@pytest.mark.parametrize("kind", ["window", "all entries", "chosen entries", "latents"])
+def test_attend_sparse(dtype, stored, heads, size, spans, kind):
+    metadata, latents = step(spans), kind == "latents"
+    tokens, width = len(metadata.rows), size + 16 * latents
+    entries = cache(metadata, width, 1 if latents else 4, stored)
+    index = normal(tokens, 4, width, dtype=dtype), normal(tokens, 4, dtype=dtype)
+    chosen = None if kind == "all entries" else REFERENCE.choose_entries(*index, entries, 40)
+    both = [Context(cache(metadata, width, 1, stored), 40), Context(entries, chosen=chosen)]
+    contexts = both[1:] if latents else both[:1] if kind == "window" else both
+    queries, sinks = normal(tokens, heads, width, dtype=dtype), None if latents else normal(heads)
+    assert_near(
+        *(k.attend_sparse(queries, contexts, size, size**-0.5, sinks) for k in (TRITON, REFERENCE))
+    )
+
+
+def mixing(count, hidden, last=False):
+    outputs = count if last else count * (count + 2)
+    weight = normal(outputs, count * hidden) * (count * hidden) ** -0.5
+    return Mixing(weight, normal(outputs), normal(3), 20, 1e-3, 1e-2)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("count", "last"), [(4, False), (3, False), (4, True)])
+def test_hyper_connections(dtype, count, last):
+    streams, norm = normal(3, count * 80, dtype=dtype), Norm(normal(80, dtype=dtype), 1e-3, "both")
+    (got, weights), (wanted, expected) = (
+        kernels.collapse_streams(streams, mixing(count, 80, last), norm)
+        for kernels in (TRITON, REFERENCE)
+    )
+    assert_near(got.plain, wanted.plain)
+    assert torch.allclose(got.scales, wanted.scales, rtol=2e-2)
+    if last:
+        assert weights is expected is None
+        return
+    assert torch.allclose(weights, expected, atol=1e-5 if dtype == torch.float32 else 5e-3)
+    assert_near(*(k.expand_streams(got.total, streams, weights) for k in (TRITON, REFERENCE)))
