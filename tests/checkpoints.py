@@ -78,6 +78,32 @@ LATER_FAMILIES = {
         intermediate_size=96,
         rope_parameters=YARN | dict(truncate=False),
     ),
+    # With few index heads, many scores would tie at 0, and torch breaks ties in no fixed order.
+    "deepseek_v32": FAMILIES["deepseek_v3"]
+    | dict(index_n_heads=32, index_head_dim=32, index_topk=24),
+    "deepseek_v4": dict(
+        num_key_value_heads=1,
+        head_dim=32,
+        qk_rope_head_dim=8,
+        q_lora_rank=48,
+        o_groups=2,
+        o_lora_rank=32,
+        sliding_window=12,
+        compress_ratios=[4, 128, 0, 4],
+        compress_rates=dict(compressed_sparse_attention=4, heavily_compressed_attention=16),
+        index_n_heads=32,
+        index_head_dim=16,
+        index_topk=5,
+        mlp_layer_types=["hash_moe", "moe", "moe", "hash_moe"],
+        intermediate_size=32,
+        moe_intermediate_size=32,
+        n_routed_experts=8,
+        num_experts_per_tok=3,
+        swiglu_limit=1.5,
+        hc_eps=1e-3,
+        rms_norm_eps=1e-3,
+        rope_parameters=YARN,
+    ),
     "gemma2": GEMMA | dict(attn_logit_softcapping=1.0, final_logit_softcapping=3.0),
     "gemma3_text": GEMMA
     | dict(sliding_window_pattern=2, rope_scaling=dict(rope_type="linear", factor=8.0)),
@@ -148,7 +174,7 @@ def write_checkpoint(folder, family, **overrides):
         model = AutoModelForCausalLM.from_config(config)
         # Biases start as zeros and norms as ones, which would hide one that was never loaded.
         for name, parameter in model.named_parameters():
-            if parameter.ndim == 1 or name.endswith("proj_bias"):
+            if parameter.ndim == 1 or name.endswith(("proj_bias", "position_bias")):
                 parameter += 0.2 * torch.randn_like(parameter)
             if name.endswith("A_log"):  # a slow decay, so that a wrong state stays wrong for long
                 parameter.uniform_(-5, -1)
@@ -161,6 +187,8 @@ def write_checkpoint(folder, family, **overrides):
         for name, buffer in model.named_buffers():
             if name.endswith(("correction_bias", "layer_scalar")):
                 buffer += 0.1 * torch.randn_like(buffer)
+            if name.endswith("tid2eid"):
+                buffer.random_(config.n_routed_experts)
     model.save_pretrained(folder)
     write_tokenizer(folder)
     return folder

@@ -29,6 +29,8 @@ FAMILIES = {
     "qwen3_5_moe_text": Family("Qwen3_5MoeForCausalLM", "qwen3_5", 32768, ("qwen3_5_moe",)),
     "deepseek_v2": Family("DeepseekV2ForCausalLM", "deepseek", 2048),
     "deepseek_v3": Family("DeepseekV3ForCausalLM", "deepseek", 4096),
+    "deepseek_v32": Family("DeepseekV32ForCausalLM", "deepseek", 163840),
+    "deepseek_v4": Family("DeepseekV4ForCausalLM", "deepseek_v4", 1048576),
     "glm4_moe": Family("Glm4MoeForCausalLM", "glm", 131072),
     "gpt_oss": Family("GptOssForCausalLM", "gpt_oss", 131072),
     "gemma2": Family("Gemma2ForCausalLM", "gemma", 8192),

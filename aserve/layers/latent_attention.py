@@ -13,10 +13,9 @@ from aserve.kernels.latent_attention.reference import Latent
 from aserve.kernels.norm.reference import Norm
 from aserve.layers.linear import (
     ColumnParallelLinear,
-    Linear,
+    JoinedLinears,
     RowParallelLinear,
     UnpairedLinear,
-    common_form,
 )
 from aserve.layers.loader import Loader
 from aserve.layers.mixer import Mixer
@@ -52,14 +51,13 @@ class LatentAttention(Mixer):
             return heads * size, scaled(own, size)
 
         queries = by_head(key_size + rotary.size)
-        self._down: list[Linear] = [
+        down = [
             ColumnParallelLinear(hidden, {f"{name}.q_proj": queries})
             if query_rank is None
             else UnpairedLinear(f"{name}.q_a_proj", hidden, query_rank, partition),
             UnpairedLinear(f"{name}.kv_a_proj_with_mqa", hidden, self._cached, partition),
         ]
-        if not partition.shard_unpaired:  # neither needs an all-gather, so they can be one GEMM
-            self._down = [Linear([weight for each in self._down for weight in each.weights()])]
+        self._down = JoinedLinears(down, partition)
         self._query_up = None
         if query_rank is not None:
             self._query_norm = RMSNorm(f"{name}.q_a_layernorm", query_rank, _EPS)
@@ -79,7 +77,7 @@ class LatentAttention(Mixer):
         if loader.checkpoint.device.type == "cuda":
             _refuse_odd_sizes(*self._sizes)
         super().load(loader)
-        self.takes = common_form(*(linear.takes for linear in self._down))
+        self.takes = self._down.takes
         self._kernels = loader.kernels
         _, kv_rank, key_size, value_size = self._sizes
         up = loader.read_dequantized(self._kv_up).view(-1, key_size + value_size, kv_rank)
@@ -87,15 +85,15 @@ class LatentAttention(Mixer):
         self._latent = Latent(up, key_size, norm, self._scale, self._interleaved)
 
     def __call__(self, x: GemmInput, batch: Batch) -> Tensor:
-        queries = self._down[0](x)
-        if len(self._down) == 1:
-            queries, compressed = queries[:, : -self._cached], queries[:, -self._cached :]
-        else:
-            compressed = self._down[1](x)
+        queries, compressed = self._project_down(x)
         if self._query_up is not None:
             normed = self._query_norm.normalize(queries.contiguous(), self._query_up.takes)
             queries = self._query_up(normed)
         return self._output(GemmInput(self.uncompiled(queries, compressed, batch)))
+
+    def _project_down(self, x: GemmInput) -> tuple[Tensor, Tensor]:
+        both = self._down(x)
+        return both[:, : -self._cached], both[:, -self._cached :]
 
     def uncompiled(self, queries: Tensor, compressed: Tensor, batch: Batch) -> Tensor:
         """Rotate, write the cache and attend."""

@@ -133,6 +133,22 @@ class UnpairedLinear(Linear):
         return own if self._gather is None else self._gather(own)
 
 
+class JoinedLinears(Module):
+    """Linears of the same input, side by side. They are one GEMM unless some need an all-gather."""
+
+    def __init__(self, linears: Sequence[Linear], partition: Partition) -> None:
+        fused = Linear([weight for each in linears for weight in each.weights()])
+        self._linears = [*linears] if partition.shard_unpaired else [fused]
+
+    def load(self, loader: Loader) -> None:
+        super().load(loader)
+        self.takes = common_form(*(linear.takes for linear in self._linears))
+
+    def __call__(self, x: GemmInput) -> Tensor:
+        outputs = [linear(x) for linear in self._linears]
+        return torch.cat(outputs, dim=1) if outputs[1:] else outputs[0]
+
+
 class ActivatedLinear(ColumnParallelLinear):
     """The first GEMM of an MLP."""
 

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -43,6 +43,7 @@ class DecoderConfig(PositionSettings, frozen=True, kw_only=True):
     hidden_act: str = "silu"
     layer_types: tuple[str, ...] | None = None
     sliding_window: int | None = None
+    num_nextn_predict_layers: Count = 0  # draft layers, which some makers store after the others
 
     def __post_init__(self) -> None:
         if self.hidden_act not in self.activations:
@@ -50,10 +51,15 @@ class DecoderConfig(PositionSettings, frozen=True, kw_only=True):
             raise ValueError(f"the activation {self.hidden_act} is not supported, only {only}")
         if unknown := sorted(set(self.listed_layers) - set(self.layer_kinds)):
             raise ValueError(f"layer_types has {', '.join(unknown)}, which is not supported")
-        if 0 < (listed := len(self.listed_layers)) < self.num_hidden_layers:
-            raise ValueError(f"layer_types names {listed} of {self.num_hidden_layers} layers")
+        if self.layer_kinds:
+            self.require_every_layer("layer_types")
         if not self.head_size:
             raise ValueError("hidden_size is less than num_attention_heads")
+
+    def require_every_layer(self, *keys: str) -> None:
+        for key in keys:
+            if 0 < (listed := len(getattr(self, key) or ())) < self.num_hidden_layers:
+                raise ValueError(f"{key} names {listed} of {self.num_hidden_layers} layers")
 
     @property
     def listed_layers(self) -> tuple[str, ...]:
@@ -93,6 +99,10 @@ C = TypeVar("C", bound=DecoderConfig)
 LayerCall = Callable[[Tensor, Tensor | None, Batch, Tensor | None], tuple[Tensor, Tensor]]
 
 
+class FinalNorm(Protocol):
+    def plain(self, x: Tensor, /) -> Tensor: ...
+
+
 class Decoder(Model, Generic[C]):
     # The checkpoint's names.
     embedding_name = "model.embed_tokens"
@@ -111,19 +121,22 @@ class Decoder(Model, Generic[C]):
             self.build_layer(f"{self.layers_name}.{index}", index)
             for index in range(config.num_hidden_layers)
         ]
-        self._norm: RMSNorm | None = RMSNorm(self.norm_name, hidden, *config.norm)
+        self._norm: FinalNorm | None = self.build_norm()
         self._head: LMHead | None = LMHead("lm_head", embedding, tied=config.tie_word_embeddings)
-        self._compiled: Sequence[LayerCall] = ()
+        self._compiled: Sequence[Callable[..., Any]] = ()
 
     @abstractmethod
     def build_layer(self, name: str, index: int) -> Module:
         """A module that can be called as a `LayerCall`."""
 
+    def build_norm(self) -> FinalNorm:
+        return RMSNorm(self.norm_name, self.config.hidden_size, *self.config.norm)
+
     def embed(self, ids: Tensor) -> Carry:
         assert self._embedding is not None
         return {"hidden": self._embedding(ids)}
 
-    def layer_calls(self, carry: Carry) -> Sequence[LayerCall]:
+    def layer_calls(self, carry: Carry) -> Sequence[Callable[..., Any]]:
         return self._compiled or self.layers
 
     def forward(self, carry: Carry, batch: Batch, out: Carry) -> None:
@@ -142,6 +155,11 @@ class Decoder(Model, Generic[C]):
     def logits(self, hidden: Tensor) -> Tensor:
         assert self._norm is not None and self._head is not None
         return self._head(self._norm.plain(hidden))
+
+    def ignores(self, tensor: str) -> bool:
+        first = self.config.num_hidden_layers
+        drafts = range(first, first + self.config.num_nextn_predict_layers)
+        return tensor.startswith(tuple(f"{self.layers_name}.{index}." for index in drafts))
 
     def head_cost(self) -> float:
         assert self._head is not None

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Parameter
@@ -21,23 +20,10 @@ from aserve.layers.mlp import MLP
 from aserve.layers.module import Module, Weight
 from aserve.layers.norm import OutputNorm, RMSNorm
 from aserve.layers.partition import Partition
+from aserve.layers.small_tensor import SmallTensor
 from aserve.models.gemma import GemmaConfig, GemmaLayer
 from aserve.moe.block import MoEBlock
 from aserve.moe.stacks import ExpertNames
-
-
-class Vector(Module):
-    """A small tensor that is whole on every rank."""
-
-    def __init__(self, name: str, size: int, dtype: torch.dtype | None = None) -> None:
-        self._declared, self._dtype = Weight(name, Shard((size,))), dtype
-
-    def weights(self) -> Iterator[Weight]:
-        yield self._declared
-
-    def load(self, loader: Loader) -> None:
-        name, shard, _ = self._declared
-        self.values = loader.checkpoint.read_as(name, shard, self._dtype or loader.checkpoint.dtype)
 
 
 class RouterNorm(RMSNorm):
@@ -62,7 +48,7 @@ class Gemma4MoE(MoEBlock):
         super().__init__(
             layer, partition, routing, hidden=hidden, inner=inner, activation=GEGLU, names=names
         )
-        self._factors = Vector(f"{layer}.router.per_expert_scale", routing.count, torch.float32)
+        self._factors = SmallTensor(f"{layer}.router.per_expert_scale", Shard((routing.count,)))
 
     def _choose(self, logits: Tensor, ids: Tensor | None) -> Choices:
         experts, shares = super()._choose(logits, ids)
@@ -99,7 +85,7 @@ class Gemma4Layer(GemmaLayer):
             self.gate = UnpairedLinear(gate, hidden, embedded, partition)
             self.projection = UnpairedLinear(projection, embedded, hidden, partition)
             self.projection_norm = RMSNorm(f"{name}.post_per_layer_input_norm", hidden, eps)
-        self.scalar = Vector(f"{name}.layer_scalar", 1)
+        self.scalar = SmallTensor(f"{name}.layer_scalar", Shard((1,)), None)
 
     def __call__(
         self,

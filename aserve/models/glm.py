@@ -28,7 +28,7 @@ class Glm4MoeConfig(DecoderConfig, frozen=True, kw_only=True):
     topk_group: Size = 1
     norm_topk_prob: bool = True
     routed_scaling_factor: float = 1.0
-    num_nextn_predict_layers: Count = 1  # draft layers, which are stored after the others
+    num_nextn_predict_layers: Count = 1
 
 
 class Glm4MoeForCausalLM(Decoder[Glm4MoeConfig]):
@@ -66,8 +66,3 @@ class Glm4MoeForCausalLM(Decoder[Glm4MoeConfig]):
         return MoEBlock(
             name, self.partition, routing, hidden=hidden, inner=inner, shared_width=shared
         )
-
-    def ignores(self, tensor: str) -> bool:
-        first = self.config.num_hidden_layers
-        drafts = range(first, first + self.config.num_nextn_predict_layers)
-        return tensor.startswith(tuple(f"{self.layers_name}.{index}." for index in drafts))

@@ -42,5 +42,5 @@ def collapse_streams(streams: Tensor, mixing: Mixing, norm: Norm) -> tuple[Norme
 
 def expand_streams(output: Tensor, streams: Tensor, weights: Tensor) -> Tensor:
     """Each new stream is a weighted sum of the block's output and the old streams."""
-    sources = torch.cat([output, streams], dim=1).float().unflatten(1, (weights.shape[1], -1))
+    sources = torch.cat([output, streams], dim=1).float().view(*weights.shape[:2], -1)
     return (weights.mT @ sources).flatten(1).to(streams.dtype)

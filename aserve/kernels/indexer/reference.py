@@ -9,7 +9,7 @@ from aserve.kernels.vector_cache.reference import VectorCache, pieces
 def choose_entries(queries: Tensor, weights: Tensor, keys: VectorCache, most: int) -> Tensor:
     """[tokens, most] entries in rising order, and then -1. Of equal scores, the earlier wins.
 
-    Queries are [tokens, heads, size]. The makers' constant factors change no choice, and are left out.
+    Queries are [tokens, heads, size]. Constant factors change no choice, and are left out.
     """
     chosen = queries.new_full((len(queries), most), -1, dtype=torch.int32)
     for row, tokens, positions in pieces(keys.metadata):

@@ -19,7 +19,7 @@ class Context(NamedTuple):
 def attend_sparse(
     queries: Tensor, contexts: list[Context], values: int, scale: float, sinks: Tensor | None
 ) -> Tensor:
-    """One softmax spans one or two contexts. [tokens, heads, size] in, with `values` numbers out."""
+    """One softmax spans one or two contexts. [tokens, heads, size] in, `values` a head out."""
     outputs = queries.new_empty(*queries.shape[:2], values)
     for row, tokens, positions in pieces(contexts[0].cache.metadata):
         parts = [_gather(context, row, tokens, positions) for context in contexts]

@@ -1,0 +1,127 @@
+"""DeepSeek V4's attention: one softmax over a sliding window, compressed entries and a sink.
+
+All heads share one vector an entry, as key and as value. That vector is rotated, so the output is
+rotated back. The output then passes through a low-rank projection for each group of heads.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from aserve.core.sharding import Shard, scaled, split_heads
+from aserve.kernels.batch import Batch
+from aserve.kernels.gemm.reference import GemmInput
+from aserve.kernels.sparse_attention.reference import Context
+from aserve.kernels.vector_cache.reference import Transform
+from aserve.layers.compressor import Compressor
+from aserve.layers.indexer import Indexer
+from aserve.layers.linear import (
+    ColumnParallelLinear,
+    JoinedLinears,
+    RowParallelLinear,
+    UnpairedLinear,
+    common_form,
+)
+from aserve.layers.loader import Loader
+from aserve.layers.module import Module, Weight
+from aserve.layers.norm import RMSNorm
+from aserve.layers.paged_vectors import PagedVectors
+from aserve.layers.partition import Partition
+from aserve.layers.rotary import Rotary
+from aserve.layers.small_tensor import SmallTensor
+
+
+class CompressedSizes(NamedTuple):
+    hidden: int
+    heads: int
+    size: int
+    query_rank: int
+    groups: int  # of heads, in the output projection
+    output_rank: int  # of each group
+    window: int
+
+
+class CompressedAttention(Module):
+    def __init__(
+        self,
+        name: str,
+        partition: Partition,
+        rotary: Rotary,
+        sizes: CompressedSizes,
+        eps: float,
+        compressor: Compressor | None,  # without it, there is only the window
+        indexer: Indexer | None,  # without it, a token attends to every entry
+    ) -> None:
+        hidden, heads, size, query_rank, groups, rank, window = self._sizes = sizes
+        if heads % groups:
+            raise ValueError(f"o_groups={groups} does not divide {heads} attention heads")
+        # A rank takes whole groups. Ranks that outnumber them hold copies, and split `wo_b`.
+        projected, own = split_heads(groups * rank, groups, partition.tp)[partition.rank]
+        own_heads, own_ranks = scaled(own, heads // groups), scaled(own, rank)
+        down = {"wq_a": query_rank, "wkv": size}.items()
+        self._down = JoinedLinears(
+            [UnpairedLinear(f"{name}.{x}", hidden, n, partition) for x, n in down], partition
+        )
+        self._query_norm = RMSNorm(f"{name}.q_norm", query_rank, eps)
+        queries = {f"{name}.wq_b": (heads * size, scaled(own_heads, size))}
+        self._query_up = ColumnParallelLinear(query_rank, queries)
+        self._gain = SmallTensor(f"{name}.kv_norm.weight", Shard((size,)))
+        self._recent = PagedVectors(size, rotary, window=window)
+        self._compressor, self._indexer = compressor, indexer
+        self._sinks = SmallTensor(f"{name}.attn_sink", Shard((heads,), 0, (own_heads,)))
+        grouped = Shard((groups * rank, heads // groups * size), 0, (own_ranks,))
+        self._grouped = GroupedLinear(Weight(f"{name}.wo_a.weight", grouped), len(own))
+        self._output = RowParallelLinear(
+            f"{name}.wo_b", groups * rank, projected, hidden, bias=False
+        )
+        self._projected = slice(projected.start - own_ranks.start, projected.stop - own_ranks.start)
+        self._unrotated, self._eps = size - rotary.size, eps
+
+    def load(self, loader: Loader) -> None:
+        super().load(loader)
+        self._kernels, indexer = loader.kernels, self._indexer
+        readers = self._down, self._compressor, indexer
+        self.takes = common_form(*(each.takes for each in readers if each))
+        forms = [self._query_up.takes, *([indexer.query_takes] if indexer else [])]
+        self._query_form = common_form(*forms)
+
+    def __call__(self, x: GemmInput, batch: Batch) -> Tensor:
+        low_rank, shared = self._down(x).split([self._sizes.query_rank, self._sizes.size], dim=1)
+        query = self._query_norm.normalize(low_rank.contiguous(), self._query_form)
+        attended = self.uncompiled(x, query, shared, batch)
+        return self._output(GemmInput(self._grouped(attended)[:, self._projected].contiguous()))
+
+    def uncompiled(self, x: GemmInput, query: GemmInput, shared: Tensor, batch: Batch) -> Tensor:
+        kernels, size, recent = self._kernels, self._sizes.size, self._recent(batch)
+        rotation = Transform(self._recent.angles, self._unrotated)
+        normed = rotation._replace(eps=self._eps)
+        kernels.write_vectors(shared, normed._replace(weight=self._gain.values), recent)
+        contexts = [Context(recent, self._sizes.window)]
+        if self._compressor is not None:
+            entries = self._compressor(x, batch)
+            chosen = None if self._indexer is None else self._indexer(x, query, batch)
+            contexts.append(Context(entries, chosen=chosen))
+        queries = self._query_up(query).unflatten(1, (-1, size))
+        queries = kernels.transform_heads(queries, normed, recent.metadata)
+        out = kernels.attend_sparse(queries, contexts, size, size**-0.5, self._sinks.values)
+        return kernels.transform_heads(out, rotation._replace(inverse=True), recent.metadata)
+
+
+class GroupedLinear(Module):
+    """A block-diagonal linear. As in the makers' code, its weights are held unquantized."""
+
+    def __init__(self, weight: Weight, groups: int) -> None:
+        self._declared, self._groups = weight, groups
+
+    def weights(self) -> Iterator[Weight]:
+        yield self._declared
+
+    def load(self, loader: Loader) -> None:
+        self._weight = loader.read_dequantized(self._declared).unflatten(0, (self._groups, -1))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.einsum("tgi,goi->tgo", x.view(len(x), self._groups, -1), self._weight).flatten(
+            1
+        )

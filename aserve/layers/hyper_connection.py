@@ -1,0 +1,80 @@
+"""Hyper-connections (mHC), in place of a residual: [tokens, streams * hidden] in and out."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from aserve.core.collective import Collective
+from aserve.core.sharding import Shard
+from aserve.kernels.gemm.reference import GemmInput
+from aserve.kernels.hyper_connection.reference import Mixing
+from aserve.kernels.norm.reference import InputForm, Norm
+from aserve.layers.loader import Loader
+from aserve.layers.module import Module
+from aserve.layers.norm import RMSNorm
+from aserve.layers.small_tensor import SmallTensor
+
+
+class StreamSettings(NamedTuple):
+    hidden: int
+    streams: int
+    iterations: int
+    floor: float
+    eps: float
+
+
+class Collapse(Module):
+    """A gated sum of the streams, and its norm. The model's `last` gives nothing to expand by."""
+
+    def __init__(self, name: str, norm: str, settings: StreamSettings, *, last: bool) -> None:
+        hidden, count, *_, eps = self._settings = settings
+        outputs = count if last else count * (count + 2)
+        shapes = {"fn": (outputs, count * hidden), "base": (outputs,), "scale": (1 if last else 3,)}
+        self._tensors = [SmallTensor(f"{name}_{x}", Shard(shape)) for x, shape in shapes.items()]
+        self._norm = RMSNorm(norm, hidden, eps)
+
+    def load(self, loader: Loader) -> None:
+        super().load(loader)
+        self._kernels = loader.kernels
+        weight, bias, scales = (tensor.values for tensor in self._tensors)
+        self._mixing = Mixing(weight, bias, scales, *self._settings[2:])
+
+    def uncompiled(self, streams: Tensor, form: InputForm) -> tuple[GemmInput, Tensor | None]:
+        norm = Norm(self._norm.weight, self._norm.eps, form)
+        normed, weights = self._kernels.collapse_streams(streams, self._mixing, norm)
+        return GemmInput(normed.plain, normed.fp8, normed.scales), weights
+
+    def __call__(self, streams: Tensor, form: InputForm) -> tuple[GemmInput, Tensor | None]:
+        return self.uncompiled(streams, form)
+
+    def plain(self, streams: Tensor) -> Tensor:
+        normed = self(streams, "plain")[0].plain
+        assert normed is not None
+        return normed
+
+
+class HyperConnected(Module):
+    """Collapse the streams into a block's input, run it, and mix its output back into them."""
+
+    def __init__(self, name: str, norm: str, settings: StreamSettings, block: Any) -> None:
+        self._site = Collective("all-reduce", name, settings.hidden)
+        self._collapse = Collapse(name, norm, settings, last=False)
+        self._block = block
+
+    def collectives(self) -> Iterator[Collective]:
+        yield from super().collectives()
+        yield self._site
+
+    def load(self, loader: Loader) -> None:
+        super().load(loader)
+        self._kernels, self._group = loader.kernels, loader.group
+
+    def __call__(self, streams: Tensor, **arguments: Any) -> Tensor:
+        normed, weights = self._collapse(streams, self._block.takes)
+        assert weights is not None
+        return self.uncompiled(self._block(normed, **arguments), streams, weights)
+
+    def uncompiled(self, partial_sum: Tensor, streams: Tensor, weights: Tensor) -> Tensor:
+        output = self._group.reduce(partial_sum, self._site.site)
+        return self._kernels.expand_streams(output, streams, weights)
