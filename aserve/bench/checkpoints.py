@@ -13,6 +13,7 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
+from aserve.bench import deepseek_v4
 from aserve.bench.progress import ProgressLine
 from aserve.bench.shapes import as_published
 from aserve.bench.tensors import Tensors, tensor_groups
@@ -22,13 +23,14 @@ _SPECIAL_TOKENS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"
 _TEMPLATE = "{{ messages | map(attribute='content') | join(' ') }}"
 _BLOCK = 1 << 18  # weights drawn at a time
 _ONE, _MINUS_FOUR = 0x3F80, 0xC080  # in BF16
-_MXFP4_EXPONENT = 127 - 8  # which gives packed weights about the size of the others
-_BYTES = {"U8": 1, "BF16": 2, "F32": 4}
+_EXPONENT = 127 - 8  # of every scale, which gives quantized weights about the size of the others
+_BYTES = {"U8": 1, "I8": 1, "F8_E4M3": 1, "F8_E8M0": 1, "BF16": 2, "F32": 4, "I64": 8}
 
 
 def write_checkpoint(config: dict[str, Any], folder: Path) -> None:
     """The same configuration always gives the same bytes."""
-    groups = tensor_groups(config)
+    v4 = config["model_type"] == "deepseek_v4"
+    groups = (deepseek_v4.tensor_groups if v4 else tensor_groups)(config)
     files = {f"model-{n:05}-of-{len(groups):05}.safetensors": g for n, g in enumerate(groups, 1)}
     size = sum(_bytes(name, shape) for group in groups for name, shape in group.items())
     try:
@@ -64,6 +66,8 @@ def _write_weights(folder: Path, files: dict[str, Tensors], config: dict[str, An
 
     taps = _bfloat16(0.5 * bell)  # of a convolution, which sums only a few inputs
     codes = np.arange(65536, dtype="<u2")
+    fp8 = _fp8(0.02 * 2.0 ** (127 - _EXPONENT) * bell)
+    pairs = {"F8_E4M3": fp8 << 8 | np.random.default_rng(0).permutation(fp8)}  # two weights a draw
     adds_one = config["model_type"] == "qwen3_5_text"  # its norms, but for DeltaNet's own
 
     def write(seed: int, file: str) -> None:
@@ -71,17 +75,25 @@ def _write_weights(folder: Path, files: dict[str, Tensors], config: dict[str, An
         with (folder / file).open("wb") as output:
             output.write(_header(files[file]))
             for name, shape in files[file].items():
+                dtype = _dtype(name)
                 if name.endswith(("norm.weight", "norm_f.weight")):
                     weight = 0 if adds_one and "linear_attn" not in name else _ONE
                     output.write(np.full(shape, weight, "<u2").data)
                 elif name.endswith("dt_bias"):  # a recurrent state that fades slowly
                     output.write(np.full(shape, _MINUS_FOUR, "<u2").data)
-                elif name.endswith("_scales"):
-                    output.write(np.full(shape, _MXFP4_EXPONENT, np.uint8).data)
-                elif name.endswith("_blocks"):
-                    _write_draws(output, rng, codes, math.prod(shape) // 2)
+                elif name.endswith(("_scales", ".scale")):
+                    output.write(np.full(shape, _EXPONENT, np.uint8).data)
+                elif _BYTES[dtype] == 1:
+                    _write_draws(output, rng, pairs.get(dtype, codes), math.prod(shape) // 2)
+                elif dtype == "I64":  # each token's experts
+                    experts = np.tile(np.arange(config["n_routed_experts"]), (shape[0], 1))
+                    output.write(
+                        rng.permuted(experts, axis=1)[:, : shape[1]].astype("<i8").tobytes()
+                    )
                 elif name.endswith("bias"):
                     output.write(bytes(_bytes(name, shape)))
+                elif dtype == "F32":
+                    output.write(rng.normal(0, 0.02, shape).astype("<f4").data)
                 else:
                     values = embedding if "embed" in name else taps if "conv" in name else ordinary
                     _write_draws(output, rng, values, math.prod(shape))
@@ -109,6 +121,12 @@ def _bfloat16(values: NDArray[np.float32]) -> NDArray[np.uint16]:
     return ((values.view(np.uint32) + 0x8000) >> 16).astype("<u2")
 
 
+def _fp8(values: NDArray[np.float32]) -> NDArray[np.uint16]:
+    """E4M3 codes. Values too small for its normal numbers become the least of those."""
+    rounded = np.abs(values).clip(2**-6, 448).view(np.uint32) + (1 << 19) >> 20
+    return (rounded - (120 << 3) | np.signbit(values).astype(np.uint32) << 7).astype("<u2")
+
+
 def _bytes(name: str, shape: tuple[int, ...]) -> int:
     return math.prod(shape) * _BYTES[_dtype(name)]
 
@@ -116,7 +134,7 @@ def _bytes(name: str, shape: tuple[int, ...]) -> int:
 def _dtype(name: str) -> str:
     if name.endswith(("_blocks", "_scales")):
         return "U8"
-    return "F32" if name.endswith("correction_bias") else "BF16"
+    return "F32" if name.endswith("correction_bias") else deepseek_v4.stored_dtype(name) or "BF16"
 
 
 def _header(tensors: Tensors) -> bytes:

@@ -180,13 +180,58 @@ CONFIGS = {
         mamba_hidden_act="silu",
         mamba_ssm_cache_dtype="float32",
     ),
+    "sparse-114b": _config(  # as the first 17 of DeepSeek V4 Flash's 43 layers, which fit one H100
+        "DeepseekV4",
+        "deepseek_v4",
+        num_hidden_layers=17,
+        compress_ratios=[0, 0, 4, *[128, 4] * 20],
+        hidden_size=4096,
+        vocab_size=129_280,
+        tie_word_embeddings=False,
+        rms_norm_eps=1e-6,
+        num_attention_heads=64,
+        num_key_value_heads=1,
+        head_dim=512,
+        qk_rope_head_dim=64,
+        q_lora_rank=1024,
+        o_groups=8,
+        o_lora_rank=1024,
+        sliding_window=128,
+        index_n_heads=64,
+        index_head_dim=128,
+        index_topk=512,
+        max_position_embeddings=1_048_576,
+        rope_theta=1e4,
+        compress_rope_theta=1.6e5,
+        rope_scaling={"type": "yarn", "original_max_position_embeddings": 65_536, "factor": 16.0},
+        hc_mult=4,
+        hc_sinkhorn_iters=20,
+        hc_eps=1e-6,
+        num_hash_layers=3,
+        moe_intermediate_size=2048,
+        n_routed_experts=256,
+        n_shared_experts=1,
+        num_experts_per_tok=6,
+        scoring_func="sqrtsoftplus",
+        routed_scaling_factor=1.5,
+        swiglu_limit=10.0,
+        num_nextn_predict_layers=0,
+        expert_dtype="fp4",
+        quantization_config={
+            "quant_method": "fp8",
+            "activation_scheme": "dynamic",
+            "fmt": "e4m3",
+            "scale_fmt": "ue8m0",
+            "weight_block_size": [128, 128],
+        },
+    ),
 }
 
 
 def as_published(config: dict[str, Any]) -> dict[str, Any]:
     """With its pattern of layers repeated to their number, and nested as its makers nest it."""
     count = config["num_hidden_layers"]
-    patterns = config.keys() & {"layer_types", "hybrid_override_pattern"}
+    patterns = config.keys() & {"layer_types", "hybrid_override_pattern", "compress_ratios"}
     config = config | {key: (config[key] * count)[:count] for key in patterns}
     if config["model_type"] != "qwen3_5_text":
         return config

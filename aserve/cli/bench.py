@@ -81,7 +81,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--write-checkpoint",
         metavar="SHAPE",
-        help="Only write dense-0.6b, dense-8b, moe-16b, oss-20b, delta-9b or mamba-9b, "
+        help="Only write dense-0.6b, dense-8b, moe-16b, oss-20b, delta-9b, mamba-9b or "
+        "sparse-114b, "
         "to the folder TARGET.",
     )
     add("--layers", type=bounded(int, 1, 1000), metavar="N", help="Give it this many layers.")

@@ -33,14 +33,14 @@ class PagedGroup:
         self.quota = capacity.pages_of(asked) if asked else capacity.pages
 
     def match(self, path: list[Prefix], most: int) -> int:
-        hit = run_start = 0  # of the run of cached pages that the search is in
-        for end in range(1, most + 1):
-            if self._index not in path[end - 1].pages:
-                if self._window is None:
-                    break
-                run_start = end
-            if self._window is None or run_start <= self._first_visible(end):
-                hit = end
+        if self._window is None:
+            return next((n for n in range(most) if self._index not in path[n].pages), most)
+        # From the end, so that a hit costs one window's look-ups however long the prompt is.
+        hit = checked = most
+        while checked > self._first_visible(hit):
+            checked -= 1
+            if self._index not in path[checked].pages:
+                hit = checked
         return hit
 
     def pages_to_admit(self, path: list[Prefix], hit: int, tokens: int) -> int:

@@ -17,9 +17,13 @@ from aserve.kernels.gemm.reference import FP8, GemmInput, Matrix
 from aserve.kernels.latent_attention.reference import Latent
 from aserve.kernels.norm.reference import Norm
 from aserve.kernels.rope.reference import HeadNorms
+from aserve.kernels.sparse_attention import triton as sparse_attention
+from aserve.kernels.sparse_attention.reference import Context
 from aserve.kernels.step_layout.reference import StepLayout
 from aserve.kernels.suite import triton_kernels
+from aserve.kernels.vector_cache.reference import Transform
 from aserve.runner.tables import Tables
+from tests.kernels import test_sparse_attention as sparse
 from tests.kernels.cases import (
     ACTIVATIONS,
     DEVICE,
@@ -122,6 +126,28 @@ def call_mxfp4_kernels():
         triton_kernels().mix_experts(x, choices, *stacks, ACTIVATIONS[-1])
 
 
+def call_sparse_kernels(stored, spans):
+    """At DeepSeek's sizes. The attention takes other tiles for one token than for many."""
+    kernels, metadata = triton_kernels(), sparse.step(spans)
+    x, angles = normal(len(metadata.rows), 64, 576).bfloat16(), sparse.angles(64)
+    recent, latents = (sparse.cache(metadata, size, 1, stored) for size in (512, 576))
+    entries, keys = (sparse.cache(metadata, size, 4, stored) for size in (512, 128))
+    chosen = kernels.choose_entries(x, x[:, 0], keys, 512)
+    contexts = [Context(recent, 128), Context(entries, chosen=chosen)]
+    kernels.attend_sparse(x, contexts, 512, 0.1, normal(64))
+    kernels.attend_sparse(x, [Context(latents, chosen=chosen)], 512, 0.1, None)
+    normed = Transform(angles, 448, eps=1e-6, weight=normal(512))
+    kernels.write_vectors(x[:, 0, :512], normed, recent)
+    kernels.transform_heads(x[..., :512], normed, metadata)
+    kernels.transform_heads(x[..., :128], sparse.transforms(128)[-1], metadata)
+    kernels.compress(sparse.cache(metadata, 2048, 1, x.dtype), normal(4, 1024), normed, entries)
+    streams = x.flatten(1)[:, : 4 * 4096]
+    for last in True, False:
+        norm = Norm(streams[0, :4096], 1e-6, "both")
+        out, weights = kernels.collapse_streams(streams, sparse.mixing(4, 4096, last), norm)
+    kernels.expand_streams(out.plain, streams, weights)
+
+
 def call_recurrent_kernels(*sizes):
     kernels, (arguments, rule) = triton_kernels(), step(*sizes, torch.bfloat16)
     out = kernels.recur(kernels.convolve(*arguments), rule, *arguments[-2:])
@@ -143,6 +169,9 @@ if __name__ == "__main__":
     call_latent_kernels(FP8)
     call_other_activations_and_rotations()
     call_mxfp4_kernels()
+    sparse_attention.multiprocessors = lambda device: 132
+    call_sparse_kernels(torch.bfloat16, [(0, 40)])
+    call_sparse_kernels(FP8, [(0, 1)])
     call_recurrent_kernels(False, 2, 80, 1, 128)
     call_recurrent_kernels(True, 2, 128, 1, 128)
     for form in "plain", "fp8", "block fp8", "nvfp4":
