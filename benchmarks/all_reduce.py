@@ -16,7 +16,6 @@ import torch.distributed as dist
 from aserve.comm.all_reduce import ActivationSpec, AllReduce
 from aserve.comm.collective_check import CollectiveCheck
 from aserve.core.options import Options, Strategy
-from aserve.core.placement import Placement
 from aserve.kernels.all_reduce.triton import all_reduce
 from aserve.kernels.norm.reference import Norm
 from aserve.kernels.suite import triton_kernels
@@ -83,8 +82,9 @@ def on_gpus():
     torch.cuda.set_device(device)
     dist.init_process_group("nccl")
     rank, ranks = dist.get_rank(), dist.get_world_size()
-    placement = Placement(rank=rank, tp=ranks)
-    check = CollectiveCheck(dist.group.WORLD.get_group_store(), placement, [], patience=120)
+    check = CollectiveCheck(
+        dist.group.WORLD.get_group_store(), rank, range(ranks), [], patience=120
+    )
     sizes = [1, 16, 128, 512, 4096]
     largest = ActivationSpec(max(sizes), WIDTH, DTYPE, device)
     for strategy in typing.get_args(Strategy):

@@ -1,12 +1,13 @@
 """Make sure of a collective before issuing it, for ranks that disagree in one would hang."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 
 from torch.distributed import Store  # type: ignore[attr-defined]
 
 from aserve.core.collective import Collective
 from aserve.core.errors import StartupError
-from aserve.core.placement import Placement
 
 _END = "the end of the step"
 
@@ -15,19 +16,35 @@ class CollectiveCheck:
     """Goes through the group's store, which has deadlines where collectives have none."""
 
     def __init__(
-        self, store: Store, placement: Placement, planned: list[Collective], patience: float
+        self,
+        store: Store,
+        rank: int,
+        ranks: Sequence[int],
+        planned: list[Collective],
+        patience: float,
     ) -> None:
-        self.rank = placement.rank
-        first = placement.rank - placement.tp_rank
-        self.ranks = range(first, first + placement.tp)
+        self.rank, self.ranks = rank, ranks
         self._store = store
         self._planned = [*map(str, planned), _END]
         self._patience = patience
         self._announced = 0
         self._rounds = 0
+        self._checking = False
+
+    @contextmanager
+    def whole_step(self) -> Iterator[None]:
+        """Outside this, `announce` does nothing."""
+        self._checking = True
+        try:
+            yield
+            self.announce(None)
+        finally:
+            self._checking = False
 
     def announce(self, collective: Collective | None) -> None:
         """Return once every rank has come to this same, planned collective, or the step's end."""
+        if not self._checking:
+            return
         index = self._announced % len(self._planned)
         self._announced += 1
         planned = self._planned[index]

@@ -20,7 +20,9 @@ _TRANSFER = timedelta(days=1)
 class Groups:
     def __init__(self, hosts: list[HostInfo], rank: int) -> None:
         self.backend = ""
-        self.stage: dist.ProcessGroup | None = None  # this stage's ranks, if there are several
+        # This stage's ranks, if there are several: in this data-parallel group, and in all groups.
+        self.stage: dist.ProcessGroup | None = None
+        self.spanning: dist.ProcessGroup | None = None
         self.address = ""  # of the rendezvous, on rank 0
         self._rank, self._size = rank, len(hosts)
         self._undo = ExitStack()
@@ -52,8 +54,12 @@ class Groups:
             timeout=_TRANSFER,
         )
         self._undo.callback(dist.destroy_process_group)
-        if placement.tp > 1:
-            self.stage, _ = dist.new_subgroups(placement.tp, timeout=_TRANSFER)
+        mesh = placement.mesh
+        if mesh.tp > 1:
+            self.stage, _ = dist.new_subgroups(mesh.tp, timeout=_TRANSFER)
+        if mesh.dp > 1:
+            stages = [mesh.stage_ranks(stage) for stage in range(mesh.pp)]
+            self.spanning, _ = dist.new_subgroups_by_enumeration(stages, timeout=_TRANSFER)
 
     @property
     def world(self) -> dist.ProcessGroup:
@@ -61,7 +67,7 @@ class Groups:
         return dist.group.WORLD
 
     def close(self) -> None:
-        self.stage = self._store = None
+        self.stage = self.spanning = self._store = None
         self._undo.close()
 
     def _serve_store(self, host: str) -> None:

@@ -19,16 +19,16 @@ class Pace:
 
     def __init__(self, *, leader: bool) -> None:
         self.busy = 0  # start-ups and steps that the device has yet to finish
-        self.awaits_result = False  # the leader has a step in flight on other ranks
+        self.awaits_result = False  # a leader waits for other ranks to finish or agree on a step
         self.plan_likely_since = -math.inf  # when a follower last had reason to expect a plan
-        self._leader = leader
+        self.sole_leader = leader  # then no other rank can start a step
 
     def period(self) -> float:
         if self.busy:
             return RELAXED
-        if self._leader:
-            return EAGER if self.awaits_result else math.inf
-        return backing_off(self.plan_likely_since)
+        if self.awaits_result:
+            return EAGER
+        return math.inf if self.sole_leader else backing_off(self.plan_likely_since)
 
 
 def backing_off(since: float) -> float:

@@ -3,10 +3,8 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
-import torch
 from torch import Tensor
 
-from aserve.core.collective import Collective
 from aserve.kernels.norm.reference import Norm, Normed
 from aserve.kernels.suite import Kernels
 
@@ -34,25 +32,6 @@ class TensorGroup:
 
     def broadcast(self, x: Tensor) -> None:
         """Overwrite `x` with the first rank's."""
-
-    def exchange(self, parts: Tensor, peers: range) -> Tensor:
-        """Send one of `parts` to each of these ranks, and return one from each."""
-        return parts
-
-    def announce(self, collective: Collective) -> None:
-        """Call this before an `exchange`, or a kernel that talks to the others by itself."""
-
-    def first_objection(self, said: str | None, topic: str) -> str | None:
-        """The objection of the lowest rank that has one, so that all ranks decide alike."""
-        return said
-
-    def memory_obstacle(self) -> str | None:
-        """Why `shared_bytes` cannot work, if so."""
-        return None
-
-    def shared_bytes(self, size: int, device: torch.device) -> list[Tensor]:
-        """Each rank's part of a zeroed buffer. Views of them must not outlive `close`."""
-        return [torch.zeros(size, dtype=torch.int8, device=device)]
 
     def checked(self) -> AbstractContextManager[None]:
         """Within this, one whole step runs, and its collectives are held to the plan."""

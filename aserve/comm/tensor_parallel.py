@@ -1,7 +1,7 @@
-"""The ranks of one stage, where there are several."""
+"""The ranks of one stage of one data-parallel group, where there are several."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import torch
 import torch.distributed as dist
@@ -10,7 +10,6 @@ from torch import Tensor
 
 from aserve.comm.all_reduce import ActivationSpec, AllReduce
 from aserve.comm.collective_check import CollectiveCheck
-from aserve.comm.symmetric import SymmetricMemory
 from aserve.comm.tensor_group import FusedNorm, TensorGroup
 from aserve.core.collective import Collective
 from aserve.core.options import Options
@@ -37,19 +36,18 @@ class TensorParallelGroup(TensorGroup):
         self._group = group
         # Half the time, so that this names the culprit before the frontend sees a mere stall.
         patience = options.stall_timeout / 2
-        self._check = CollectiveCheck(group.get_group_store(), placement, planned, patience)
-        self._checking = False
-        self._memory = SymmetricMemory(group, largest.device)
+        store, own = group.get_group_store(), [each for each in planned if not each.among_experts]
+        self._check = CollectiveCheck(store, placement.rank, placement.tp_ranks, own, patience)
         self._all_reduce = AllReduce(options, group, largest, kernels, self._check)
         self.path["allreduce"] = self._all_reduce.description
 
     def reduce(self, x: Tensor, site: str) -> Tensor:
-        self.announce(Collective("all-reduce", site, x.shape[1]))
+        self._check.announce(Collective("all-reduce", site, x.shape[1]))
         return self._all_reduce(x).total
 
     def fused_norm(self, site: str) -> FusedNorm:
         def reduce_add_norm(x: Tensor, residual: Tensor, norm: Norm) -> Normed:
-            self.announce(Collective("all-reduce + norm", site, x.shape[1]))
+            self._check.announce(Collective("all-reduce + norm", site, x.shape[1]))
             return self._all_reduce(x, residual, norm)
 
         return torch.compiler.disable(reduce_add_norm)  # type: ignore[no-any-return]
@@ -58,7 +56,7 @@ class TensorParallelGroup(TensorGroup):
         widths = [len(span) for span in split_aligned(width, self._group.size())]
 
         def gather(x: Tensor) -> Tensor:
-            self.announce(Collective("all-gather", site, width))
+            self._check.announce(Collective("all-gather", site, width))
             padded = F.pad(x, (0, max(widths) - x.shape[1]))  # the libraries want equal parts
             parts = x.new_empty(len(widths), *padded.shape)
             _all_gather(parts.flatten(0, 1), padded, self._group)
@@ -69,43 +67,11 @@ class TensorParallelGroup(TensorGroup):
     def broadcast(self, x: Tensor) -> None:
         dist.broadcast(x, self._check.ranks[0], self._group)
 
-    def exchange(self, parts: Tensor, peers: range) -> Tensor:
-        counts = [int(member in peers) for member in range(self._group.size())]
-        received = torch.empty_like(parts)
-        dist.all_to_all_single(received, parts, counts, counts, self._group)
-        return received
-
-    def first_objection(self, said: str | None, topic: str) -> str | None:
-        return next(filter(None, self._check.exchange(said or "", topic).values()), None)
-
-    def memory_obstacle(self) -> str | None:
-        return self._memory.obstacle(self._check)
-
-    def shared_bytes(self, size: int, device: torch.device) -> list[Tensor]:
-        buffer = self._memory.allocate((size,), torch.int8)
-        buffer.own.zero_()
-        torch.cuda.current_stream().synchronize()
-        self._check.exchange("", "clearing a shared buffer")
-        return buffer.views
-
-    @contextmanager
-    def checked(self) -> Iterator[None]:
-        self._checking = True
-        try:
-            yield
-            self._check.announce(None)
-        finally:
-            self._checking = False
+    def checked(self) -> AbstractContextManager[None]:
+        return self._check.whole_step()
 
     def watch(self) -> Callable[[], None] | None:
         return self._all_reduce.watch()
 
     def close(self) -> None:
-        try:
-            self._memory.close()
-        finally:
-            self._all_reduce.close()
-
-    def announce(self, collective: Collective) -> None:
-        if self._checking:
-            self._check.announce(collective)
+        self._all_reduce.close()

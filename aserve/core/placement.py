@@ -1,4 +1,4 @@
-"""Which part of the model each rank holds."""
+"""Which part of the model each rank holds, and which ranks lead."""
 
 from itertools import accumulate, pairwise
 
@@ -9,14 +9,58 @@ from aserve.core.model_config import ModelConfig
 from aserve.core.options import Options
 
 
-class Placement(Struct, frozen=True, kw_only=True):
+class Mesh(Struct, frozen=True, kw_only=True):
+    """The ranks of one replica, numbered group by group, and within a group stage by stage."""
+
+    dp: int = 1  # data-parallel groups that share their experts, and so step together
+    pp: int = 1
+    tp: int = 1
+    ep: int = 1
+
+    @classmethod
+    def of(cls, options: Options) -> "Mesh":
+        return cls(dp=options.dp // options.replicas, pp=options.pp, tp=options.tp, ep=options.ep)
+
+    @property
+    def ranks(self) -> int:
+        return self.dp * self.pp * self.tp
+
+    @property
+    def leaders(self) -> range:
+        """By group: the rank that runs its scheduler. Rank 0 also talks to the frontend."""
+        return range(0, self.ranks, self.pp * self.tp)
+
+    def stage_ranks(self, stage: int) -> list[int]:
+        """The ranks of all groups that hold this stage's layers, and so divide its experts."""
+        return [lead + stage * self.tp + index for lead in self.leaders for index in range(self.tp)]
+
+    def place(self, rank: int) -> "Placement":
+        return Placement(self, rank)
+
+
+class Placement(Struct, frozen=True):
+    """One rank's place in the mesh."""
+
+    mesh: Mesh
     rank: int
-    stages: int = 1
-    tp: int = 1  # the ranks in each stage; they are numbered stage by stage
+
+    @property
+    def group(self) -> int:
+        return self.rank // (self.mesh.pp * self.mesh.tp)
 
     @property
     def stage(self) -> int:
-        return self.rank // self.tp
+        return self.rank // self.mesh.tp % self.mesh.pp
+
+    @property
+    def tp_rank(self) -> int:
+        """This rank's index within its group's stage."""
+        return self.rank % self.mesh.tp
+
+    @property
+    def tp_ranks(self) -> range:
+        first = self.rank - self.tp_rank
+        return range(first, first + self.mesh.tp)
 
     @property
     def embeds(self) -> bool:
@@ -24,28 +68,30 @@ class Placement(Struct, frozen=True, kw_only=True):
 
     @property
     def samples(self) -> bool:
-        return self.stage == self.stages - 1
-
-    @property
-    def tp_rank(self) -> int:
-        """This rank's index within its stage."""
-        return self.rank % self.tp
+        return self.stage == self.mesh.pp - 1
 
     @property
     def reports(self) -> bool:
-        """Whether this is the one rank whose results go to the scheduler."""
+        """Whether this is the one rank whose results go to its group's scheduler."""
         return self.samples and self.tp_rank == 0
 
+    @property
+    def leader(self) -> int:
+        return self.mesh.leaders[self.group]
 
-def place(options: Options, rank: int) -> Placement:
-    return Placement(rank=rank, stages=options.pp, tp=options.tp)
+    @property
+    def leads(self) -> bool:
+        return self.rank == self.leader
+
+    @property
+    def followers(self) -> range:
+        """The ranks to which this one sends step plans."""
+        return range(self.rank + 1, self.rank + self.mesh.pp * self.mesh.tp * self.leads)
 
 
 def check_layout(config: ModelConfig, options: Options) -> None:
     """Refuse, before any rank is launched, more ranks than any family could divide its work by."""
     layers, heads = config.num_hidden_layers, config.num_attention_heads
-    if options.ep > options.tp:
-        raise StartupError("ep above tp is not supported.")
     if options.pp > layers:
         raise StartupError(
             f"pp={options.pp} needs a layer for each stage, and this model has {layers}. Lower pp."

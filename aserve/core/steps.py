@@ -4,11 +4,19 @@ A *row* is a running request's row in the device tables. A *page* is a run of ca
 slot a token. A *piece* is the consecutive tokens of one request that a step computes.
 """
 
+from typing import Literal, NamedTuple
+
 from msgspec import Struct
 
 from aserve.core.sampling import Sampling
 
 Alternatives = list[tuple[int, float]]  # (token, logprob), likeliest first
+StepKind = Literal["decode", "verify", "prefill"]  # the last two may hold plain decodes as well
+
+
+class StepSize(NamedTuple):
+    tokens: int
+    kind: StepKind
 
 
 class RowAdmission(Struct, array_like=True):
@@ -41,6 +49,30 @@ class StepPlan(Struct, tag=True, kw_only=True):
     drafts: int = 0  # in the whole step. A step with drafts has no prefills
     sampled: list[int] = []  # the pieces that yield tokens
     scored: list[int] = []  # the pieces whose prompt logprobs are wanted
+    # Where data-parallel groups share experts: the size of each group's part of this step, except
+    # for idle groups. An idle group's plan has nothing else.
+    group_sizes: list[StepSize] = []
+
+    @property
+    def size(self) -> StepSize:
+        tokens = sum(self.counts)
+        if self.drafts:
+            return StepSize(tokens, "verify")
+        return StepSize(tokens, "decode" if tokens == len(self.counts) else "prefill")
+
+
+class Vote(Struct, tag=True):
+    """A group's part in the next step on which it has not yet voted. It goes to the other groups."""
+
+    group: int
+    size: StepSize | None  # none if the group is idle
+    retired: int  # the steps that it had retired when it voted
+
+
+class Withdrawal(Struct, tag=True):
+    """A group votes no more, because the model is closing."""
+
+    group: int
 
 
 class PromptScores(Struct, array_like=True):

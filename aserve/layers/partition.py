@@ -9,6 +9,7 @@ from aserve.core.sharding import split_aligned
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Partition:
     rank: int = 0  # within the stage
+    group: int = 0  # the data-parallel group, among those that share their experts
     tp: int = 1
     ep: int = 1
     shard_unpaired: bool = False  # the option `shard_all_unprocessed`

@@ -1,7 +1,7 @@
 """A rank is four coroutines on one event loop. None of them blocks: that is for the device thread.
 
     pump_mpi       drives MPI, which fills the mailbox
-    run_steps      plans steps on rank 0, and launches them on every rank
+    run_steps      plans steps on each group's leader, and launches them on every rank
     relay_samples  takes each finished step's sample state from the last stage to the scheduler
     stream_tokens  sends what the scheduler has retired to the frontend
 
@@ -17,10 +17,10 @@ from aserve.core.errors import RequestError, StartupError
 from aserve.core.messages import Abort, Failed, Load, Output, Submit, Unload
 from aserve.core.steps import StepPlan, StepResult
 from aserve.loop.heartbeat import Heartbeat
+from aserve.loop.leaders import Leader, make_leader
 from aserve.loop.lifecycle import ModelLifecycle
 from aserve.loop.mailbox import Mailbox, Unloading
 from aserve.loop.steps import LaunchedStep, RankThreads, StepLauncher
-from aserve.sched.scheduler import Scheduler
 
 if TYPE_CHECKING:
     from aserve.comm.pump import Pump
@@ -77,9 +77,9 @@ async def run_steps(
                     mailbox.outbox.put_nowait(Failed(rank=mailbox.rank, reason=str(refusal)))
                     await mailbox.expect(Unload)
                 else:
-                    if mailbox.rank == 0:
-                        scheduler = Scheduler(capacity, launcher.placement.stages)
-                        await _lead(scheduler, launcher, mailbox, model.heartbeat, launched)
+                    if launcher.placement.leads:
+                        leader = make_leader(capacity, launcher.placement, mailbox)
+                        await _lead(leader, launcher, mailbox, model.heartbeat, launched)
                     else:
                         await _follow(launcher, mailbox, model.heartbeat, launched)
             beating.cancel()
@@ -87,30 +87,29 @@ async def run_steps(
 
 
 async def _lead(
-    scheduler: Scheduler,
+    leader: Leader,
     launcher: StepLauncher,
     mailbox: Mailbox,
     heartbeat: Heartbeat,
     launched: Launched,
 ) -> None:
-    awaited = "wait for the last stage's result of step {}".format
-    heartbeat.watch(lambda: "" if (step := scheduler.oldest_in_flight) is None else awaited(step))
+    scheduler, followers = leader.scheduler, launcher.placement.followers
+    heartbeat.watch(leader.awaited)
     outputs: list[Output] = []
     refused: dict[int, str] = {}
     while True:
         while plan := scheduler.plan():
             launched.put_nowait(launcher.launch(plan))
-            mailbox.send(mailbox.followers, plan)
-        mailbox.pace.awaits_result = scheduler.oldest_in_flight is not None
+            mailbox.send(followers, plan)
+        mailbox.pace.awaits_result = leader.waits
         mailbox.wake_pump()
         if refused or not outputs:
             outputs.append(Output(failed=refused, counters=scheduler.counters()))
         else:
             outputs[-1].counters = scheduler.counters()
-        for output in outputs:
-            mailbox.outbox.put_nowait(output)
+        leader.publish(outputs)
         outputs, refused = [], {}
-        for message in await mailbox.take_all():  # requests that come together are planned together
+        for message in await leader.take_all():  # requests that come together are planned together
             match message:
                 case StepResult():
                     outputs.append(scheduler.retire(message))
@@ -139,7 +138,7 @@ async def relay_samples(mailbox: Mailbox, launched: Launched) -> NoReturn:
         step = await launched.get()
         result = await step.launcher.result(step)
         if step.launcher.placement.reports:
-            mailbox.send_to_leader(result)
+            mailbox.send_to(step.launcher.placement.leader, result)
         mailbox.wake_pump()  # the device may have nothing to do until the next message
         launched.task_done()
         del step  # or the last one would keep its model's process groups open

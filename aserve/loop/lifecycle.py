@@ -46,8 +46,9 @@ class ModelLifecycle:
         mailbox.pace.busy += 1
         mailbox.wake_pump()
         if mailbox.rank == 0:
-            mailbox.followers = range(1, load.options.ranks)
-            mailbox.send(mailbox.followers, load)
+            mailbox.others = range(1, load.options.ranks)
+            mailbox.pace.sole_leader = load.options.dp == 1
+            mailbox.send(mailbox.others, load)
         began = time.monotonic()
         stage_type = await asyncio.shield(imported)
         self._phase_seconds["import"] = time.monotonic() - began
@@ -70,6 +71,7 @@ class ModelLifecycle:
             path=runner.path | stage.path,
         )
         ranks = await mailbox.gather(info)
+        await mailbox.barrier()  # a rank that is still in `gather` would drop its leader's plans
         if mailbox.rank == 0:
             phases, warnings = self._phase_seconds, runner.warnings
             self._tell_frontend(
@@ -86,18 +88,20 @@ class ModelLifecycle:
     async def close(self, launched: "asyncio.Queue[Any]") -> None:
         """Let the steps in `launched` finish, free the model, and confirm that to the frontend."""
         mailbox, device = self._mailbox, self._threads.device
-        mailbox.send(mailbox.followers, Unload())
-        if self._serving:
+        if self._stage is None or not self._serving:
+            mailbox.send(mailbox.others, Unload())
+        else:
+            mailbox.send(self._stage.placement.followers, Unload())  # it follows the last plan
             mailbox.pace.busy += 1
             mailbox.wake_pump()
             await launched.join()
-            await mailbox.gather(None)  # closing a connection drops what its peer has yet to read
+            await mailbox.barrier()  # closing a connection drops what its peer has yet to read
         if self._stage is not None:
             await device.call(self._stage.close)
         self._stage = None
         await device.call(heap.give_back)
         self.heartbeat.beat()  # with the last of the trace
-        for _ in mailbox.followers:
+        for _ in mailbox.others:
             await mailbox.expect(Unloaded)
         self._tell_frontend(Unloaded())
         mailbox.pace.busy -= 1

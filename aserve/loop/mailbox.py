@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, TypeVar
 from msgspec import Raw, Struct, msgpack
 
 from aserve.comm.pace import RELAXED, Pace
-from aserve.core.messages import Failed, Load, Report, ToFrontend, ToRanks, Unload
+from aserve.core.messages import Failed, Load, Output, Report, ToFrontend, ToRanks, Unload
 from aserve.core.wire import Wire
-from aserve.pp.relay import BetweenRanks, Exit, Gathered
+from aserve.pp.relay import Arrived, BetweenRanks, Exit, Gathered
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -31,13 +31,14 @@ class Mailbox:
     def __init__(self, world: "MPI.Comm | None") -> None:
         """A lone rank has no `world`, and never loads MPI."""
         self.rank, self._size = (0, 1) if world is None else (world.Get_rank(), world.Get_size())
-        self.followers = range(0)  # the other ranks that the present model uses
+        self.others = range(0)  # on rank 0: the other ranks that the present model uses
         self.inbox: asyncio.Queue[Struct] = asyncio.Queue()  # for `run_steps`, in order of arrival
         self.outbox: asyncio.Queue[ToFrontend] = asyncio.Queue()  # for `stream_tokens`
         self.unloading = False  # set as soon as the order arrives, to break off a long start-up
         self.dismissed = asyncio.Event()  # the frontend has gone, so the process is to exit
         self.pace = Pace(leader=self.rank == 0)
         self._farewells = 0
+        self._arrivals = asyncio.Semaphore(0)
         self._frontend: Wire | None = None
         self._channel = self.pump = None
         if world is not None:
@@ -59,11 +60,12 @@ class Mailbox:
             if self._channel.transferring:
                 self.wake_pump()
 
-    def send_to_leader(self, message: Struct) -> None:
-        if self.rank == 0:
+    def send_to(self, rank: int, message: Struct) -> None:
+        """That rank may be this one."""
+        if rank == self.rank:
             self.inbox.put_nowait(message)
         else:
-            self.send([0], message)
+            self.send([rank], message)
 
     def send_to_frontend(self, message: ToFrontend) -> None:
         """The other ranks reach the frontend through rank 0."""
@@ -93,13 +95,23 @@ class Mailbox:
         """Every rank's value, on each of the model's ranks. None returns before all have called."""
         parts = {self.rank: Raw(msgpack.encode(value))}
         if self.rank == 0:
-            for _ in self.followers:
+            for _ in self.others:
                 parts |= (await self.expect(Gathered)).parts
-            self.send(self.followers, Gathered(parts))
+            self.send(self.others, Gathered(parts))
         else:
             self.send([0], Gathered(parts))
             parts = (await self.expect(Gathered)).parts
         return [msgpack.decode(parts[rank], type=type(value)) for rank in sorted(parts)]
+
+    async def barrier(self) -> None:
+        """Wait for all of the model's ranks. Unlike `gather`, it leaves the inbox as it is."""
+        if self.rank == 0:
+            for _ in self.others:
+                await self._arrivals.acquire()
+            self.send(self.others, Arrived())
+        else:
+            self.send([0], Arrived())
+            await self._arrivals.acquire()
 
     async def take_leave(self) -> bool:
         """Poll MPI until the rank is dismissed. True if every rank then confirms that it exits."""
@@ -123,7 +135,9 @@ class Mailbox:
         if isinstance(message, Exit):
             self._farewells += 1
             self.dismissed.set()
-        elif isinstance(message, Report | Failed):
+        elif isinstance(message, Arrived):
+            self._arrivals.release()
+        elif isinstance(message, Report | Failed | Output):
             self.outbox.put_nowait(message)
         else:
             if isinstance(message, Load | Unload):

@@ -10,7 +10,7 @@ from aserve.core.errors import StartupError
 from aserve.core.families import FAMILIES
 from aserve.core.model_config import ModelConfig, read_family_config, reading_config
 from aserve.core.options import Options
-from aserve.core.placement import check_layout, place, split_layers
+from aserve.core.placement import Mesh, check_layout, split_layers
 from aserve.core.vector_layout import lay_out_vectors
 from aserve.layers.formats import FORMATS
 from aserve.layers.linear import Linear
@@ -30,10 +30,11 @@ class ShardedModel:
     def __init__(self, config: ModelConfig, options: Options, rank: int) -> None:
         check_layout(config, options)
         self._config = config
-        self.placement = placement = place(options, rank)
+        self.placement = placement = Mesh.of(options).place(rank)
         formats = config.quantization.formats if config.quantization else ("plain",)
         partition = Partition(
             rank=placement.tp_rank,
+            group=placement.group,
             tp=options.tp,
             ep=options.ep,
             shard_unpaired=options.shard_all_unprocessed,
@@ -63,7 +64,8 @@ class ShardedModel:
     @property
     def collectives(self) -> list[Collective]:
         """Those of a step that samples, in order."""
-        return list(self.model.collectives()) if self.placement.tp > 1 else []
+        issued = self.model.collectives()
+        return [each for each in issued if self.placement.mesh.tp > 1 or each.among_experts]
 
     @property
     def replicated(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""Choose the kernels for experts and block FP8 GEMMs, and say why faster ones were passed over."""
+"""Choose the experts' kernels and their dispatch, and say why faster ones were passed over."""
 
 from dataclasses import replace
 from typing import Any
@@ -6,13 +6,14 @@ from typing import Any
 import torch
 
 from aserve.comm.all_reduce import ActivationSpec
-from aserve.comm.tensor_group import TensorGroup
+from aserve.comm.expert_group import ExpertGroup, ExpertParallelGroup
 from aserve.core.errors import StartupError
 from aserve.core.messages import Load
 from aserve.core.quantization import FP8_BLOCK
 from aserve.kernels.activation.reference import SWIGLU
 from aserve.kernels.suite import Kernels
 from aserve.moe.block import MoEBlock
+from aserve.moe.dispatch import Dispatch, FixedAllToAll, MegaDispatch, VariableAllToAll
 
 _MEGA_HIDDEN, _MEGA_INNER, _MEGA_MOST_INNER = 1024, 512, 4096  # its kernel's limits
 
@@ -21,7 +22,7 @@ def choose_backend(
     load: Load,
     block: MoEBlock | None,
     kernels: Kernels,
-    group: TensorGroup,
+    group: ExpertGroup,
     largest: ActivationSpec,
 ) -> tuple[Kernels, str]:
     """The kernels with that back end in them, and its description. Every rank must call this.
@@ -57,11 +58,42 @@ def choose_backend(
     assert block is not None
     routing, ranks, shared = block.routing, load.options.ep, block.fused_shared
     mega = deep.Mega(
-        library, lambda size: group.shared_bytes(size, largest.device), rank=block.share.ep_rank,
-        ranks=ranks, tokens=-(-largest.tokens // ranks), experts=routing.count + shared,
+        library, lambda size: group.shared((size,), torch.int8), rank=block.share.ep_rank,
+        ranks=ranks, tokens=block.share.slice_length(largest.tokens), experts=routing.count + shared,
         choices=routing.per_token + shared, hidden=largest.width, inner=block.inner,
     )  # fmt: skip
     return replace(kernels, mix_experts=mega.mix_experts, arrange_mega=mega.arrange), "mega"
+
+
+def choose_dispatch(
+    load: Load,
+    block: MoEBlock,
+    kernels: Kernels,
+    group: ExpertParallelGroup,
+    largest: ActivationSpec,
+) -> Dispatch:
+    """`kernels` are those of `choose_backend`. Every rank must call this."""
+    options, share = load.options, block.share
+    if largest.device.type != "cuda":
+        return VariableAllToAll(group, share)
+    if kernels.arrange_mega is not None:
+        return MegaDispatch(group, share)
+    peer: Dispatch | str
+    if options.dp == 1:
+        peer = "only data-parallel groups dispatch through peer memory"
+    elif options.allreduce == "nccl":
+        peer = "allreduce=nccl turns peer memory off"
+    else:
+        from aserve.moe.peer_dispatch import open_peer_dispatch
+
+        rows = share.slice_length(largest.tokens)
+        form = torch.empty(rows, block.hidden, dtype=largest.dtype, device="meta")
+        peer = open_peer_dispatch(group, share, block.routing, form, options.stall_timeout / 2)
+    if isinstance(peer, Dispatch):
+        return peer
+    fixed = FixedAllToAll(group, share)
+    fixed.description += f" ({peer})"
+    return fixed
 
 
 def _deep_obstacle(load: Load, block: MoEBlock | None, largest: ActivationSpec) -> str | None:
@@ -75,7 +107,7 @@ def _deep_obstacle(load: Load, block: MoEBlock | None, largest: ActivationSpec) 
         if block.activation != SWIGLU:
             return f"DeepGEMM's experts are swiglu, and these are {block.activation.kind}"
         # Experts that are quantized at load are sharded first, with no regard for FP8 blocks.
-        grain = FP8_BLOCK * (1 if stored else options.tp // options.ep)
+        grain = FP8_BLOCK * (1 if stored else options.tp // block.share.senders)
         if block.hidden % FP8_BLOCK or block.inner % grain:
             return f"a rank's experts are not whole blocks of {FP8_BLOCK}, as DeepGEMM's are"
     if largest.dtype != torch.bfloat16:
@@ -91,8 +123,8 @@ def _mega_obstacle(load: Load, block: MoEBlock | None, library: Any) -> str | No
         return "the model has no experts"
     if not hasattr(library, "fp8_mega_moe"):
         return "this build of DeepGEMM has no Mega MoE for Hopper, which sgl-deep-gemm has"
-    if options.ep != options.tp or block.routing.count % options.ep:
-        return f"ep must equal tp and divide the {block.routing.count} experts"
+    if options.ep < options.tp or block.routing.count % options.ep:
+        return f"ep must be at least tp, and divide the {block.routing.count} experts"
     inner = block.inner
     if block.hidden % _MEGA_HIDDEN or inner % _MEGA_INNER or inner > _MEGA_MOST_INNER:
         return (

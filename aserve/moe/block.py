@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
 from aserve.core.collective import Collective
@@ -13,7 +14,7 @@ from aserve.layers.loader import Loader
 from aserve.layers.mlp import MLP
 from aserve.layers.module import Module
 from aserve.layers.partition import Partition
-from aserve.moe.dispatch import Dispatcher
+from aserve.moe.dispatch import Dispatch
 from aserve.moe.router import Router
 from aserve.moe.share import share_experts
 from aserve.moe.stacks import ExpertNames, ExpertSizes, ExpertStacks
@@ -23,6 +24,7 @@ _USUAL_NAMES = ExpertNames()
 
 class MoEBlock(Module):
     stacks_class = ExpertStacks
+    dispatch: Dispatch | None = None  # under expert parallelism, the runner sets it
 
     def __init__(
         self,
@@ -56,7 +58,7 @@ class MoEBlock(Module):
                 UnpairedLinear(f"{name}.fc1_latent_proj", hidden, latent, partition),
                 ReplicatedLinear(f"{name}.fc2_latent_proj", latent, hidden),
             ]
-        own_inner = partition.intermediate(inner, copies=partition.ep)
+        own_inner = partition.intermediate(inner, copies=self.share.senders)
         sizes = ExpertSizes(
             self.hidden, inner, own_inner, routing.count, self.share.own, self.fused_shared
         )
@@ -74,7 +76,7 @@ class MoEBlock(Module):
 
     def collectives(self) -> Iterator[Collective]:
         yield from super().collectives()
-        for phase in ("dispatch", "combine") if len(self.share.peers) > 1 else ():
+        for phase in ("dispatch", "combine") if len(self.share.spread) > 1 else ():
             yield Collective("all-to-all", f"{self._name} {phase}", self.hidden)
 
     def active_parameters(self) -> float:
@@ -84,9 +86,6 @@ class MoEBlock(Module):
     def load(self, loader: Loader) -> None:
         super().load(loader)
         self._kernels = loader.kernels
-        self._dispatcher = None
-        if len(self.share.peers) > 1:
-            self._dispatcher = Dispatcher(loader.group, self._name, self.share)
         self.takes = common_form(
             self._router.takes,
             "fp8" if self._experts.gate_up.fp8_inputs else "plain",
@@ -111,12 +110,19 @@ class MoEBlock(Module):
     def uncompiled(self, x: GemmInput, logits: Tensor, ids: Tensor | None) -> Tensor:
         """Route, and return this rank's partial sum over the chosen experts."""
         choices = self._choose(logits, ids)
-        if self._dispatcher is None:
+        if self.dispatch is None:
             return self._run_experts(x, choices)
         assert x.plain is not None
-        mega = self._kernels.arrange_mega is not None
-        dispatch = self._dispatcher.through_mega if mega else self._dispatcher.by_all_to_all
-        return dispatch(x.plain, choices, self._run_experts)
+        return self.dispatch(self._name, x.plain, choices, self._run_experts)
+
+    def serve_peers(self) -> None:
+        """Run this rank's experts for other data-parallel groups, while its own has no tokens."""
+        assert self.dispatch is not None
+        down = self._experts.down
+        x = down.values.new_zeros(1, self.hidden, dtype=down.dtype)
+        shares = x.new_zeros(1, self.routing.per_token, dtype=torch.float32)
+        nothing = Choices(torch.full_like(shares, -1, dtype=torch.int32), shares)
+        self.dispatch(self._name, x, nothing, self._run_experts)
 
     def _choose(self, logits: Tensor, ids: Tensor | None) -> Choices:
         return self._router.choose(logits, ids, self.fused_shared)

@@ -16,8 +16,8 @@ class Activations:
         self._group = group  # its own methods skip much Python that `dist.isend` runs
         self._placement = placement
         self._timeline = timeline
-        self._source = placement.rank - placement.tp
-        self._target = placement.rank + placement.tp
+        self._source = placement.rank - placement.mesh.tp
+        self._target = placement.rank + placement.mesh.tp
         self._sending: deque[dist.Work] = deque()
 
     def greet(self, device: torch.device) -> None:
@@ -38,7 +38,7 @@ class Activations:
         with self._timeline.doing(f"send to rank {self._target}", "peer"):
             self._sending.append(self._group.send([hidden.clone()], self._target, 0))
             # No more steps than this are ever in flight, so an older send has arrived.
-            if len(self._sending) > self._placement.stages + 1:
+            if len(self._sending) > self._placement.mesh.pp + 1:
                 self._sending.popleft().wait()
 
     def close(self) -> None:

@@ -1,9 +1,9 @@
-"""What ranks say to each other. All of it goes to or from rank 0, so there is no ring to close."""
+"""What ranks say to each other. No send blocks, so no order of messages can close into a ring."""
 
 from msgspec import Raw, Struct
 
-from aserve.core.messages import Failed, Load, Report, Unload, Unloaded
-from aserve.core.steps import StepPlan, StepResult
+from aserve.core.messages import Abort, Failed, Load, Output, Report, Submit, Unload, Unloaded
+from aserve.core.steps import StepPlan, StepResult, Vote, Withdrawal
 
 
 class Gathered(Struct, tag=True):
@@ -12,8 +12,15 @@ class Gathered(Struct, tag=True):
     parts: dict[int, Raw]
 
 
+class Arrived(Struct, tag=True):
+    """To rank 0, that a rank has come to a barrier. From rank 0, that all have."""
+
+
 class Exit(Struct, tag=True):
     """From rank 0, the order to exit. To rank 0, the last message that a rank sends."""
 
 
-BetweenRanks = Load | StepPlan | StepResult | Gathered | Report | Failed | Unload | Unloaded | Exit
+WithRankZero = Load | Gathered | Arrived | Report | Failed | Unload | Unloaded | Exit
+WithinGroup = StepPlan | StepResult
+BetweenLeaders = Submit | Abort | Output | Vote | Withdrawal
+BetweenRanks = WithRankZero | WithinGroup | BetweenLeaders

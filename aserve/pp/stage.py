@@ -13,7 +13,7 @@ import torch
 from aserve.comm.groups import Groups
 from aserve.comm.hosts import HostInfo, thread_share
 from aserve.core.messages import Load
-from aserve.core.placement import place
+from aserve.core.placement import Mesh
 from aserve.pp.activations import Activations
 from aserve.pp.timeline import Timeline
 from aserve.runner.device import choose_device, count_sharers
@@ -29,7 +29,7 @@ class RankAddress(NamedTuple):
 
 class Stage:
     def __init__(self, load: Load, rank: int, hosts: list[HostInfo], timeline: Timeline) -> None:
-        self.placement = place(load.options, rank)
+        self.placement = Mesh.of(load.options).place(rank)
         self.path: dict[str, str] = {}
         self._load = load
         self._hosts = hosts
@@ -62,7 +62,7 @@ class Stage:
         devices = [addresses[rank].device for rank in self._near]
         shared = len(set(devices)) < len(devices)
         self._groups.connect(addresses[0].rendezvous, self.placement, self._device, shared=shared)
-        if self.placement.stages > 1:
+        if self.placement.mesh.pp > 1:
             self._link = Activations(self._groups.world, self.placement, self._timeline)
             self._undo.callback(self._link.close)
             self._link.greet(self._device)
@@ -78,12 +78,14 @@ class Stage:
         self._undo.close()
 
     def _build_runner(self, progress: OnProgress) -> Runner:
+        lone = len(self._hosts) == 1
         return Runner(
             self._load,
             self.placement.rank,
             self._device,
             link=self._link,
-            group=self._groups.stage if len(self._hosts) > 1 else None,
+            group=None if lone else self._groups.stage,
+            spanning=None if lone else self._groups.spanning,
             sharers=self._sharers,
             progress=progress,
         )

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 
+from aserve.comm.expert_group import ExpertGroup
 from aserve.core.capacity import Capacity
 from aserve.core.messages import Load
 from aserve.core.steps import StepPlan
@@ -31,14 +32,16 @@ class Executor:
         sharded: ShardedModel,
         loader: Loader,
         capacity: Capacity,
+        experts: ExpertGroup,
         link: StageLink | None = None,
     ) -> None:
         options, model, placement = load.options, sharded.model, sharded.placement
         device, dtype = loader.checkpoint.device, loader.checkpoint.dtype
         self.asynchronous = device.type == "cuda"  # then `launch` only queues the step
         self._link, self._embeds = link, placement.embeds
-        self._group = loader.group
+        self._sharded, self._group, self._experts = sharded, loader.group, experts
         self._compiled = options.compile
+        self._deep_gemm = loader.kernels.needs_tile_scales
         allocate_cache(sharded, capacity, choose_cache_dtype(options, dtype), device)
         vocabulary = min(load.tokenizer_size, load.config.vocab_size) if placement.samples else 0
         self._tables = tables = Tables(capacity, vocabulary, device, sharded.cache_layout.packs)
@@ -69,24 +72,10 @@ class Executor:
 
     @torch.no_grad()
     def launch(self, plan: StepPlan) -> PendingStep:
-        step, shape, link = PendingStep(plan.number), self._shapes.of(plan), self._link
-        self._tables.apply(plan)
-        if self._states is not None and plan.state_restores:
-            self._states.restore(plan.state_restores)
-        self._inputs.write(plan, shape)
-        if self._tail is not None and plan.admissions:
-            self._tail.admit(plan.admissions)
-        if link is not None and not self._embeds:
-            for buffer in self._carry.values():
-                link.receive(buffer[: sum(plan.counts)])
-        self._forward(shape, every_token=bool(plan.scored))
-        if self._tail is not None:
-            self._tail(plan, step)
-        elif link is not None:
-            for buffer in self._carry.values():
-                link.send(buffer[: sum(plan.counts)])
+        step = PendingStep(plan.number)
+        self._run(plan, step)
         if self.asynchronous:
-            step.fault = self._group.watch()
+            step.fault = self._watch()
             step.done = torch.cuda.Event()
             step.done.record()
         return step
@@ -99,15 +88,21 @@ class Executor:
             tokens, samples = min(tokens, 4), 1
         for shape in Shape(tokens, "prefill"), Shape(1, "decode"):
             self._pad(shape)
-            with self._group.checked():
+            with self._group.checked(), self._experts.checked():
                 self._forward.run_eagerly(shape, every_token=True)
                 if self._tail is not None:
                     self._tail.run_eagerly(samples)
 
     @torch.no_grad()
-    def prepare_shapes(self, progress: Callable[[int, int], None]) -> None:
+    def prepare_shapes(self, progress: Callable[[str, int, int], None]) -> None:
         """Compile the GPU's kernels for every padded size, and capture its graphs if it has any."""
         shapes, graphed = self._shapes.all(), self.graphs is not None
+        if graphed and self._deep_gemm:  # it runs nvcc and loads a module at a shape's first call
+            for done, shape in enumerate(shapes, 1):
+                self._pad(shape)
+                self._forward.run_eagerly(shape)
+                progress("kernels", done, len(shapes))
+            torch.cuda.empty_cache()  # the graphs' pool cannot use what these runs have cached
         # The largest graph comes first, so that the others fit in the memory that it leaves.
         for done, shape in enumerate(sorted(shapes, reverse=True), 1):
             tail = self._tail if shape.kind == "decode" else None
@@ -116,12 +111,39 @@ class Executor:
                 self._forward.run_eagerly(shape)
             if graphed:
                 self._forward.capture(shape)
-                progress(done, len(shapes))
+                progress("graphs", done, len(shapes))
             if tail is not None:
                 (tail.capture if graphed else tail.run_eagerly)(shape.tokens)
 
     def close(self) -> None:
         self._masks.close()
+
+    def _run(self, plan: StepPlan, step: PendingStep) -> None:
+        self._run_as(self._shapes.of(plan), plan, step)
+
+    def _run_as(
+        self, shape: Shape, plan: StepPlan, step: PendingStep, *, eager: bool = False
+    ) -> None:
+        link = self._link
+        self._tables.apply(plan)
+        if self._states is not None and plan.state_restores:
+            self._states.restore(plan.state_restores)
+        self._inputs.write(plan, shape)
+        if self._tail is not None and plan.admissions:
+            self._tail.admit(plan.admissions)
+        if link is not None and not self._embeds:
+            for buffer in self._carry.values():
+                link.receive(buffer[: sum(plan.counts)])
+        forward = self._forward.run_eagerly if eager else self._forward
+        forward(shape, every_token=bool(plan.scored))
+        if self._tail is not None:
+            self._tail(plan, step)
+        elif link is not None:
+            for buffer in self._carry.values():
+                link.send(buffer[: sum(plan.counts)])
+
+    def _watch(self) -> Callable[[], None] | None:
+        return self._group.watch()
 
     def _pad(self, shape: Shape) -> None:
         count = 1 if self.asynchronous else shape.tokens  # the torch kernels take no padding

@@ -3,13 +3,13 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
 
 import torch
 from torch.distributed import ProcessGroup
 
 from aserve.comm.all_reduce import ActivationSpec
+from aserve.comm.expert_group import ExpertGroup, ExpertParallelGroup
 from aserve.comm.tensor_group import TensorGroup
 from aserve.comm.tensor_parallel import TensorParallelGroup
 from aserve.core.capacity import CacheSizes, Capacity
@@ -21,11 +21,13 @@ from aserve.layers.checkpoint import Checkpoint
 from aserve.layers.loader import Loader
 from aserve.layers.recurrent import RecurrentMixer
 from aserve.models.sharded import ShardedModel
-from aserve.moe.backends import choose_backend
+from aserve.moe.backends import choose_backend, choose_dispatch
+from aserve.moe.block import MoEBlock
 from aserve.runner import memory
 from aserve.runner.device import check_capability, choose_cache_dtype, choose_dtype
 from aserve.runner.executor import Executor
 from aserve.runner.link import StageLink
+from aserve.runner.lockstep import LockstepExecutor
 from aserve.runner.logprobs import SCORED_AT_ONCE
 from aserve.runner.states import state_bytes
 
@@ -44,7 +46,8 @@ class Runner:
         device: torch.device,
         *,
         link: StageLink | None = None,
-        group: ProcessGroup | None = None,
+        group: ProcessGroup | None = None,  # this stage's ranks in this data-parallel group
+        spanning: ProcessGroup | None = None,  # and in all the groups that share their experts
         sharers: int = 1,  # the ranks on this device, of all replicas
         progress: Callable[[str, int, int], None] = lambda phase, done, total: None,
     ) -> None:
@@ -59,12 +62,13 @@ class Runner:
         self._undo.callback(self._return_memory)
         self._undo.callback(vars(self).pop, "_loader", None)
         self._undo.callback(vars(self).pop, "_sharded", None)
+        self._undo.callback(vars(self).pop, "_experts", None)
         try:
             self._sharded = ShardedModel(load.config, load.options, rank)
             self.layers = self._sharded.layers
             self._wanted = memory.wanted_capacity(load, device, self._sharded)
             with self._memory_errors("the weights"):
-                self._loader = self._prepare_loader(group)
+                self._loader = self._prepare_loader(group, spanning or group)
                 self._load_weights()
         except BaseException:
             self.close()
@@ -93,11 +97,11 @@ class Runner:
             )
         with self._memory_errors("the cache and the graphs"):
             self._undo.callback(vars(self).pop, "executor", None)
-            self.executor = Executor(self._load, self._sharded, self._loader, capacity, self._link)
+            self.executor = self._build_executor(capacity, self._link)
             self._undo.callback(self.executor.close)
             self.executor.run_dummy_steps(largest=False)
             if self._device.type == "cuda":
-                self.executor.prepare_shapes(partial(self._progress, "graphs"))
+                self.executor.prepare_shapes(self._progress)
                 self.path["graphs"] = str(len(self.executor.graphs or ()))
                 torch.cuda.current_stream().synchronize()
         return capacity
@@ -105,7 +109,11 @@ class Runner:
     def close(self) -> None:
         self._undo.close()
 
-    def _prepare_loader(self, group: ProcessGroup | None) -> Loader:
+    def _build_executor(self, capacity: Capacity, link: StageLink | None) -> Executor:
+        kind = LockstepExecutor if self._sharded.placement.mesh.dp > 1 else Executor
+        return kind(self._load, self._sharded, self._loader, capacity, self._experts, link)
+
+    def _prepare_loader(self, group: ProcessGroup | None, spanning: ProcessGroup | None) -> Loader:
         """Choose the kernels and the collectives. What cannot run is refused before any weight."""
         load, device, sharded = self._load, self._device, self._sharded
         options, dtype = load.options, choose_dtype(load.options, load.config, device)
@@ -122,9 +130,7 @@ class Runner:
         hidden = sharded.model.hidden_size
         largest = ActivationSpec(self._wanted.step_tokens, hidden, dtype, device)
         peers = self._join_peers(kernels, group, largest)
-        kernels, backend = choose_backend(load, sharded.moe_block, kernels, peers, largest)
-        if sharded.moe_block is not None or kernels.needs_tile_scales:
-            self.path["moe_backend"] = backend
+        kernels = self._join_experts(kernels, spanning, largest)
         to_fp8 = options.quantization is not None
         return Loader(checkpoint, kernels, peers, load.config.quantization, to_fp8)
 
@@ -138,10 +144,33 @@ class Runner:
             )
             self.path["replicated"] = ", ".join(sharded.replicated) or "none"
         self._undo.callback(peers.close)
-        if self._device.type == "cuda":  # no kernel may be using the workspaces when they go
-            self._undo.callback(torch.cuda.synchronize)
         self.path |= peers.path
         return peers
+
+    def _join_experts(
+        self, kernels: Kernels, group: ProcessGroup | None, largest: ActivationSpec
+    ) -> Kernels:
+        """Give the MoE blocks their dispatch, and return the kernels with their back end."""
+        load, device, sharded = self._load, self._device, self._sharded
+        experts, block = ExpertGroup(device), sharded.moe_block
+        if group is not None:
+            patience = load.options.stall_timeout / 2
+            experts = ExpertParallelGroup(
+                device, group, sharded.placement, sharded.collectives, patience
+            )
+        self._experts = experts
+        self._undo.callback(experts.close)
+        if device.type == "cuda":  # no kernel may be using either group's workspaces when they go
+            self._undo.callback(torch.cuda.synchronize)
+        kernels, backend = choose_backend(load, block, kernels, experts, largest)
+        if block is not None or kernels.needs_tile_scales:
+            self.path["moe_backend"] = backend
+        if block is not None and isinstance(experts, ExpertParallelGroup) and load.options.ep > 1:
+            dispatch = choose_dispatch(load, block, kernels, experts, largest)
+            self.path["dispatch"] = dispatch.description
+            for each in sharded.model.find(MoEBlock):
+                each.dispatch = dispatch
+        return kernels
 
     def _load_weights(self) -> None:
         loader, sharded, layers = self._loader, self._sharded, len(self.layers)
@@ -166,7 +195,7 @@ class Runner:
         torch.cuda.empty_cache()  # what stacking and quantizing left would hide the step's needs
         torch.cuda.reset_peak_memory_stats()
         before, used = torch.cuda.memory_reserved(), torch.cuda.memory_allocated()
-        trial = Executor(self._load, self._sharded, self._loader, self._wanted)
+        trial = self._build_executor(self._wanted, None)
         tables = torch.cuda.memory_reserved() - before
         trial.run_dummy_steps(largest=True)
         peaks = torch.cuda.max_memory_reserved() - before, torch.cuda.max_memory_allocated() - used

@@ -1,17 +1,17 @@
 """The padded sizes of a step. Each has its own CUDA graph, and kernels compiled for it."""
 
 from bisect import bisect_left
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from aserve.core.capacity import Capacity
-from aserve.core.steps import StepPlan
+from aserve.core.steps import StepKind, StepPlan, StepSize
 
 
 class Shape(NamedTuple):
     """All that the graph of a forward pass depends on."""
 
     tokens: int  # with padding
-    kind: Literal["decode", "verify", "prefill"]  # the last two may hold plain decodes as well
+    kind: StepKind
 
 
 class Buckets:
@@ -39,12 +39,19 @@ class Shapes:
         self.most_verified = self.samples.fit(capacity.verify_tokens) if verifies else 0
 
     def of(self, plan: StepPlan) -> Shape:
-        tokens = sum(plan.counts)
-        if plan.drafts:
-            return Shape(self.samples.fit(tokens), "verify")
-        if tokens == len(plan.counts):
-            return Shape(self.samples.fit(tokens), "decode")
-        return Shape(self.tokens.fit(tokens), "prefill")
+        return self.fit(plan.size)
+
+    def fit(self, size: StepSize) -> Shape:
+        buckets = self.tokens if size.kind == "prefill" else self.samples
+        return Shape(buckets.fit(size.tokens), size.kind)
+
+    def common(self, sizes: list[StepSize]) -> Shape | None:
+        """The least shape in which each of these steps can run, if there is one."""
+        kinds = {size.kind for size in sizes}
+        if "verify" in kinds and len(kinds) > 1:  # its attention takes work lists of its own
+            return None
+        kind = "prefill" if "prefill" in kinds else kinds.pop()
+        return self.fit(StepSize(max(size.tokens for size in sizes), kind))
 
     def all(self) -> list[Shape]:
         sizes = self.samples.sizes

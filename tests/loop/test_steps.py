@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from aserve.comm.pace import EAGER, Pace
-from aserve.core.placement import Placement
+from aserve.core.placement import Mesh
 from aserve.core.steps import StepPlan, StepResult
 from aserve.loop.steps import RankThreads, StepLauncher
 from aserve.loop.threads import JobThread
@@ -15,7 +15,7 @@ from aserve.pp.timeline import Timeline
 def launcher_of(launch, pace, *, rank=0, asynchronous=False):
     runner = SimpleNamespace(executor=SimpleNamespace(launch=launch, asynchronous=asynchronous))
     threads = RankThreads(JobThread("device"), JobThread("waiter"))
-    placement = Placement(rank=rank, stages=3, tp=2)
+    placement = Mesh(pp=3, tp=2).place(rank)
     return StepLauncher(runner, placement, threads, Timeline(False), pace, compiled=False)
 
 

@@ -8,7 +8,6 @@ import torch.distributed as dist
 from aserve.comm.all_reduce import ActivationSpec, AllReduce
 from aserve.comm.collective_check import CollectiveCheck
 from aserve.core.options import Options
-from aserve.core.placement import Placement
 from aserve.kernels.norm.reference import Norm
 from aserve.kernels.suite import triton_kernels
 from tests.tp.streams import OUTPUTS, check, make_terms, same_bits
@@ -55,8 +54,7 @@ def run_rank(rank, strategy, meeting, reports):
     torch.cuda.set_stream(torch.cuda.Stream(device))
     dist.init_process_group("nccl", init_method=f"file://{meeting}", rank=rank, world_size=2)
     group = dist.new_group([0, 1])
-    placement = Placement(rank=rank, tp=2)
-    collective_check = CollectiveCheck(group.get_group_store(), placement, [], patience=60)
+    collective_check = CollectiveCheck(group.get_group_store(), rank, range(2), [], patience=60)
     options = Options(tp=2, allreduce=strategy)
     for width, dtype in SHAPES:
         largest = ActivationSpec(max(TOKENS), width, dtype, device)

@@ -47,7 +47,8 @@ class Client:
         self.tokens, self.logprobs = defaultdict(list), defaultdict(list)
         self.prompt_logprobs = defaultdict(list)
         self.ended, self.cached, self.progress = {}, {}, []
-        self.counters = None
+        self.counters = None  # the latest of any group
+        self.by_group, self.group_of = {}, {}
         self.changed = asyncio.Event()
 
     @property
@@ -62,17 +63,18 @@ class Client:
             self.prompt_logprobs[request] += scores.logprobs
         self.ended |= output.finished | output.failed
         self.cached |= output.cached_tokens
-        self.counters = output.counters
+        self.counters = self.by_group[output.group] = output.counters
         self.changed.set()
 
-    def submit(self, prompt, max_tokens, **sampling):
+    def submit(self, prompt, max_tokens, group=0, **sampling):
         request = next(self.ids)
+        self.group_of[request] = group
         sampling = Sampling(max_tokens=max_tokens, **{"temperature": 0.0} | sampling)
-        self.deployment.send(Submit(request, prompt, len(prompt), sampling))
+        self.deployment.send(Submit(request, prompt, len(prompt), sampling, group))
         return request
 
     def abort(self, request):
-        self.deployment.send(Abort(request))
+        self.deployment.send(Abort(request, self.group_of.get(request, 0)))
 
     async def until(self, condition):
         """Raises the ranks' failure if that comes first."""
@@ -99,12 +101,14 @@ class Client:
 
     async def all_pages_return(self):
         pages = self.deployment.ready.capacity.pages
-        await self.until(lambda: self.counters.free_pages == pages and not self.counters.waiting)
+        groups = self.by_group.values()
+        await self.until(lambda: all(c.free_pages == pages and not c.waiting for c in groups))
 
 
 @asynccontextmanager
 async def serving(load, workers):
     client = Client()
+    client.groups = load.options.dp
     client.deployment = await Deployment.start(
         load, workers, on_output=client.take, on_progress=client.progress.append
     )
