@@ -62,7 +62,7 @@ class StepPlan(Struct, tag=True, kw_only=True):
 
 
 class Vote(Struct, tag=True):
-    """A group's part in the next step on which it has not yet voted. It goes to the other groups."""
+    """To the other groups: this one's part in the first step on which it had yet to vote."""
 
     group: int
     size: StepSize | None  # none if the group is idle

@@ -40,7 +40,7 @@ class Leader:
 
 
 class LockstepLeader(Leader):
-    """Of one of several groups that share their experts. Rank 0 passes requests on to the others."""
+    """Of one of several groups that share experts. Rank 0 passes the others their requests."""
 
     scheduler: LockstepScheduler
 

@@ -59,8 +59,8 @@ def choose_backend(
     routing, ranks, shared = block.routing, load.options.ep, block.fused_shared
     mega = deep.Mega(
         library, lambda size: group.shared((size,), torch.int8), rank=block.share.ep_rank,
-        ranks=ranks, tokens=block.share.slice_length(largest.tokens), experts=routing.count + shared,
-        choices=routing.per_token + shared, hidden=largest.width, inner=block.inner,
+        ranks=ranks, tokens=block.share.slice_length(largest.tokens), hidden=largest.width,
+        inner=block.inner, experts=routing.count + shared, choices=routing.per_token + shared,
     )  # fmt: skip
     return replace(kernels, mix_experts=mega.mix_experts, arrange_mega=mega.arrange), "mega"
 

@@ -9,6 +9,8 @@ import torch
 from msgspec import json
 
 from aserve.core.errors import StartupError
+from aserve.core.options import Options
+from aserve.core.placement import Mesh
 from aserve.core.plan_query import PlanQuery
 from aserve.core.sharding import Shard
 from aserve.layers.formats import FORMATS
@@ -28,8 +30,9 @@ def describe(query: PlanQuery) -> Iterator[str]:
     dtype = choose_dtype(
         options, config, torch.device("cpu" if options.device == "cpu" else "cuda")
     )
-    rooms = []
-    for rank in range(options.ranks):
+    rooms, mesh = [], Mesh.of(options)
+    yield from _layout(options, mesh)
+    for rank in range(mesh.ranks):
         sharded = ShardedModel(config, options, rank)
         weights = dict.fromkeys(sharded.model.weights())  # a tied embedding counts once
         size = int(
@@ -40,7 +43,9 @@ def describe(query: PlanQuery) -> Iterator[str]:
         token = slot * len(layout.groups)
         left = max(memory * GIB * options.gpu_memory_utilization - size, 0)
         rooms.append(int(left // max(token, 1)))
-        yield f"Rank {rank}: stage {sharded.placement.stage}, layers {layers[0]} to {layers[-1]}"
+        group = f"group {sharded.placement.group}, " * (mesh.dp > 1)
+        place = f"{group}stage {sharded.placement.stage}"
+        yield f"Rank {rank}: {place}, layers {layers[0]} to {layers[-1]}"
         yield f"  Weights: {size:,} bytes ({size / GIB:.2f} GiB)"
         yield from _slices(weights)
         yield f"  Cache: {token:,} bytes a token, and {left / GIB:.2f} GiB left for it"
@@ -57,16 +62,31 @@ def describe(query: PlanQuery) -> Iterator[str]:
         yield "  Collectives of a step, in order:" + ("" if sharded.collectives else " none")
         yield from _collectives(map(str, sharded.collectives))
     if not min(rooms):
+        sharding = "--ep, --tp" if config.experts else "--tp"
         yield (
             f"On devices of {memory:g} GiB the model does not fit: the weights of rank "
-            f"{rooms.index(0)} leave no room for a cache. Raise --tp or --pp, or quantize."
+            f"{rooms.index(0)} leave no room for a cache. Raise {sharding} or --pp, or quantize."
         )
         return
     yield (
         f"On devices of {memory:g} GiB the cache holds at most {min(rooms):,} tokens"
+        + (f" for each of the {options.dp} groups" * (options.dp > 1))
         + (" in every layer, and more as sliding windows free theirs" * any(layout.windows))
         + ". A step's working memory, which is measured at start-up, comes off that."
     )
+
+
+def _layout(options: Options, mesh: Mesh) -> Iterator[str]:
+    if options.replicas > 1:
+        yield (
+            f"{options.replicas} replicas that share nothing take {options.ranks} devices in all. "
+            "The ranks below are those of each."
+        )
+    if mesh.dp > 1:
+        yield (
+            f"{mesh.dp} data-parallel groups share their experts over {mesh.ep} ranks of each "
+            "stage. Each group has its own scheduler and cache."
+        )
 
 
 def _quantized_bytes(query: PlanQuery, weight: Weight) -> float | None:

@@ -44,7 +44,7 @@ class LockstepScheduler(Scheduler):
 
     @property
     def ended(self) -> bool:
-        """Whether no more steps can be agreed on. By then all groups have launched the same ones."""
+        """Whether this group has launched every step that any group ever will."""
         return len(self._withdrawn) == len(self._votes) and not all(self._votes)
 
     def hear(self, message: Vote | Withdrawal) -> None:

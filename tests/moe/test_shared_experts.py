@@ -1,14 +1,8 @@
 """Data-parallel groups that share their experts, over real ranks."""
 
-import asyncio
-import os
-import time
-
-import psutil
 import pytest
 
 from aserve import Workers
-from aserve.core.checkpoint import fetch_checkpoint
 from tests.engine import Oracle, Reply
 from tests.models.test_transformers import random_prompts
 from tests.workers.harness import real_load, serving
@@ -38,13 +32,12 @@ async def check(client, oracle):
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
-        ("deepseek_v3", dict(dp=2, ep=2)),
-        ("deepseek_v3", dict(dp=2, tp=2, ep=4)),
-        ("deepseek_v3", dict(dp=2, pp=2, ep=2)),
-        ("granitemoe", dict(dp=4, ep=4, speculative="ngram")),
-        ("nemotron_h", dict(dp=2, pp=2, ep=2)),  # its first stage has no experts
+        pytest.param("deepseek_v3", dict(dp=2, ep=2), id="dp"),
+        pytest.param("deepseek_v3", dict(dp=2, tp=2, ep=4), id="tp"),
+        pytest.param("deepseek_v3", dict(dp=2, pp=2, ep=2), id="pp"),
+        pytest.param("granitemoe", dict(dp=4, ep=4, speculative="ngram"), id="drafts"),
+        pytest.param("nemotron_h", dict(dp=2, pp=2, ep=2), id="a stage with no experts"),
     ],
-    ids=str,
 )
 async def test_every_layout_gives_the_tokens_of_transformers(pool, checkpoint, family, layout):
     folder = checkpoint(family, vocab_size=259)

@@ -17,7 +17,7 @@ from aserve.core.sampling import Sampling
 from aserve.workers.deployment import Deployment
 from aserve.workers.pool import Workers
 
-TOY_SIZES = dict(vocab_size=251, num_hidden_layers=8, num_attention_heads=1)
+TOY_SIZES = dict(vocab_size=251, num_hidden_layers=8, num_attention_heads=2, num_experts=8)
 TOY_CONFIG = parse_model_config(
     TOY_SIZES | dict(model_type="llama", max_position_embeddings=2**18), Path("config.json")
 )

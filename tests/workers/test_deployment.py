@@ -21,12 +21,13 @@ def pool():
             yield workers
 
 
-async def run_random_load(client, seed, stages, requests=24):
+async def run_random_load(client, seed, stages, requests=24, groups=(0,)):
+    groups = iter(random.Random(seed).choices(groups, k=requests))
     rng, asked, aborted = random.Random(seed), {}, set()
     for _ in range(requests):
         prompt = [7] * rng.choice([0, 12]) + rng.choices(range(251), k=rng.randint(1, 30))
         count = rng.randint(1, 24)
-        asked[client.submit(prompt, count)] = expected_reply(prompt, count, stages)
+        asked[client.submit(prompt, count, next(groups))] = expected_reply(prompt, count, stages)
         if rng.random() < 0.25:
             aborted.add(victim := rng.choice(list(asked)))
             client.abort(victim)

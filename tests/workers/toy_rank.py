@@ -60,7 +60,8 @@ class Done:
 class ToyRunner:
     has_stepped = False
 
-    def __init__(self, load, placement, link):
+    def __init__(self, load, placement, link, spanning):
+        self.spanning = spanning
         self.script = json.loads(load.model)
         self.options, self.placement, self.link = load.options, placement, link
         self.asynchronous = self.script.get("asynchronous", False)
@@ -85,6 +86,7 @@ class ToyRunner:
         )
 
     def close(self):
+        self.spanning = None
         self.note("close")
         self.suffer("close")
 
@@ -97,6 +99,10 @@ class ToyRunner:
         import torch
 
         ToyRunner.has_stepped = True
+        if not plan.rows:  # an idle data-parallel group
+            self.suffer(plan.number)
+            self.meet_other_groups(plan)
+            return Done(StepResult(number=plan.number))
         for admission in plan.admissions:
             self.tokens[admission.row] = dict(enumerate(admission.tokens))
         self.pages.update(((row, index), page) for row, _, index, page in plan.page_writes)
@@ -117,6 +123,8 @@ class ToyRunner:
             self.cache[self.slot(row, position)] = mix(before, value)
         if not self.asynchronous:
             self.suffer(plan.number)
+        if self.spanning is not None:
+            self.meet_other_groups(plan)
         result = StepResult(number=plan.number)
         if self.placement.samples:
             for row, start, count in (pieces[index] for index in plan.sampled):
@@ -133,6 +141,15 @@ class ToyRunner:
         if self.asynchronous:
             return Done(result, lambda: self.suffer(plan.number))
         return Done(result)
+
+    def meet_other_groups(self, plan):
+        """Like a dispatch, it blocks until all groups come. All must have agreed on this step."""
+        import torch
+
+        totals = torch.tensor([plan.number, sum(plan.counts)])
+        self.spanning.allreduce([totals]).wait()
+        tokens = sum(size.tokens for size in plan.group_sizes) * self.options.tp
+        assert totals.tolist() == [plan.number * self.spanning.size(), tokens]
 
     def slot(self, row, position):
         return self.pages[row, position // PAGE], position % PAGE
@@ -166,7 +183,8 @@ def toy_stage():
     class ToyStage(Stage):
         def _build_runner(self, progress):
             progress("weights", 1, 1)
-            return ToyRunner(self._load, self.placement, self._link)
+            spanning = self._groups.spanning if self.placement.mesh.dp > 1 else None
+            return ToyRunner(self._load, self.placement, self._link, spanning)
 
     return ToyStage
 
