@@ -204,8 +204,7 @@ async def _start_model(model: str, options: Options) -> AsyncIterator["Target"]:
     display = StartupDisplay()
     engine = Engine(model, options, on_progress=display.show)
     async with local_target(engine) as target:
-        assert engine.ready
-        display.summarize(engine.ready)
+        display.summarize(engine)
         target.description["options"] = options
         gc.freeze()  # or every full collection would walk the imported modules again
         yield target

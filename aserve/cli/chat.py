@@ -52,8 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
     engine.launch()  # on the main thread, where Ctrl-C can end a download
     system = [{"role": "system", "content": text} for text in [arguments.system_prompt] if text]
     with LLM._over(engine) as llm:
-        assert engine.ready
-        display.summarize(engine.ready)
+        display.summarize(engine)
         history = system
         for line in _lines():
             if line == "/clear":

@@ -9,7 +9,11 @@ from aserve.core.convert import convert
 from aserve.core.errors import RequestError, StartupError
 
 S = TypeVar("S")
-_ALIASES = {"tp": ["--tensor-parallel-size", "-tp"], "pp": ["--pipeline-parallel-size", "-pp"]}
+_ALIASES = {
+    "tp": ["--tensor-parallel-size", "-tp"],
+    "pp": ["--pipeline-parallel-size", "-pp"],
+    "dp": ["--data-parallel-size", "-dp"],
+}
 _METAVARS = {int: "N", float: "X", str: "TEXT"}
 
 

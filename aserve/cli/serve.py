@@ -22,6 +22,8 @@ USAGE = "MODEL"
 EXAMPLES = f"""
 aserve serve HuggingFaceTB/SmolLM2-135M-Instruct
 aserve serve /models/llama --tp 4 --pp 2 --quantization fp8
+# Four replicas of two GPUs each, behind one address.
+aserve serve /models/llama --dp 4 --tp 2
 # For a network. The variable keeps the key out of the list of processes.
 {KEY_VARIABLE}=secret aserve serve /models/llama --host 0.0.0.0
 # On two hosts, with a process for each rank. The first serves HTTP.
@@ -53,8 +55,7 @@ def run(arguments: argparse.Namespace) -> None:
     engine = Engine(arguments.model, options, on_progress=display.show)
 
     def on_ready() -> None:
-        assert engine.ready
-        display.summarize(engine.ready)
+        display.summarize(engine)
         _invite(listener, keyed=server_options.api_key is not None)
         gc.freeze()  # or every full collection would walk the imported modules again
 
@@ -62,7 +63,7 @@ def run(arguments: argparse.Namespace) -> None:
         stopping = _first_signal()
         from aserve.server.lifecycle import serve  # aiohttp loads while the ranks import torch
 
-        capacity = options.max_num_seqs + server_options.max_waiting
+        capacity = options.dp * options.max_num_seqs + server_options.max_waiting
         await serve(engine, capacity, server_options, listener, on_ready, stopping)
 
     with listen(server_options) as listener:

@@ -2,12 +2,14 @@
 
 import sys
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from aserve.core.messages import Progress, Ready
+from aserve.core.messages import Progress
 
 if TYPE_CHECKING:
     import rich.progress
+
+    from aserve.llm.engine import Engine
 
 MODEL_HELP = "A model's name on the Hugging Face hub, or the folder of a checkpoint."
 
@@ -38,21 +40,29 @@ class StartupDisplay:
             self._bar.stop()
         self._bar, self._phase = None, ""
 
-    def summarize(self, ready: Ready) -> None:
-        capacity = ready.capacity
-        phases = ", ".join(f"{name} {time:.1f} s" for name, time in ready.phase_seconds.items())
-        lines = [
-            f"Rank {rank.rank} (pid {rank.pid} on {rank.host}): layers {rank.layers[0]} to "
-            f"{rank.layers[1] - 1}, " + ", ".join(f"{k} {v}" for k, v in rank.path.items())
-            for rank in ready.ranks
-        ]
+    def summarize(self, engine: "Engine") -> None:
+        status, starts = engine.status(), [each.ready for each in engine.supervisors]
+        slowest = max((ready.phase_seconds for ready in starts), key=lambda s: sum(s.values()))
+        phases = ", ".join(f"{name} {time:.1f} s" for name, time in slowest.items())
+        groups = len(status["groups"])
+        rows = sum(each.ready.capacity.rows * len(each.groups) for each in engine.supervisors)
+        lines = [_describe_rank(rank, groups) for rank in status["ranks"]]
         lines.append(
-            f"Context of {capacity.max_model_len:,} tokens, cache of "
-            f"{capacity.cache_tokens:,}, up to {capacity.rows} requests at once."
+            f"Context of {status['max_model_len']:,} tokens, cache of {status['cache_tokens']:,}, "
+            f"up to {rows} requests at once{f', over {groups} groups' if groups > 1 else ''}."
         )
         lines.append(f"Ready in {time.monotonic() - self._began:.1f} s: {phases}.")
         self.clear()
         print(*lines, sep="\n", file=sys.stderr, flush=True)
+
+
+def _describe_rank(rank: dict[str, Any], groups: int) -> str:
+    first, end = rank["layers"]
+    group = f"group {rank['group']}, " if groups > 1 else ""
+    return (
+        f"Rank {rank['rank']} (pid {rank['pid']} on {rank['host']}): {group}layers {first} to "
+        f"{end - 1}, " + ", ".join(f"{name} {value}" for name, value in rank["path"].items())
+    )
 
 
 def _start_bar(phase: str) -> "rich.progress.Progress":

@@ -42,7 +42,9 @@ class Options:
         Count | None,
         Field(description="Most tokens in a prompt and its reply. Default: all that fit."),
     ] = None
-    max_num_seqs: Annotated[Count, Field(description="Most requests that run at once.")] = 256
+    max_num_seqs: Annotated[
+        Count, Field(description="Most requests that a group runs at once.")
+    ] = 256
     max_num_batched_tokens: Annotated[
         Count | None, Field(description="Most tokens in one step. Default: chosen for the device.")
     ] = None
@@ -50,7 +52,8 @@ class Options:
         float, Field(gt=0, le=1, description="The share of each GPU's memory to use.")
     ] = 0.92
     kv_cache_tokens: Annotated[
-        Count | None, Field(description="The cache's size. Default: fitted to memory.")
+        Count | None,
+        Field(description="The size of each group's cache. Default: fitted to memory."),
     ] = None
     allreduce: Annotated[Strategy, Field(description="How `tp` ranks add up their results.")] = (
         "auto"

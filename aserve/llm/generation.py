@@ -23,14 +23,15 @@ class Generation:
 
     __slots__ = (
         "_detokenizer", "_min_tokens", "_scanner", "_stop_ids", "alternatives", "began",
-        "cached_tokens", "ended", "error", "final_length", "finish_reason", "first_token_at", "id",
-        "job", "logprobs", "prompt_alternatives", "prompt_logprobs", "stop_string", "texts",
-        "tokens", "wake",
+        "cached_tokens", "ended", "error", "final_length", "finish_reason", "first_token_at",
+        "group", "id", "job", "logprobs", "prompt_alternatives", "prompt_logprobs", "stop_string",
+        "texts", "tokens", "wake",
     )  # fmt: skip
 
     def __init__(self, job: Job, tokenizer: Tokenizer, wake: Callable[[], object]) -> None:
         """`wake` is called on the engine's loop when there is something new to read."""
         self.id = -1  # given anew at each submission, so late output of an earlier one is dropped
+        self.group = 0  # the data-parallel group of its last submission, among all replicas
         self.job = job
         self.wake = wake
         self.tokens: list[int] = []
@@ -51,12 +52,12 @@ class Generation:
         self._stop_ids = job.sampling.stop_token_ids
         self._min_tokens = job.sampling.min_tokens
 
-    def submission(self) -> Submit:
+    def submission(self, group: int) -> Submit:
         """What a rank needs to begin the reply, or to go on from where another rank left it."""
         job, sampling = self.job, self.job.sampling
         if self.tokens:
             sampling = msgspec.structs.replace(sampling, prompt_logprobs=None)
-        return Submit(self.id, job.prompt + self.tokens, len(job.prompt), sampling)
+        return Submit(self.id, job.prompt + self.tokens, len(job.prompt), sampling, group)
 
     def add(self, token: int, logprob: float, finish: FinishReason | None) -> FinishReason | None:
         """Take in a token. Returns why the reply ends with it, which a stop string may decide."""

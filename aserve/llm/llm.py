@@ -20,7 +20,11 @@ from aserve.text.chat import Chat
 from aserve.workers.external import join_launcher
 from aserve.workers.pool import Workers
 
-_ALIASES = {"tensor_parallel_size": "tp", "pipeline_parallel_size": "pp"}
+_ALIASES = {
+    "tensor_parallel_size": "tp",
+    "pipeline_parallel_size": "pp",
+    "data_parallel_size": "dp",
+}
 
 
 class LLM:
@@ -34,7 +38,7 @@ class LLM:
         self, model: str | os.PathLike[str], *, workers: Workers | None = None, **options: Any
     ) -> None:
         if workers is not None and not isinstance(workers, Workers):
-            raise RequestError("workers takes a Workers pool. To choose a size, set tp or pp.")
+            raise RequestError("workers takes a Workers pool. To choose a size, set tp, pp or dp.")
         for alias, name in _ALIASES.items():
             if alias in options and options.setdefault(name, options[alias]) != options.pop(alias):
                 raise RequestError(f"{alias} is another name for {name}, and they differ.", alias)

@@ -44,7 +44,7 @@ class Metrics:
             ]
         )
         registry.register(self)  # type: ignore[arg-type]
-        engine.on_end = self._observe
+        engine.ledger.on_end = self._observe
 
     def text(self) -> bytes:
         return generate_latest(self._registry)
@@ -53,14 +53,14 @@ class Metrics:
         status = self._engine.status()
         for name, help in _COUNTERS.items():
             yield CounterMetricFamily(f"aserve_{name}", help, status[name])
-        used = status["cache_tokens"] - status["free_cache_tokens"]
         for name, help, value in [
             ("running", "Requests in the batch.", status["running"]),
             ("waiting", "Requests in the queue.", status["waiting"]),
             ("cache_tokens", "The cache's size.", status["cache_tokens"]),
-            ("cache_use_ratio", "The cache's share in use.", used / (status["cache_tokens"] or 1)),
+            ("cache_use_ratio", "The cache's share in use.", _cache_use(status)),
         ]:
             yield GaugeMetricFamily(f"aserve_{name}", help, value)
+        yield from _groups(status["groups"])
         yield from self._ranks(status["ranks"])
 
     def _ranks(self, ranks: list[dict[str, Any]]) -> Iterator[Metric]:
@@ -90,3 +90,21 @@ class Metrics:
             self._gap.observe((now - generation.first_token_at) / (made - 1))
         if generation.finish_reason:
             self._whole.observe(now - generation.began)
+
+
+def _groups(groups: list[dict[str, Any]]) -> Iterator[Metric]:
+    for name, help, values in [
+        ("ready", "1 while the group serves.", [group["state"] == "ready" for group in groups]),
+        ("running", "Requests in the group's batch.", [group["running"] for group in groups]),
+        ("waiting", "Requests in the group's queue.", [group["waiting"] for group in groups]),
+        ("cache_use_ratio", "The share of its cache in use.", [*map(_cache_use, groups)]),
+    ]:
+        gauge = GaugeMetricFamily(f"aserve_group_{name}", help, labels=["group"])
+        for index, value in enumerate(values):
+            gauge.add_metric([str(index)], float(value))
+        yield gauge
+
+
+def _cache_use(counts: dict[str, Any]) -> float:
+    size: int = counts["cache_tokens"]
+    return float(size - counts["free_cache_tokens"]) / (size or 1)

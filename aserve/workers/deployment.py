@@ -1,9 +1,8 @@
-"""One model on a pool's ranks, as the frontend sees it."""
+"""One replica of a model on a pool's ranks, as the frontend sees it."""
 
 import asyncio
 import logging
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Self
 
 from aserve.core.errors import EngineError, StartupError
@@ -46,17 +45,20 @@ class Deployment:
         workers: Workers | None,
         on_output: Callable[[Output], None],
         on_progress: Callable[[Progress], None],
+        trace: TraceFile | None,
     ) -> None:
-        self._ranks = load.options.ranks
+        # Begins each message, because a replica's ranks number themselves from 0.
+        self.label = f"Replica {load.replica}: " if load.replicas > 1 else ""
+        self._ranks, self._replica = load.options.ranks, load.replica
         self._on_output = on_output
         self._on_progress = on_progress
         self._owns_workers = workers is None
         self._workers = workers or Workers(self._ranks)
-        self._launcher = self._workers._lend(self._ranks)
+        self._launcher = self._workers._lend(self._ranks, load.replica, load.replicas)
         self._watchdog = Watchdog(load.options)
         self._busy_seconds = [0.0] * self._ranks
         self._wire: Wire | None = None
-        self._trace: TraceFile | None = None
+        self._trace = trace
         self._watching: asyncio.Task[None] | None = None
         self._closing: asyncio.Task[None] | None = None
         self._reason = ""
@@ -71,10 +73,11 @@ class Deployment:
         *,
         on_output: Callable[[Output], None],
         on_progress: Callable[[Progress], None],
+        trace: TraceFile | None = None,
     ) -> Self:
         """Returns when a request would be served. Raises `StartupError`, having cleaned up."""
         check_layout(load.config, load.options)
-        deployment = cls(load, workers, on_output, on_progress)
+        deployment = cls(load, workers, on_output, on_progress, trace)
         try:
             await deployment._load(load)
         except BaseException:
@@ -95,7 +98,7 @@ class Deployment:
     async def failure(self) -> EngineError:
         """Returns when the ranks have died or stalled. No output follows."""
         await self._failed.wait()
-        return EngineError(await self._explain())
+        return EngineError(self.label + await self._explain())
 
     async def close(self) -> None:
         """Returns when the model's memory is free. Harmless twice."""
@@ -103,20 +106,17 @@ class Deployment:
         await asyncio.shield(self._closing)
 
     async def _load(self, load: Load) -> None:
-        again, self._workers._last_load = load is self._workers._last_load, load
-        if load.options.trace is not None:
-            self._trace = TraceFile(load.options.trace, self._ranks, resume=again)
         try:
             connection = await self._launcher.connect()
-        except StartupError:
+        except StartupError as error:
             self._broken = True
-            raise
+            raise StartupError(f"{self.label}{error}") from None
         self._wire = await Wire(ToFrontend, self._receive, self._lose).attach(connection)
         self._wire.send(load)
         self._watching = asyncio.create_task(self._watch())
         await self._started.wait()
         if self._failed.is_set():
-            raise StartupError(await self._explain())
+            raise StartupError(self.label + await self._explain())
 
     def _receive(self, message: ToFrontend) -> None:
         listening = not (self._failed.is_set() or self._closing)
@@ -131,7 +131,7 @@ class Deployment:
             case Ready():
                 self.ready = message
                 for warning in message.warnings:
-                    log.warning("%s", warning)
+                    log.warning("%s%s", self.label, warning)
                 self._watchdog.begin_serving()
                 self._started.set()
             case Failed():
@@ -145,17 +145,13 @@ class Deployment:
         self._busy_seconds = self._busy_seconds.copy()
         self._busy_seconds[report.rank] = report.busy_seconds
         if report.spans and self._trace is not None:
-            try:
-                self._trace.add(report.rank, report.spans)
-            except OSError as error:
-                log.error("The trace ends here: %s", error)
-                self._end_trace()
+            self._trace.add(self._replica * self._ranks + report.rank, report.spans)
 
     def _take_failure(self, failed: Failed) -> None:
         if failed.traceback and not self._broken:
             if self._launcher.first_to_die(_EXIT_SECONDS) not in (None, failed.rank):
                 return self._lose()  # this rank has only lost its connection to that one
-            log.error("Rank %d failed.\n%s", failed.rank, failed.traceback.rstrip())
+            log.error("%sRank %d failed.\n%s", self.label, failed.rank, failed.traceback.rstrip())
         named = self._ranks > 1 or failed.traceback
         reason = f"Rank {failed.rank} failed: {failed.reason}" if named else failed.reason
         self._fail(reason, broken=bool(failed.traceback) or self._watchdog.serving)
@@ -187,7 +183,7 @@ class Deployment:
             if stalled or stopped:
                 signalled = "".join(f" A signal has stopped process {pid}." for pid in stopped)
                 diagnosis = watchdog.summary() + signalled
-                log.error("%s%s", diagnosis, watchdog.stacks().rstrip())
+                log.error("%s%s%s", self.label, diagnosis, watchdog.stacks().rstrip())
                 self._launcher.print_stacks(watchdog.silent_pids)
                 await asyncio.sleep(_PRINT_SECONDS)
                 self._fail(diagnosis, broken=True)
@@ -207,8 +203,7 @@ class Deployment:
             if self._owns_workers:
                 self._workers.close()
         finally:
-            self._end_trace()
-            self._workers._take_back()
+            self._workers._take_back(self._replica)
 
     async def _unload(self, wire: Wire) -> None:
         seconds = _UNLOAD_SECONDS if self._started.is_set() else _BREAK_OFF_SECONDS
@@ -222,9 +217,3 @@ class Deployment:
             self._broken = True
         finally:
             wire.detach()
-
-    def _end_trace(self) -> None:
-        trace, self._trace = self._trace, None
-        if trace is not None:
-            with suppress(OSError):
-                trace.close()

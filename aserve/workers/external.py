@@ -19,6 +19,16 @@ def join_launcher(program: tuple[str, ...] = RANK_PROGRAM) -> None:
     os.execve(command[0], command, os.environ | {"PYTHONPATH": python_path()})
 
 
+def refuse_replicas(replicas: int) -> None:
+    """A launcher's ranks are one MPI world, in which none can fail or be replaced alone."""
+    if replicas > 1 and RANKS_VARIABLE in os.environ:
+        raise StartupError(
+            f"This dp makes {replicas} replicas, which cannot run under mpiexec or srun: aserve "
+            "has to start each one itself. Run without the launcher, or for a model with experts "
+            "set ep to dp times tp."
+        )
+
+
 def external_launcher(size: int) -> Launcher | None:
     """The ranks that started this process, if any did."""
     if (handed := os.environ.get(RANKS_VARIABLE)) is None:
@@ -27,7 +37,7 @@ def external_launcher(size: int) -> Launcher | None:
     if int(launched) != size:
         raise StartupError(
             f"The launcher started {launched} ranks, and this layout needs {size}. "
-            f"Launch with -n {size}, or change tp or pp."
+            f"Launch with -n {size}, or change tp, pp or dp."
         )
     if not descriptor:
         raise StartupError(

@@ -4,10 +4,12 @@ import os
 import threading
 import time
 import weakref
+from itertools import zip_longest
 from typing import ClassVar, Self
 
 from aserve.core.errors import StartupError
-from aserve.workers.external import RANK_PROGRAM, external_launcher, join_launcher
+from aserve.core.options import Options
+from aserve.workers.external import RANK_PROGRAM, external_launcher, join_launcher, refuse_replicas
 from aserve.workers.launcher import Launcher
 
 
@@ -23,15 +25,7 @@ class Workers:
     def __init__(self, size: int) -> None:
         if not isinstance(size, int) or isinstance(size, bool) or size < 1:
             raise ValueError(f"Workers needs a number of ranks, 1 or more, and got {size!r}.")
-        if size > 1:
-            join_launcher(self._program)
-        self.size = size
-        adopted = external_launcher(size)
-        self._relaunches = adopted is None
-        self._lock = threading.RLock()
-        self._lent = self._closed = False
-        self._last_load: object = None
-        self._hire(adopted or Launcher.launch(size, self._program))
+        self._start(size, replicas=1)
 
     def close(self) -> None:
         """End the ranks, and return when their memory is free. Harmless twice."""
@@ -45,31 +39,65 @@ class Workers:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _hire(self, launcher: Launcher) -> None:
-        self._launcher = launcher
-        self._dismiss = weakref.finalize(self, _dismiss, launcher, os.getpid())
+    def _start(self, size: int, replicas: int) -> None:
+        if size > 1:
+            join_launcher(self._program)
+        refuse_replicas(replicas)
+        self.size = size
+        adopted = external_launcher(size)
+        self._relaunches = adopted is None
+        self._lock = threading.RLock()
+        self._closed = False
+        # The death of a rank ends its whole MPI world, so each replica needs a launcher of its own.
+        self._launchers = [adopted] if adopted else []
+        self._world_size = size
+        self._lent: set[int] = set()  # indexes into `_launchers`
+        self._dismiss = weakref.finalize(self, _dismiss, self._launchers, os.getpid())
+        if not adopted:
+            self._divide(replicas)
 
-    def _lend(self, ranks: int) -> Launcher:
+    def _divide(self, replicas: int) -> None:
+        """Start the ranks afresh, as this many worlds of equal size."""
+        _dismiss(self._launchers, os.getpid())
+        self._launchers.clear()
+        self._world_size = self.size // replicas
+        for _ in range(replicas):
+            self._launchers.append(Launcher.launch(self._world_size, self._program))
+
+    def _lend(self, ranks: int, replica: int, replicas: int) -> Launcher:
+        """The world for one of a model's replicas, each of which has this many ranks."""
         with self._lock:
             if self._closed:
                 raise StartupError("These workers have been closed.")
-            if self._lent:
+            divided = ranks <= self._world_size and replicas <= len(self._launchers)
+            if replica in self._lent or (self._lent and not divided):
                 raise StartupError("These workers serve another model. Close its LLM first.")
-            if ranks > self.size:
-                raise StartupError(f"This layout needs {ranks} ranks; the pool has {self.size}.")
-            if not self._launcher.alive:
+            if (needed := ranks * replicas) > self.size:
+                raise StartupError(f"This layout needs {needed} ranks; the pool has {self.size}.")
+            if not divided:
+                refuse_replicas(replicas)
+                self._divide(replicas)
+            elif not self._launchers[replica].alive:
                 if not self._relaunches:
                     raise StartupError("The launcher's ranks have ended. Launch them again.")
-                self._dismiss()
-                self._hire(Launcher.launch(self.size, self._program))
-            self._lent = True
-            return self._launcher
+                _dismiss([self._launchers[replica]], os.getpid())
+                self._launchers[replica] = Launcher.launch(self._world_size, self._program)
+            self._lent.add(replica)
+            return self._launchers[replica]
 
-    def _take_back(self) -> None:
-        self._lent = False
+    def _take_back(self, replica: int) -> None:
+        self._lent.discard(replica)
 
 
-def _dismiss(launcher: Launcher, owner: int) -> None:
+def launch_workers(options: Options) -> Workers:
+    """A pool for one model, divided among its replicas from the start."""
+    workers = Workers.__new__(Workers)
+    workers._start(options.ranks, options.replicas)
+    return workers
+
+
+def _dismiss(launchers: list[Launcher], owner: int) -> None:
     if os.getpid() == owner:  # a forked copy of the frontend has no say over its ranks
-        for pause in launcher.ending(gently=True):
-            time.sleep(pause)
+        endings = [launcher.ending(gently=True) for launcher in launchers]
+        for pauses in zip_longest(*endings, fillvalue=0.0):
+            time.sleep(max(pauses))

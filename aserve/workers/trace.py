@@ -1,6 +1,8 @@
 """The ranks' timelines, as a JSON trace that Perfetto opens."""
 
+import logging
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,8 @@ from msgspec import json
 from aserve.core.errors import StartupError
 from aserve.core.messages import Span
 
+logger = logging.getLogger(__name__)
+
 _END = b"\n]\n"
 _WAITER_TRACK = 1 << 16  # waits for the GPU overlap launches, so they get a track of their own
 
@@ -16,21 +20,21 @@ _WAITER_TRACK = 1 << 16  # waits for the GPU overlap launches, so they get a tra
 class TraceFile:
     """Valid after every write, so the trace of a run that crashed or hung can be read."""
 
-    def __init__(self, path: str, ranks: int, *, resume: bool) -> None:
-        file = Path(path).expanduser()
-        resume = resume and file.is_file() and file.stat().st_size > 0
+    def __init__(self, path: str, ranks: int) -> None:
+        """`ranks` counts those of all replicas."""
         names = [
             {"ph": "M", "name": "process_name", "pid": rank, "args": {"name": f"rank {rank}"}}
             for rank in range(ranks)
         ]
         try:
-            self._file = file.open("r+b" if resume else "w+b")
-            if not resume:
-                self._write(b"[\n", names)
+            self._file = Path(path).expanduser().open("w+b")
+            self._write(b"[\n", names)
         except OSError as error:
             raise StartupError(f"The trace cannot be written: {error}") from None
 
     def add(self, rank: int, spans: list[Span]) -> None:
+        if self._file.closed:
+            return
         events = [
             {
                 "ph": "X",
@@ -43,11 +47,16 @@ class TraceFile:
             }
             for span in spans
         ]
-        self._file.seek(-len(_END), os.SEEK_END)
-        self._write(b",\n", events)
+        try:
+            self._file.seek(-len(_END), os.SEEK_END)
+            self._write(b",\n", events)
+        except OSError as error:
+            logger.error("The trace ends here: %s", error)
+            self.close()
 
     def close(self) -> None:
-        self._file.close()
+        with suppress(OSError):
+            self._file.close()
 
     def _write(self, opening: bytes, events: list[dict[str, Any]]) -> None:
         self._file.write(opening + b",\n".join(map(json.encode, events)) + _END)

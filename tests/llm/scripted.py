@@ -32,14 +32,17 @@ class ScriptedRanks:
         self.restartable = True
         self.path = {"device": "none"}
         self.paused = False
+        self.stuck = set()  # the seeds of requests that get no token
         self.may_start = asyncio.Event()
         self.may_start.set()
         self.submits = []
-        self.current = None
+        self.current = None  # the deployment that started last
+        self.replicas = {}
+        self.broken_replicas = set()  # which refuse to start
 
     def install(self, setattr):
-        setattr("aserve.llm.engine.Deployment", self)
-        setattr("aserve.llm.engine.Workers", lambda size: SimpleNamespace(close=lambda: None))
+        setattr("aserve.llm.supervisor.Deployment", self)
+        setattr("aserve.llm.engine.launch_workers", lambda _: SimpleNamespace(close=lambda: None))
         return self
 
     def say(self, text):
@@ -49,18 +52,20 @@ class ScriptedRanks:
         submit = self.submits[-1]
         return self.tokenizer.decode(submit.tokens[: submit.prompt_length])
 
-    async def start(self, load, workers, *, on_output, on_progress):
+    async def start(self, load, workers, *, on_output, on_progress, trace):
         await asyncio.sleep(0.01)
         await self.may_start.wait()
-        if self.failing_starts:
-            self.failing_starts -= 1
+        if self.failing_starts or load.replica in self.broken_replicas:
+            self.failing_starts = max(self.failing_starts - 1, 0)
             raise StartupError("The scripted ranks refused to start.")
         self.tokenizer = Tokenizer(Path(load.folder))
-        self.current = _Deployment(self, load, on_output)
+        self.current = self.replicas[load.replica] = _Deployment(self, load, on_output)
         return self.current
 
 
 class _Deployment:
+    label = ""
+
     def __init__(self, ranks, load, on_output):
         window = load.options.max_model_len or load.config.context_length
         capacity = Capacity(
@@ -74,21 +79,22 @@ class _Deployment:
         self.ready = Ready(capacity=capacity, ranks=[rank], phase_seconds={})
         self.restartable = ranks.restartable
         self.requests = {}
+        self._groups = load.options.dp
         self._ranks, self._on_output = ranks, on_output
         self._words = min(load.tokenizer_size - 3, 30000)
         self._stepping = asyncio.create_task(self._step_for_ever())
-        self._dead = self.closed = False
+        self.dead = self.closed = False
 
     def send(self, message):
         if isinstance(message, Submit):
             self._ranks.submits.append(message)
             del self._ranks.submits[:-64]
             self.requests[message.id] = message
-        else:
-            self.requests.pop(message.id, None)
+        elif submit := self.requests.pop(message.id, None):
+            assert submit.group == message.group
 
     def kill(self):
-        self._dead = True
+        self.dead = True
 
     async def failure(self):
         await asyncio.shield(self._stepping)
@@ -107,14 +113,19 @@ class _Deployment:
             elif wait < -0.1:
                 await asyncio.sleep(0)
                 due = time.monotonic()
-            running = [*self.requests.values()][: self.ready.capacity.rows]
-            if self._dead or any(map(self._ranks.poison, running)):
-                return
-            output = Output(counters=Counters(free_pages=4096))
-            for submit in [] if self._ranks.paused else running:
-                self._advance(submit, output)
-            output.counters.running = min(len(self.requests), self.ready.capacity.rows)
-            self._on_output(output)
+            for group in range(self._groups):
+                held = [submit for submit in self.requests.values() if submit.group == group]
+                running = held[: self.ready.capacity.rows]
+                if self.dead or any(map(self._ranks.poison, running)):
+                    return
+                output = Output(counters=Counters(free_pages=4096), group=group)
+                for submit in [] if self._ranks.paused else running:
+                    if submit.sampling.seed not in self._ranks.stuck:
+                        self._advance(submit, output)
+                left = len(held) - len(output.finished)
+                output.counters.running = min(left, self.ready.capacity.rows)
+                output.counters.waiting = left - output.counters.running
+                self._on_output(output)
 
     def _advance(self, submit, output):
         sampling, script = submit.sampling, self._ranks.script

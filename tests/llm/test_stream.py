@@ -109,9 +109,9 @@ def test_a_bad_option_is_raised_at_once(folder):
 def test_vllms_names_for_the_layout(ranks, folder, monkeypatch):
     launched = []
     pool = SimpleNamespace(close=lambda: None)
-    monkeypatch.setattr("aserve.llm.engine.Workers", lambda size: launched.append(size) or pool)
-    with LLM(folder, tensor_parallel_size=2, pipeline_parallel_size=3):
-        assert launched == [6]
+    monkeypatch.setattr("aserve.llm.engine.launch_workers", lambda o: launched.append(o) or pool)
+    with LLM(folder, tensor_parallel_size=2, pipeline_parallel_size=3, data_parallel_size=4):
+        assert [(options.tp, options.pp, options.dp) for options in launched] == [(2, 3, 4)]
     with pytest.raises(ValueError, match="another name for tp"):
         LLM(folder, tensor_parallel_size=2, tp=4)
 
@@ -119,7 +119,7 @@ def test_vllms_names_for_the_layout(ranks, folder, monkeypatch):
 @pytest.mark.parametrize("layout", [{"tp": 64}, {"ep": 2}, {"pp": 64}], ids=str)
 def test_an_impossible_layout_launches_no_rank(ranks, folder, monkeypatch, layout):
     launched = []
-    monkeypatch.setattr("aserve.llm.engine.Workers", launched.append)
+    monkeypatch.setattr("aserve.llm.engine.launch_workers", launched.append)
     with pytest.raises(StartupError, match="this model has"), LLM(folder, **layout):
         pass
     assert not launched

@@ -21,7 +21,7 @@ async def start(tmp_path, monkeypatch):
     servers = []
 
     async def start(
-        template="hermes", generation=None, capacity=64, window=1024, alter=None, **settings
+        template="hermes", generation=None, capacity=64, window=1024, alter=None, dp=1, **settings
     ):
         ranks = ScriptedRanks().install(monkeypatch.setattr)
         folder = write_folder(
@@ -30,7 +30,11 @@ async def start(tmp_path, monkeypatch):
         if alter:
             alter(folder)
         options = ServerOptions(port=0, served_model_name="tiny", **settings)
-        engine, listener, ready = Engine(str(folder), Options()), listen(options), asyncio.Event()
+        engine, listener, ready = (
+            Engine(str(folder), Options(dp=dp)),
+            listen(options),
+            asyncio.Event(),
+        )
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         stopping = asyncio.get_running_loop().create_future()
         # Strict clients check every reply and event against their own types.

@@ -260,3 +260,16 @@ async def test_draining(start, deadline, status):
         server.ranks.paused = False
     assert (await open_request).status == status
     await server.task
+
+
+async def test_one_replica_keeps_the_server_healthy_and_the_metrics_name_the_other(start):
+    server = await start(dp=2)
+    server.ranks.may_start.clear()
+    server.ranks.replicas[1].kill()
+    await until(lambda: server.engine.status()["restarts"])
+    assert (await server.http.get("/health")).status == 200
+    reply = await post(server, {"prompt": "a", "max_tokens": 3, "n": 4})
+    assert len((await reply.json())["choices"]) == 4
+    metrics = await (await server.http.get("/metrics")).text()
+    assert 'ready{group="0"} 1.0' in metrics and 'ready{group="1"} 0.0' in metrics
+    assert 'rank_busy_seconds_total{rank="1"}' in metrics

@@ -4,7 +4,7 @@ import asyncio
 import json
 import sys
 from collections import defaultdict
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from itertools import count
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from aserve.core.options import Options
 from aserve.core.sampling import Sampling
 from aserve.workers.deployment import Deployment
 from aserve.workers.pool import Workers
+from aserve.workers.trace import TraceFile
 
 TOY_SIZES = dict(vocab_size=251, num_hidden_layers=8, num_attention_heads=2, num_experts=8)
 TOY_CONFIG = parse_model_config(
@@ -109,13 +110,14 @@ class Client:
 async def serving(load, workers):
     client = Client()
     client.groups = load.options.dp
-    client.deployment = await Deployment.start(
-        load, workers, on_output=client.take, on_progress=client.progress.append
-    )
-    try:
+    async with AsyncExitStack() as stack:
+        if trace := load.options.trace and TraceFile(load.options.trace, load.options.ranks):
+            stack.callback(trace.close)
+        client.deployment = await Deployment.start(
+            load, workers, on_output=client.take, on_progress=client.progress.append, trace=trace
+        )
+        stack.push_async_callback(client.deployment.close)
         yield client
-    finally:
-        await client.deployment.close()
 
 
 def living(pids):

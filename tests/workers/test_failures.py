@@ -1,7 +1,6 @@
 """Ranks that die, stop or hang are named, ended and replaced."""
 
 import asyncio
-import json
 import os
 import signal
 
@@ -26,7 +25,7 @@ async def fail(workers, script=None, strike=lambda pids: None):
     """The error that a fault gives. Whatever it was, nothing may be left of the ranks."""
     async with serving(toy_load(script, pp=workers.size, stall_timeout=2), workers) as client:
         assert await client.generate([1], 2) == expected_reply([1], 2, workers.size)
-        processes = [*client.pids, workers._launcher._child.pid]
+        processes = [*client.pids, workers._launchers[0]._child.pid]
         mapped = {part.path for pid in client.pids for part in psutil.Process(pid).memory_maps()}
         strike(client.pids)
         with pytest.raises(EngineError) as error:
@@ -73,15 +72,6 @@ async def test_a_native_call_that_keeps_the_gil_is_a_stall(capfd):
     with ToyWorkers(1) as workers:
         assert "has not answered" in await fail(workers, {"rank": 0, "step": 5, "fault": "hold"})
     assert "in hold_gil" in capfd.readouterr().err
-
-
-async def test_a_trace_goes_on_after_a_restart(pools, tmp_path):
-    load = toy_load(trace=str(tmp_path / "trace.json"))
-    for _ in range(2):
-        async with serving(load, pools[1]) as client:
-            await client.generate([1], 3)
-    events = json.loads((tmp_path / "trace.json").read_text())
-    assert [each["args"]["step"] for each in events if each["name"] == "compute"] == [0, 1, 2] * 2
 
 
 async def test_an_error_in_a_step_arrives_with_its_traceback(pools, caplog):

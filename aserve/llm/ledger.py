@@ -1,0 +1,79 @@
+"""Every open request, which of them the ranks hold, and what the ranks' output adds to each."""
+
+import itertools
+import time
+from collections.abc import Callable
+
+from aserve.core.errors import EngineError
+from aserve.core.messages import FinishReason, Output
+from aserve.llm.generation import Generation
+from aserve.llm.waker import Waker
+
+
+class Ledger:
+    def __init__(self, on_release: Callable[[Generation, bool], None]) -> None:
+        """`on_release` is told when a request leaves its group, and whether to abort it there."""
+        self.on_end: Callable[[Generation], None] = lambda generation: None
+        self.open: dict[Generation, None] = {}  # in order of arrival
+        self.submitted: dict[int, Generation] = {}  # the open requests that some group holds
+        self.prompt_tokens = self.cached_tokens = 0
+        self._on_release = on_release
+        self._ids = itertools.count()
+        self._waker = Waker()
+
+    def assign(self, generation: Generation, group: int) -> None:
+        generation.id, generation.group = next(self._ids), group
+        self.submitted[generation.id] = generation
+
+    def release(self, generation: Generation, *, abort: bool) -> None:
+        """Take a request from its group, if it has one. It stays open, and can go to another."""
+        if self.submitted.pop(generation.id, None):
+            self._on_release(generation, abort)
+
+    def end(
+        self,
+        generation: Generation,
+        reason: FinishReason | None = None,
+        error: EngineError | None = None,
+    ) -> None:
+        del self.open[generation]
+        if self.submitted.pop(generation.id, None):
+            self._on_release(generation, False)
+        generation.finish_reason, generation.error = reason, error
+        generation.ended = True
+        generation.wake()
+        self.on_end(generation)
+
+    def take(self, output: Output) -> None:
+        submitted, finished = self.submitted, output.finished
+        for id, count in output.cached_tokens.items():
+            if (generation := submitted.get(id)) and not generation.tokens:
+                generation.cached_tokens = count
+        for id, scores in output.prompt_scores.items():
+            if generation := submitted.get(id):
+                generation.add_prompt_scores(scores)
+        last = {id: index for index, id in enumerate(output.ids)} if finished else {}
+        for index, id in enumerate(output.ids):
+            if (generation := submitted.get(id)) is None:
+                continue
+            if not generation.tokens:
+                self._count_first_token(generation)
+            if index in output.alternatives:
+                generation.alternatives.append(output.alternatives[index])
+            finish = finished[id] if id in finished and index == last[id] else None
+            if finish := generation.add(output.tokens[index], output.logprobs[index], finish):
+                if id not in finished:  # a stop string, which the ranks cannot see
+                    self.release(generation, abort=True)
+                self.end(generation, finish)
+            else:
+                self._waker.due[generation.wake] = None
+        for id, reason in output.failed.items():
+            if generation := submitted.get(id):
+                self.end(generation, error=EngineError(reason))
+        self._waker.release()
+
+    def _count_first_token(self, generation: Generation) -> None:
+        generation.first_token_at = time.monotonic()
+        self.prompt_tokens += len(generation.job.prompt)
+        self.cached_tokens += generation.cached_tokens
+        self._waker.urgent.append(generation.wake)
