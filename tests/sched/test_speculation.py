@@ -38,7 +38,7 @@ def test_with_pipeline_and_tensor_parallelism(checkpoint):
     for layout in {}, dict(tp=2, pp=2, speculative="ngram"):
         with LLM(checkpoint(), device="cpu", dtype="float32", **layout) as llm:
             replies.append(llm.generate([7, 8, 9], max_tokens=80, **SAMPLINGS[0]).result())
-            steps.append(llm._host.engine._counters.steps)
+            steps.append(llm._host.engine.supervisors[0].counters[0].steps)
     assert replies[1].token_ids == replies[0].token_ids and replies[1].text == replies[0].text
     assert steps[1] < 0.8 * steps[0]
 
