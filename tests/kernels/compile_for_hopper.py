@@ -154,7 +154,7 @@ def call_recurrent_kernels(*sizes):
     kernels.gated_norm(out, out, GatedNorm(normal(2, out.shape[1] // 2), 1e-5, True))
 
 
-if __name__ == "__main__":
+def target_hopper():
     triton.JITFunction.run = compile_only
     driver = SimpleNamespace(
         get_current_device=lambda: 0,
@@ -162,6 +162,10 @@ if __name__ == "__main__":
         get_current_target=lambda: GPUTarget("cuda", 90, 32),
     )
     triton.runtime.driver.set_active(driver)
+
+
+if __name__ == "__main__":
+    target_hopper()
     call_each_kernel(torch.bfloat16, 128, None)
     call_each_kernel(torch.bfloat16, 128, 4096)
     call_each_kernel(torch.bfloat16, 256, 4096)
