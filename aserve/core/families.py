@@ -12,6 +12,9 @@ class Family(NamedTuple):
     defaults: tuple[tuple[str, int], ...] = ()
 
 
+# transformers' type, and those of the checkpoints that NVIDIA published with their own code.
+_NEMOTRON_WRAPPERS = "nemotron_h_omni", "NemotronH_Nano_Omni_Reasoning_V3", "NemotronH_Nano_VL_V2"
+
 FAMILIES = {
     "llama": Family("LlamaForCausalLM", "llama", 2048),
     "mistral": Family("MistralForCausalLM", "mistral", 131072),
@@ -23,7 +26,7 @@ FAMILIES = {
     "granite": Family("GraniteForCausalLM", "granite", 2048),
     "granitemoe": Family("GraniteMoeForCausalLM", "granite", 2048),
     "granitemoehybrid": Family("GraniteMoeHybridForCausalLM", "granite_hybrid", 2048),
-    "nemotron_h": Family("NemotronHForCausalLM", "nemotron_h", 4096, ("nemotron_h_omni",)),
+    "nemotron_h": Family("NemotronHForCausalLM", "nemotron_h", 4096, _NEMOTRON_WRAPPERS),
     "qwen3_next": Family("Qwen3NextForCausalLM", "qwen3_5", 32768),
     "qwen3_5_text": Family("Qwen3_5ForCausalLM", "qwen3_5", 32768, ("qwen3_5",)),
     "qwen3_5_moe_text": Family("Qwen3_5MoeForCausalLM", "qwen3_5", 32768, ("qwen3_5_moe",)),

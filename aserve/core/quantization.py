@@ -6,6 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from aserve.core.errors import StartupError
+from aserve.core.safetensors_files import in_draft_layers
 
 FP8_BLOCK = 128  # outputs and inputs that share a scale
 FP4_BLOCK = 16  # inputs that share a scale
@@ -27,6 +28,7 @@ _MODELOPT = {
         name="ModelOpt FP8", formats=("fp8",), fp8_inputs=True
     ),
     "FP8_PB_WO": Quantization(name="ModelOpt block FP8", formats=("block fp8",)),
+    "FP8_BLOCK_SCALES": Quantization(name="ModelOpt block FP8", formats=("block fp8",)),
     "NVFP4": Quantization(name="ModelOpt NVFP4", formats=("nvfp4",)),
     "W4A16_NVFP4": Quantization(name="ModelOpt NVFP4", formats=("nvfp4",)),
 }
@@ -75,7 +77,8 @@ def _modelopt(written: dict[str, Any]) -> Quantization | None:
 
 def _modelopt_mixed(layers: dict[str, Any]) -> Quantization:
     """Each linear names its own algorithm. The loader tells them apart by their tensors."""
-    kinds = [*dict.fromkeys(filter(None, (_modelopt(dict(each)) for each in layers.values())))]
+    read = (each for name, each in layers.items() if not in_draft_layers(name))
+    kinds = [*dict.fromkeys(filter(None, (_modelopt(dict(each)) for each in read)))]
     if not kinds:
         raise _unsupported("ModelOpt's MIXED_PRECISION with no quantized_layers")
     formats = tuple(sorted({name for kind in kinds for name in kind.formats}))

@@ -9,6 +9,11 @@ SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 _LONGEST_HEADER = 100_000_000  # the format's own limit, in bytes
 
 
+def in_draft_layers(name: str) -> bool:
+    """Whether a tensor or module belongs to multi-token prediction, which is not loaded."""
+    return "mtp" in name.split(".")[:2]
+
+
 def first_stored_dtype(folder: Path, wanted: Callable[[str], bool]) -> str | None:
     """The dtype, such as "I8", of the first tensor whose name is `wanted`.
 

@@ -13,7 +13,7 @@ from torch.nn import Parameter
 from aserve.core.checkpoint import read_settings
 from aserve.core.errors import StartupError
 from aserve.core.host_memory import free_host_memory
-from aserve.core.safetensors_files import INDEX_FILE, SINGLE_FILE
+from aserve.core.safetensors_files import INDEX_FILE, SINGLE_FILE, in_draft_layers
 from aserve.core.sharding import Shard
 from aserve.layers.module import Weight
 
@@ -38,15 +38,23 @@ class Checkpoint:
         self._files = _locate_tensors(folder)
         names = language_model_names(self._files).items()
         self._stored_names = {declared_name(plain): stored for plain, stored in names}
+        self._transposed: set[str] = set()
         self._open: dict[Path, Any] = {}
         self._unmap = ExitStack()
         self._mapped = 0
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self._stored_names
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._stored_names)
+
+    def __len__(self) -> int:
+        return len(self._stored_names)
+
+    def transpose(self, *names: str) -> None:
+        """From now on, read these stacks of matrices with their last two axes swapped."""
+        self._transposed.update(self._stored_names[name] for name in names if name in self)
 
     def read(self, *weights: Weight) -> Tensor:
         """This rank's part of each weight in the model's dtype, joined along the first axis."""
@@ -96,7 +104,7 @@ class Checkpoint:
                 self._open[path] = self._unmap.enter_context(safe_open(path, "pt"))
             stored: Tensor = self._open[path].get_tensor(name)
         self._mapped += stored.nbytes if touched else 0
-        return stored
+        return stored.mT if name in self._transposed and stored.ndim == 3 else stored
 
     def _copy(self, name: str, shard: Shard, place: Tensor) -> None:
         stored = self._stored(name)
@@ -134,7 +142,7 @@ def language_model_names(stored: Iterable[str]) -> dict[str, str]:
     names = {name.replace("language_model.", "", 1): name for name in stored}
     if any(plain != name for plain, name in names.items()):
         names = {p: name for p, name in names.items() if p != name or p.startswith("lm_head.")}
-    return {plain: name for plain, name in names.items() if "mtp" not in plain.split(".")[:2]}
+    return {plain: name for plain, name in names.items() if not in_draft_layers(plain)}
 
 
 def _locate_tensors(folder: Path) -> dict[str, Path]:

@@ -29,8 +29,13 @@ class Weight(NamedTuple):
 
     @property
     def stem(self) -> str:
-        """The name without `.weight`. A quantized weight's scales are stored under it."""
+        """The name without `.weight`."""
         return self.name.rpartition(".")[0]
+
+    def companion(self, suffix: str) -> str:
+        """The name of a tensor such as `weight_scale`, which a quantization tool adds to this."""
+        # A stack of experts may be a bare parameter, with no module of its own to hold the rest.
+        return f"{self.stem}.{suffix}" if self.name.endswith(".weight") else f"{self.name}_{suffix}"
 
     @property
     def routed(self) -> bool:

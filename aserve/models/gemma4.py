@@ -138,6 +138,10 @@ class Gemma4ForCausalLM(GemmaDecoder[Gemma4Config]):
         hidden, inner = config.hidden_size, config.moe_intermediate_size
         return Gemma4MoE(layer, self.partition, routing, hidden, inner)
 
+    def declared_name(self, stored: str) -> str:
+        """Some NVFP4 checkpoints keep their experts under vLLM's name for the block."""
+        return stored.replace(".moe.experts.", ".experts.")
+
     def ignores(self, tensor: str) -> bool:
         """Layers that share a cache are published with key and value weights all the same."""
         layers = filter(self.config.shares_cache, range(self.config.num_hidden_layers))

@@ -1,6 +1,7 @@
 """gpt-oss: attention with sinks, in a window on every other layer, and experts with biases."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
+from itertools import chain
 from typing import Any, ClassVar
 
 import msgspec
@@ -14,6 +15,7 @@ from aserve.kernels.activation.reference import Activation
 from aserve.kernels.experts.reference import Routing
 from aserve.kernels.gemm.reference import Matrix
 from aserve.layers.attention import Attention
+from aserve.layers.formats.base import scale_name
 from aserve.layers.loader import Loader
 from aserve.layers.module import Module, Weight
 from aserve.models.decoder import ATTENTION_KINDS, Decoder, DecoderConfig
@@ -50,11 +52,16 @@ class GptOssConfig(DecoderConfig, frozen=True, kw_only=True):
 
 
 class GptOssExperts(ExpertStacks):
-    """Two stacked tensors with biases, in which each gate is followed by its up."""
+    """Two stacked tensors with biases, in which each gate is followed by its up.
+
+    llm-compressor stores each expert's projections as linears instead, as in other families.
+    """
 
     def __init__(
         self, name: str, names: ExpertNames, activation: Activation, sizes: ExpertSizes
     ) -> None:
+        super().__init__(name, names, activation, sizes)
+        self._apart = False
         hidden, inner, span, count, own, _ = sizes
         first, second = f"{name}.experts.gate_up_proj", f"{name}.experts.down_proj"
         pairs = (scaled(span, 2),)
@@ -67,25 +74,63 @@ class GptOssExperts(ExpertStacks):
             )
 
     def weights(self) -> Iterator[Weight]:
-        yield from (self._first, self._second, *self._biases)
+        if self._apart:
+            yield from super().weights()
+            yield from chain(*self._biases_apart())
+        else:
+            yield from (self._first, self._second, *self._biases)
+
+    def follow_layout(self, stored: Container[str]) -> None:
+        self._apart = f"{self._name}.experts.0.gate_proj.bias" in stored
 
     def load(self, loader: Loader) -> None:
+        self.follow_layout(loader.checkpoint)
+        if self._apart:
+            self._load_apart(loader)
+        else:
+            self._load_stacks(loader)
+
+    def _biases_apart(self) -> list[list[Weight]]:
+        """Those of the gates and ups, and those of the downs if this rank adds them."""
+        hidden, inner, span, *_ = self._sizes
+        shards = [Shard((inner,), 0, (span,)), Shard((hidden,))][: len(self._biases)]
+        return [
+            [Weight(f"{matrix.stem}.bias", shard) for matrix in stack]
+            for stack, shard in zip(self._declare(), shards, strict=False)
+        ]
+
+    def _load_apart(self, loader: Loader) -> None:
+        super().load(loader)
+        experts, read = len(self._sizes.own), loader.checkpoint.read
+        first, *second = (read(*biases).view(experts, -1) for biases in self._biases_apart())
+        self.gate_up = self.gate_up._replace(bias=first)
+        self.down = self.down._replace(bias=second[0] if second else None)
+
+    def _load_stacks(self, loader: Loader) -> None:
         first, *second = (loader.checkpoint.read(bias) for bias in self._biases)
         gate_up = loader.finish(self._read_stack(loader, self._first).apply(_gates_above_ups))
         down = loader.finish(self._read_stack(loader, self._second))
         if gate_up.format != down.format:
-            raise StartupError(f"Only one of {self._first.name} and its down_proj is in MXFP4.")
+            raise StartupError(
+                f"{self._first.name} is in {gate_up.format} and its down_proj in {down.format}. "
+                "Both must have the same format."
+            )
         self.gate_up = gate_up._replace(bias=_gates_above_ups(first))
         self.down = down._replace(bias=second[0] if second else None)
 
     def _read_stack(self, loader: Loader, weight: Weight) -> Matrix:
-        if weight.name not in loader.checkpoint:
+        """In every format but MXFP4, a stack is stored as [experts, inputs, outputs]."""
+        checkpoint = loader.checkpoint
+        if weight.name not in checkpoint:
             return loader.read_matrix(weight)
-        # Unquantized experts are stored as [experts, inputs, outputs].
+        if (scales := scale_name(checkpoint, weight)) in checkpoint:
+            checkpoint.transpose(weight.name, scales)
+            return loader.read_matrix(weight)
+        # A plain stack is large, so the device transposes it and not the host.
         shard = weight.shard
         count, outputs, inputs = shard.shape
         stored = Shard((count, inputs, outputs), 3 - shard.axis, shard.spans, shard.stack)
-        return Matrix.plain(loader.checkpoint.read(weight._replace(shard=stored)).mT)
+        return Matrix.plain(checkpoint.read(weight._replace(shard=stored)).mT)
 
 
 class GptOssMoE(MoEBlock):

@@ -3,6 +3,7 @@
 Attention has no rotary embedding, and the MLP and the experts are down(relu(up(x)) ** 2).
 """
 
+import re
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -101,6 +102,10 @@ class NemotronHForCausalLM(Decoder[NemotronHConfig]):
     embedding_name = "backbone.embeddings"
     layers_name = "backbone.layers"
     norm_name = "backbone.norm_f"
+
+    def declared_name(self, stored: str) -> str:
+        """Tools that save transformers' modules as they are write `model` for `backbone`."""
+        return re.sub(r"^model\.", "backbone.", stored)
 
     def build_layer(self, name: str, index: int) -> Module:
         block = self._build_block(f"{name}.mixer", self.config.pattern[index])

@@ -1,6 +1,6 @@
 """A rank's experts of one layer, as two stacks of matrices: gates above ups, and downs."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 import torch
@@ -13,14 +13,7 @@ from aserve.layers.loader import Loader, join
 from aserve.layers.mlp import usual_projections
 from aserve.layers.module import Module, Weight
 
-# Endings of the names under which a checkpoint may store experts, other than the declared ones.
-OTHER_EXPERT_NAMES = (
-    "experts.gate_up_proj",
-    "experts.up_proj",
-    "experts.down_proj",
-    "_proj_blocks",
-    "_proj_scales",
-)
+_CODES = "weight", "weight_packed"  # the latter is compressed-tensors' name for FP4 codes
 
 
 class ExpertNames(NamedTuple):
@@ -52,11 +45,18 @@ class ExpertStacks(Module):
         for stack in self._declare():
             yield from stack
 
-    def load(self, loader: Loader) -> None:
+    def follow_layout(self, stored: Container[str]) -> None:
+        """Declare the experts as these tensors store them, if that is not as the makers do."""
+        experts = f"{self._name}.experts"
         # transformers' own layout, in which some makers publish: two tensors for all experts.
-        first = f"{self._name}.experts.{'gate_up' if self._gated else 'up'}_proj"
-        if first in loader.checkpoint:
-            self._stacks = [first, f"{self._name}.experts.down_proj"]
+        if (first := f"{experts}.{'gate_up' if self._gated else 'up'}_proj") in stored:
+            self._stacks = [first, f"{experts}.down_proj"]
+        # Quantization tools take stacks apart, since they work on one linear at a time.
+        elif any(f"{experts}.0.{self._projections[0]}.{end}" in stored for end in _CODES):
+            self._stacks = []
+
+    def load(self, loader: Loader) -> None:
+        self.follow_layout(loader.checkpoint)
         gate_up, down = (loader.finish(self._read(loader, stack)) for stack in self._declare())
         formats = {gate_up.format, down.format}
         if "mxfp4" in formats and (len(formats) > 1 or not self._gated):

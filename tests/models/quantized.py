@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 FP8, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+LINEARS = r"(_proj\w*|\.w\d|put_linear)\.weight$"
 # Every input is whole blocks, also on two ranks.
 SIZES = dict(hidden_size=256, intermediate_size=384, num_hidden_layers=2, initializer_range=0.06)
 EXPERTS = dict(vocab_size=259, moe_intermediate_size=256, q_lora_rank=128, v_head_dim=64, **SIZES)
@@ -81,6 +82,11 @@ SCHEMES = {
         fp8("weight_scale", 1, None),
         "fp8",
     ),
+    "compressed block weights": (
+        compressed_tensors(8, "block", False, block_structure=[128, 128]),
+        fp8("weight_scale", 128, 128),
+        "block fp8",
+    ),
     "compressed nvfp4": (
         compressed_tensors(4, "tensor_group", True, group_size=16),
         nvfp4("weight_packed", "weight_global_scale", -1),
@@ -94,7 +100,7 @@ def write_quantized(source, folder, scheme, spared="lm_head"):
     config, write, _ = SCHEMES[scheme]
     narrow, wide = {}, load_file(source / "model.safetensors")
     for name, weight in wide.items():
-        if re.search(r"(_proj\w*|\.w\d|put_linear)\.weight$", name) and spared not in name:
+        if re.search(LINEARS, name) and spared not in name:
             tensors, twin = write(weight.flatten(0, -2))
             if weight.ndim == 3:
                 tensors = {k: part.unflatten(0, weight.shape[:2]) for k, part in tensors.items()}
@@ -102,10 +108,10 @@ def write_quantized(source, folder, scheme, spared="lm_head"):
             narrow |= {name.removesuffix("weight") + key: part for key, part in tensors.items()}
         else:
             narrow[name] = weight
-    return _write_twins(source, folder, narrow, wide, config)
+    return write_twins(source, folder, narrow, wide, config)
 
 
-def _write_twins(source, folder, narrow, wide, config, **outer):
+def write_twins(source, folder, narrow, wide, config, **outer):
     folders = [shutil.copytree(source, folder / name) for name in ("narrow", "wide")]
     for target, tensors in zip(folders, (narrow, wide), strict=True):
         save_file(tensors, target / "model.safetensors", {"format": "pt"})
@@ -134,7 +140,7 @@ def write_mxfp4(source, folder):
         codes = narrow[f"{name}_blocks"] = torch.randint(256, (*shape, 16), **drawn)
         scales = narrow[f"{name}_scales"] = torch.randint(119, 125, shape, **drawn)
         wide[name] = convert_moe_packed_tensors(codes, scales, dtype=torch.float32).contiguous()
-    return _write_twins(source, folder, narrow, wide, dict(quant_method="mxfp4"))
+    return write_twins(source, folder, narrow, wide, dict(quant_method="mxfp4"))
 
 
 def write_deepseek_v4(source, folder, expert_dtype="fp4"):
@@ -145,7 +151,7 @@ def write_deepseek_v4(source, folder, expert_dtype="fp4"):
     narrow, wide = {}, load_file(source / "model.safetensors")
     generator = torch.Generator().manual_seed(0)
     for name, weight in wide.items():
-        if not re.search(r"(_proj\w*|\.w\d)\.weight$", name):
+        if not re.search(LINEARS, name):
             narrow[name] = weight
             continue
         if ".experts." in name and expert_dtype == "fp4":
@@ -160,4 +166,4 @@ def write_deepseek_v4(source, folder, expert_dtype="fp4"):
             values, scales = tensors["weight"], tensors["scale"]
         narrow |= {name: values, name.removesuffix("weight") + "scale": scales}
     config = SCHEMES["deepseek"][0] | dict(scale_fmt="ue8m0")
-    return _write_twins(source, folder, narrow, wide, config, expert_dtype=expert_dtype)
+    return write_twins(source, folder, narrow, wide, config, expert_dtype=expert_dtype)

@@ -42,20 +42,30 @@ class WeightFormat(ABC):
 
 def scale_name(checkpoint: Checkpoint, weight: Weight) -> str:
     """In spite of its name, DeepSeek V3's `weight_scale_inv` is a factor like the others."""
-    names = [f"{weight.stem}.{end}" for end in ("weight_scale_inv", "scale", "weight_scale")]
+    suffixes = "weight_scale_inv", "scale_inv", "scale", "weight_scale"
+    names = [weight.companion(suffix) for suffix in suffixes]
     return next((name for name in names if name in checkpoint), names[-1])
 
 
 def read_output_scales(checkpoint: Checkpoint, name: str, shard: Shard) -> Tensor:
-    """A scale for each output, even if the tensor has one: fused linears each keep their own."""
-    scales = checkpoint.peek(name)
-    if scales.numel() not in (1, shard.shape[0]):
+    """A scale for each output, even if the tensor has one: fused linears each keep their own.
+
+    A stack may also have one for each expert, or one for its gates and one for its ups.
+    """
+    stored, (*experts, outputs, _) = checkpoint.peek(name), shard.shape
+    scales = stored.flatten().expand(*experts, 1) if stored.numel() == 1 else stored
+    if list(scales.shape[: len(experts)]) == experts:
+        scales = scales.reshape(*experts, -1)
+    counts = (1, 2, outputs) if experts and outputs % 2 == 0 else (1, outputs)
+    if list(scales.shape[:-1]) != experts or scales.shape[-1] not in counts:
         raise StartupError(
-            f"The tensor {name} has the shape {list(scales.shape)}, which does not scale "
+            f"The tensor {name} has the shape {list(stored.shape)}, which does not scale "
             f"weights of {list(shard.shape)} as the checkpoint's quantization says it does."
         )
-    scales = scales.flatten().expand(shard.shape[0])
-    return (scales if shard.axis else take_shard(scales, shard)).to(checkpoint.device)
+    by_output = scales.repeat_interleave(outputs // scales.shape[-1], dim=-1)
+    if shard.axis == len(shard.shape) - 1:  # the ranks divide the inputs, so each has all outputs
+        shard = Shard(shard.shape, stack=shard.stack)
+    return take_shard(by_output, shard).to(checkpoint.device)
 
 
 def shard_of_blocks(weight: Weight, block: int) -> Shard:
@@ -65,7 +75,7 @@ def shard_of_blocks(weight: Weight, block: int) -> Shard:
     if shard.axis == len(shape) - 1:
         if any(span.start % block for span in spans):
             raise StartupError(
-                f"The inputs of {weight.stem} are quantized in blocks of {block}, and this tp "
+                f"The inputs of {weight.name} are quantized in blocks of {block}, and this tp "
                 "would cut one. Use a lower tp, with more pp."
             )
         spans = tuple(range(span.start // block, -(-span.stop // block)) for span in spans)
@@ -73,5 +83,7 @@ def shard_of_blocks(weight: Weight, block: int) -> Shard:
 
 
 def take_shard(whole: Tensor, shard: Shard) -> Tensor:
+    if shard.stack is not None:
+        whole = whole[shard.stack.start : shard.stack.stop]
     parts = [whole.narrow(shard.axis, span.start, len(span)) for span in shard.spans]
     return torch.cat(parts or [whole], shard.axis)

@@ -2,7 +2,6 @@
 
 import torch
 
-from aserve.core.errors import StartupError
 from aserve.core.quantization import FP4_BLOCK, Quantization
 from aserve.kernels.gemm.reference import FP8, Matrix
 from aserve.layers.checkpoint import Checkpoint
@@ -17,21 +16,17 @@ class Nvfp4(WeightFormat):
 
     def recognizes(self, checkpoint: Checkpoint, weight: Weight, declared: Quantization) -> bool:
         marks = "weight_packed", "weight_scale_2"  # compressed-tensors', and ModelOpt's
-        return any(f"{weight.stem}.{mark}" in checkpoint for mark in marks)
+        return any(weight.companion(mark) in checkpoint for mark in marks)
 
     def read(self, checkpoint: Checkpoint, weight: Weight, *, fp8_inputs: bool) -> Matrix:
-        stem, shard = weight.stem, weight.shard
-        if shard.stack is not None:
-            raise StartupError(
-                f"The stacked experts of {stem} are in NVFP4. Only FP8 with a scale for each "
-                "output is supported there."
-            )
-        if (codes := f"{stem}.weight_packed") in checkpoint:
+        shard, companion = weight.shard, weight.companion
+        if (codes := companion("weight_packed")) in checkpoint:
             # compressed-tensors stores the inverse of ModelOpt's global scale.
-            scales = 1 / read_output_scales(checkpoint, f"{stem}.weight_global_scale", shard)
+            scales = 1 / read_output_scales(checkpoint, companion("weight_global_scale"), shard)
         else:
             codes = weight.name
-            scales = read_output_scales(checkpoint, f"{stem}.weight_scale_2", shard)
-        blocks = checkpoint.read_as(f"{stem}.weight_scale", shard_of_blocks(weight, FP4_BLOCK), FP8)
+            scales = read_output_scales(checkpoint, companion("weight_scale_2"), shard)
+        by_block = shard_of_blocks(weight, FP4_BLOCK)
+        blocks = checkpoint.read_as(companion("weight_scale"), by_block, FP8)
         values = checkpoint.read_as(codes, shard_of_blocks(weight, 2), torch.uint8)
         return Matrix(self.name, values, scales, blocks, checkpoint.dtype)
