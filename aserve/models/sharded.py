@@ -1,6 +1,6 @@
 """One rank's part of a model, and all that follows from its modules before any weight is read."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import replace
 from importlib import import_module
 
@@ -20,10 +20,11 @@ from aserve.layers.recurrent import RecurrentMixer
 from aserve.layers.vocabulary import LMHead
 from aserve.models.base import Model
 from aserve.moe.block import MoEBlock
-from aserve.moe.stacks import OTHER_EXPERT_NAMES
+from aserve.moe.stacks import ExpertStacks
 
 # Stored beside a linear's weight by quantization tools, or by old releases of transformers.
 _COMPANIONS = ("scale", "_scale_inv", "_scale_2", "_packed", "_shape", "_zero_point", "inv_freq")
+_MXFP4_STACKS = ("_proj_blocks", "_proj_scales")
 
 
 class ShardedModel:
@@ -75,12 +76,14 @@ class ShardedModel:
         whole = (w for w in weights if len(w.shard.shape) == 2 and not w.shard.spans)
         return list(dict.fromkeys(weight.stem.split(".", 3)[-1] for weight in whole))
 
-    def unused_tensors(self, stored: Iterable[str]) -> list[str]:
+    def unused_tensors(self, stored: Collection[str]) -> list[str]:
         """Those of a checkpoint's tensors that no rank reads."""
         whole = build_model(self._config, Partition())
+        for stacks in whole.find(ExpertStacks):
+            stacks.follow_layout(stored)
         used = {weight.name for weight in whole.weights()}
         used |= {head.declared.name for head in whole.find(LMHead)}
-        endings = _COMPANIONS + OTHER_EXPERT_NAMES
+        endings = _COMPANIONS + _MXFP4_STACKS
         unread = (name for name in stored if name not in used and not name.endswith(endings))
         return [name for name in unread if not whole.ignores(name)]
 
