@@ -107,12 +107,20 @@ def check_layout(config: ModelConfig, options: Options) -> None:
         )
 
 
-def split_layers(layers: int, head_cost: float, stages: int) -> list[range]:
-    """Each stage's layers. `head_cost` is the LM head's weights, in units of an average layer's."""
+def split_layers(layers: int, head_cost: float, stages: int, together: int = 1) -> list[range]:
+    """Each stage's layers. `head_cost` is the LM head's weights, in units of an average layer's.
+
+    The last `together` layers stay on one stage.
+    """
+    if stages > (most := layers - together + 1):
+        raise StartupError(
+            f"pp={stages} is too many: the last {together} layers share a cache, so they must be "
+            f"on one stage. Any pp up to {most} works."
+        )
     extra = [0.0] * stages
     extra[0] += 0.01  # the embedding takes memory, so the first stage loses a tie
     extra[-1] += head_cost / 2  # half, since prefill skips the head and layers also attend
-    counts = [1] * stages
-    for _ in range(layers - stages):
+    counts = [1] * (stages - 1) + [together]
+    for _ in range(layers - sum(counts)):
         counts[min(range(stages), key=lambda stage: counts[stage] + extra[stage])] += 1
     return [range(*ends) for ends in pairwise(accumulate(counts, initial=0))]

@@ -22,6 +22,7 @@ class Model(Module, ABC):
     hidden_size: int
     carry: dict[str, int]  # the width of each tensor of a `Carry`. The head reads "hidden"
     layers: list[Any]  # the modules that pipeline stages divide
+    last_together = 1  # how many of the last layers share a cache, and so must share a stage
 
     @abstractmethod
     def __init__(self, config: Any, partition: Partition) -> None: ...

@@ -11,7 +11,6 @@ from typing import Any, ClassVar
 import msgspec
 from torch import Tensor
 
-from aserve.core.errors import StartupError
 from aserve.core.placement import Placement
 from aserve.core.rope_config import Count, RopeConfig, Size
 from aserve.kernels.activation.reference import GEGLU
@@ -85,7 +84,8 @@ class Gemma4ForCausalLM(GemmaDecoder[Gemma4Config]):
     Config: ClassVar[type] = Gemma4Config
 
     def __init__(self, config: Gemma4Config, partition: Partition) -> None:
-        self._latest: dict[bool, Attention] = {}  # with a cache, by whether it has a window
+        # The latest layer with a cache and its attention, by whether it has a window.
+        self._latest: dict[bool, tuple[int, Attention]] = {}
         self._per_layer = None
         if width := config.hidden_size_per_layer_input:
             if (vocabulary := config.vocab_size_per_layer_input) < config.vocab_size:
@@ -111,9 +111,11 @@ class Gemma4ForCausalLM(GemmaDecoder[Gemma4Config]):
         if config.shares_cache(index):
             if slides not in self._latest:
                 raise ValueError(f"num_kv_shared_layers leaves layer {index} no cache to share")
-            return CacheSharingAttention(name, self._latest[slides], hidden, config.norm, bias=bias)
+            first, source = self._latest[slides]
+            self.last_together = max(self.last_together, config.num_hidden_layers - first)
+            return CacheSharingAttention(name, source, hidden, config.norm, bias=bias)
         sizes = config.layer_sizes(index)
-        self._latest[slides] = Attention(
+        attention = Attention(
             name,
             self.partition,
             self.layer_rotary(index, sizes.head_dim or config.head_size),
@@ -128,7 +130,8 @@ class Gemma4ForCausalLM(GemmaDecoder[Gemma4Config]):
             values_from_keys=config.attention_k_eq_v and not slides,
             scale=1.0,
         )
-        return self._latest[slides]
+        self._latest[slides] = index, attention
+        return attention
 
     def build_experts(self, layer: str) -> Gemma4MoE:
         config = self.config
@@ -154,12 +157,6 @@ class Gemma4ForCausalLM(GemmaDecoder[Gemma4Config]):
         self._latest.clear()
         if not placement.embeds:
             self._per_layer = None
-        own = list(self.find(Attention))
-        if any(each.source not in own for each in self.find(CacheSharingAttention)):
-            raise StartupError(
-                f"This pp would separate the last {self.config.num_kv_shared_layers} layers "
-                "(num_kv_shared_layers) from the layers whose cache they read. Use tp instead."
-            )
 
     def embed(self, ids: Tensor) -> Carry:
         if self._per_layer is None:

@@ -49,7 +49,7 @@ class ShardedModel:
             raise StartupError(f"ep={options.ep} is too many: this model has 0 experts. Use tp.")
         # Shards may be uneven, so stages and cache groups follow the first rank's for all to agree.
         first = build_model(config, replace(partition, rank=0)) if partition.rank else model
-        stages = split_layers(len(model.layers), first.head_cost(), options.pp)
+        stages = split_layers(len(model.layers), first.head_cost(), options.pp, model.last_together)
         self.layers = stages[placement.stage]
         specs, agreed = _cache_specs(model, stages), _cache_specs(first, stages)
         if not any(specs):

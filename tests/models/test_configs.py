@@ -84,8 +84,23 @@ def test_gemma_4_as_its_makers_write_it():
 
 
 def test_stages_may_not_separate_layers_from_the_cache_they_share():
-    with pytest.raises(StartupError, match="num_kv_shared_layers"):
+    with pytest.raises(StartupError, match=r"last 8 layers share a cache.* up to 1 works"):
         build("gemma4_text/shared", Options(pp=2), rank=1, num_kv_shared_layers=6)
+
+
+def test_stages_keep_layers_with_the_cache_they_share():
+    """Gemma 4 E2B's layers, of which those from 15 on read the caches of 13 and 14."""
+    e2b = dict(num_hidden_layers=35, num_kv_shared_layers=20)
+    e2b["layer_types"] = (["sliding_attention"] * 4 + ["full_attention"]) * 7
+
+    def stages(pp):
+        return [build("gemma4_text/shared", Options(pp=pp), n, **e2b).layers for n in range(pp)]
+
+    assert stages(2) == [range(13), range(13, 35)]
+    assert stages(3) == [range(6), range(6, 13), range(13, 35)]
+    assert stages(14)[-2:] == [range(12, 13), range(13, 35)]
+    with pytest.raises(StartupError, match="up to 14 works"):
+        stages(15)
 
 
 def test_a_nested_config_takes_the_defaults_that_its_makers_leave_out():

@@ -59,6 +59,12 @@ def test_two_stages_of_two_ranks_with_drafts(pool, checkpoint, family):
     check_on_ranks(folder, Oracle(folder), workers=pool, tp=2, pp=2, ep=ep, speculative="ngram")
 
 
+def test_three_stages_leave_the_last_one_all_that_share_a_cache(pool, checkpoint):
+    """An even split would put the sources, layers 2 and 3, on other stages than their readers."""
+    folder = checkpoint("gemma4_text/shared", vocab_size=259, num_kv_shared_layers=4)
+    check_on_ranks(folder, Oracle(folder), workers=pool, pp=3)
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_mxfp4_matches_its_dequantized_twin(checkpoint, tmp_path, device):
     (narrow, wide), (prompt,) = write_mxfp4(checkpoint("gpt_oss"), tmp_path), random_prompts(140)
