@@ -9,7 +9,7 @@ from torch import Tensor
 from aserve.core.collective import Collective
 from aserve.core.sharding import Shard
 from aserve.kernels.gemm.reference import GemmInput
-from aserve.kernels.norm.reference import InputForm, Norm
+from aserve.kernels.norm.reference import InputForm, Norm, Normed
 from aserve.layers.loader import Loader
 from aserve.layers.module import Module, Weight
 
@@ -39,15 +39,13 @@ class RMSNorm(Module):
 
     def normalize(self, x: Tensor, form: InputForm) -> GemmInput:
         """`form` is the one that the next GEMM takes."""
-        out = self._add_norm(x, None, Norm(self.weight, self.eps, form))
-        return GemmInput(out.plain, out.fp8, out.scales)
+        return self.add_normalize(x, None, form)[0]
 
     def add_normalize(
         self, x: Tensor, residual: Tensor | None, form: InputForm
     ) -> tuple[GemmInput, Tensor]:
         """The norm of the sum, and the sum."""
-        out = self._add_norm(x, residual, Norm(self.weight, self.eps, form))
-        return GemmInput(out.plain, out.fp8, out.scales), out.total
+        return _input_and_sum(self._add_norm(x, residual, Norm(self.weight, self.eps, form)))
 
     def plain(self, x: Tensor) -> Tensor:
         normed = self.normalize(x, "plain").plain
@@ -91,5 +89,8 @@ class ResidualNorm(RMSNorm):
         """The block's input and the new residual. Beside a residual, `x` is a partial sum."""
         if residual is None:
             return self.normalize(x, form), x
-        out = self._reduce_add_norm(x, residual, Norm(self.weight, self.eps, form))
-        return GemmInput(out.plain, out.fp8, out.scales), out.total
+        return _input_and_sum(self._reduce_add_norm(x, residual, Norm(self.weight, self.eps, form)))
+
+
+def _input_and_sum(out: Normed) -> tuple[GemmInput, Tensor]:
+    return GemmInput(out.plain, out.fp8, out.scales), out.total

@@ -5,12 +5,10 @@ from typing import ClassVar
 from torch import Tensor
 
 from aserve.core.rope_config import Positive, Size
-from aserve.kernels.batch import Batch
 from aserve.kernels.experts.reference import Routing
 from aserve.layers.attention import Attention
 from aserve.layers.mlp import MLP
 from aserve.layers.module import Module
-from aserve.layers.recurrent import RecurrentMixer
 from aserve.models.base import Carry
 from aserve.models.decoder import Decoder
 from aserve.models.llama import LlamaConfig, LlamaLayer
@@ -32,30 +30,6 @@ class GraniteMoeConfig(GraniteConfig, frozen=True, kw_only=True):
     num_experts_per_tok: Size
 
 
-class GraniteLayer(LlamaLayer):
-    """h = x + m * attention(norm(x)), then h + m * mlp(norm(h))."""
-
-    def __init__(
-        self,
-        name: str,
-        config: GraniteConfig,
-        attention: Attention | RecurrentMixer,
-        mlp: MLP | MoEBlock,
-    ) -> None:
-        super().__init__(name, config, attention, mlp)
-        self._multiplier = config.residual_multiplier
-
-    def __call__(
-        self, x: Tensor, residual: Tensor | None, batch: Batch, needed: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        normed, residual = self.attention_norm(x, residual, self.attention.takes)
-        x = self.attention(normed, batch) * self._multiplier
-        if needed is not None:
-            x, residual = x[needed], residual[needed]
-        normed, residual = self.mlp_norm(x, residual, self.mlp.takes)
-        return self.mlp(normed) * self._multiplier, residual
-
-
 class GraniteForCausalLM(Decoder[GraniteConfig]):
     Config: ClassVar[type] = GraniteConfig
 
@@ -70,7 +44,7 @@ class GraniteForCausalLM(Decoder[GraniteConfig]):
             output_bias=config.attention_bias,
             scale=config.attention_multiplier,
         )
-        return GraniteLayer(name, config, attention, self.build_mlp(name))
+        return LlamaLayer(name, config, attention, self.build_mlp(name), config.residual_multiplier)
 
     def build_mlp(self, layer: str) -> MLP | MoEBlock:
         hidden, inner = self.config.hidden_size, self.config.intermediate_size

@@ -11,7 +11,8 @@ from aserve.layers.mamba import Mamba2
 from aserve.layers.mlp import MLP
 from aserve.layers.module import Module
 from aserve.layers.recurrent import RecurrentSizes
-from aserve.models.granite import GRANITE_EXPERTS, GraniteConfig, GraniteForCausalLM, GraniteLayer
+from aserve.models.granite import GRANITE_EXPERTS, GraniteConfig, GraniteForCausalLM
+from aserve.models.llama import LlamaLayer
 from aserve.moe.block import MoEBlock
 
 _ATTENTION, _MAMBA = ("full_attention", "attention"), ("linear_attention", "mamba")
@@ -42,7 +43,7 @@ class GraniteMoeHybridForCausalLM(GraniteForCausalLM):
         config = self.config
         attends = config.layer_types and config.layer_types[index] in _ATTENTION
         mixer = self._build_attention(name) if attends else self._build_mamba(name)
-        return GraniteLayer(name, config, mixer, self.build_mlp(name))
+        return LlamaLayer(name, config, mixer, self.build_mlp(name), config.residual_multiplier)
 
     def build_mlp(self, layer: str) -> MLP | MoEBlock:
         config, hidden = self.config, self.config.hidden_size

@@ -27,22 +27,27 @@ class LlamaLayer(Module):
         config: DecoderConfig,
         attention: Mixer | RecurrentMixer,
         mlp: MLP | MoEBlock,
+        multiplier: float | None = None,  # of each block's output, as in Granite
     ) -> None:
         hidden, norm = config.hidden_size, config.norm
         self.attention_norm = ResidualNorm(f"{name}.input_layernorm", hidden, *norm)
         self.attention = attention
         self.mlp_norm = ResidualNorm(f"{name}.post_attention_layernorm", hidden, *norm)
         self.mlp = mlp
+        self._multiplier = multiplier
 
     def __call__(
         self, x: Tensor, residual: Tensor | None, batch: Batch, needed: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         normed, residual = self.attention_norm(x, residual, self.attention.takes)
-        x = self.attention(normed, batch)
+        x = self._scaled(self.attention(normed, batch))
         if needed is not None:
             x, residual = x[needed], residual[needed]
         normed, residual = self.mlp_norm(x, residual, self.mlp.takes)
-        return self.mlp(normed), residual
+        return self._scaled(self.mlp(normed)), residual
+
+    def _scaled(self, x: Tensor) -> Tensor:
+        return x if self._multiplier is None else x * self._multiplier
 
 
 class LlamaForCausalLM(Decoder[LlamaConfig]):
