@@ -51,7 +51,7 @@ class DecoderConfig(PositionSettings, frozen=True, kw_only=True):
             raise ValueError(f"the activation {self.hidden_act} is not supported, only {only}")
         if unknown := sorted(set(self.listed_layers) - set(self.layer_kinds)):
             raise ValueError(f"layer_types has {', '.join(unknown)}, which is not supported")
-        if self.layer_kinds:
+        if self.listed_layers:
             self.require_every_layer("layer_types")
         if not self.head_size:
             raise ValueError("hidden_size is less than num_attention_heads")
