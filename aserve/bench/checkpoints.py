@@ -124,7 +124,8 @@ def _bfloat16(values: NDArray[np.float32]) -> NDArray[np.uint16]:
 def _fp8(values: NDArray[np.float32]) -> NDArray[np.uint16]:
     """E4M3 codes. Values too small for its normal numbers become the least of those."""
     rounded = np.abs(values).clip(2**-6, 448).view(np.uint32) + (1 << 19) >> 20
-    return (rounded - (120 << 3) | np.signbit(values).astype(np.uint32) << 7).astype("<u2")
+    codes: NDArray[np.uint32] = rounded - (120 << 3) | np.signbit(values).astype(np.uint32) << 7
+    return codes.astype("<u2")
 
 
 def _bytes(name: str, shape: tuple[int, ...]) -> int:
