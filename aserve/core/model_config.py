@@ -81,12 +81,18 @@ def reading_config(path: Path | str) -> Iterator[None]:
         raise StartupError(f"{path} cannot be used: {error}") from None
 
 
+def nested_config(written: dict[str, Any]) -> dict[str, Any] | None:
+    """The language model's part of a multimodal model's config.json."""
+    nested = written.get("text_config") or written.get("llm_config")
+    return nested if isinstance(nested, dict) else None
+
+
 def _language_model(written: dict[str, Any]) -> dict[str, Any]:
     """A multimodal model's text config, with the keys that stand outside it but apply to it."""
     for known, family in FAMILIES.items():
         if written.get("model_type") in family.wrappers:
-            nested = written.get("text_config") or written.get("llm_config")
-            if not isinstance(nested, dict):
+            nested = nested_config(written)
+            if nested is None:
                 raise ValueError("it has neither a text_config nor an llm_config")
             outer = {key: written[key] for key in _OUTER_KEYS if written.get(key) is not None}
             kind = {"model_type": known, "architectures": [family.architecture]}
