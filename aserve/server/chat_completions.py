@@ -1,8 +1,8 @@
 """OpenAI's `/v1/chat/completions`."""
 
-from typing import Any
+from typing import Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ModelWrapValidatorHandler, model_validator
 
 from aserve.core.convert import ListOf
 from aserve.core.errors import RequestError
@@ -29,13 +29,15 @@ class ChatBody(ChoicesBody, Chat):
     return_prompt_text: Unsupported = None
     web_search_options: Unsupported = None
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _prefer_the_newer_limit(cls, body: Any) -> Any:
-        """Beside `max_completion_tokens`, some clients leave a `max_tokens` of -1."""
-        if isinstance(body, dict) and body.get("max_completion_tokens") is not None:
-            body.pop("max_tokens", None)
-        return body
+    def _prefer_the_newer_limit(cls, body: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        if not isinstance(body, dict) or body.get("max_completion_tokens") is None:
+            return validate(body)
+        body.pop("max_tokens", None)  # some clients leave one of -1 beside it
+        checked = validate(body)
+        checked.max_tokens = checked.max_completion_tokens
+        return checked
 
     def needs_grammar(self) -> bool:
         return super().needs_grammar() or self.tool_choice not in ("auto", "none")
@@ -108,8 +110,6 @@ class ChatCompletions(ChoicesTranslation):
     def _prompt_jobs(self, body: ChatBody) -> list[Job]:
         if "audio" in body.modalities:
             raise RequestError("Audio output is not supported.", "modalities")
-        if body.max_completion_tokens is not None:
-            body.max_tokens = body.max_completion_tokens
         self._custom_tools = {tool.custom.name for tool in body.tools if tool.custom}
         self._shows_reasoning = body.include_reasoning
         self._scores_prompt = body.prompt_logprobs is not False
