@@ -11,6 +11,7 @@ import msgspec
 from aserve.core.checkpoint import read_settings
 from aserve.core.convert import convert
 from aserve.core.errors import PromptTooLong, RequestError, StartupError
+from aserve.core.model_config import nested_config
 from aserve.core.sampling import Sampling
 from aserve.llm.params import ModelDefaults, Params
 from aserve.llm.restrictions import restrict
@@ -18,7 +19,7 @@ from aserve.llm.truncation import truncate
 from aserve.text.chat import Chat
 from aserve.text.chat_format import ChatFormat
 from aserve.text.dialects import JSON_LIST
-from aserve.text.grammar import GrammarSpec, ResponseFormat, TextFormat
+from aserve.text.grammar import GrammarSpec, ResponseFormat, TextFormat, json_schema_of
 from aserve.text.grammar_compiler import GrammarCompiler
 from aserve.text.markup import Markup
 from aserve.text.template import read_special_tokens
@@ -87,7 +88,7 @@ class Preparer:
         return jobs
 
     def chat(self, chat: Chat, params: Params) -> Job:
-        text, markup = self.chat_format.render(chat)
+        text, markup = self.chat_format.render(chat, json_schema_of(params.response_format))
         # By default the template writes whatever special tokens the model expects.
         prompt = self._prompt_ids(text, params, params.add_special_tokens is True)
         grammar = None
@@ -208,12 +209,7 @@ class Preparer:
         """Every id that any of the checkpoint's files says ends a reply."""
         ends: list[int | None] = []
         config = read_settings(folder / "config.json")
-        nested = [
-            config[key]
-            for key in ("text_config", "llm_config")
-            if isinstance(config.get(key), dict)
-        ]
-        for settings in (generation, config, *nested):
+        for settings in (generation, config, nested_config(config) or {}):
             written = settings.get("eos_token_id")
             written = written if isinstance(written, list) else [written]
             ends += convert(written, list[int | None], "eos_token_id", strict=False)

@@ -53,6 +53,7 @@ def detokenize(preparer: Preparer, body: DetokenizeBody) -> dict[str, Any]:
 
 
 def count_tokens(preparer: Preparer, body: MessagesPrompt) -> dict[str, Any]:
-    text, _ = preparer.chat_format.render(body.chat())
+    schema = (body.output_config.format or {}).get("schema")
+    text, _ = preparer.chat_format.render(body.chat(), schema)
     ids = preparer.tokenizer.encode(text, add_special_tokens=False, limit=MAX_TOKENS)
     return {"input_tokens": len(ids)}

@@ -49,13 +49,16 @@ class ChatFormat:
         if plain or with_tools:
             self._report()
 
-    def render(self, chat: Chat) -> tuple[str, Markup]:
-        """The prompt, and what the reply to it may hold."""
+    def render(self, chat: Chat, schema: dict[str, Any] | None = None) -> tuple[str, Markup]:
+        """The prompt, and what the reply to it may hold. `schema` is that of a JSON answer."""
         for name in _OWN_VARIABLES:
             if name in chat.chat_template_kwargs:
                 raise RequestError(
                     f"chat_template_kwargs cannot set {name}.", "chat_template_kwargs"
                 )
+        if schema is not None and not chat.forced_functions():
+            variables = {"response_schema": schema} | chat.chat_template_kwargs
+            chat = chat.model_copy(update={"chat_template_kwargs": variables})
         functions = chat.functions()
         turns = read_turns(chat.messages, self.calls.dialect)
         try:

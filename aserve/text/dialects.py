@@ -25,6 +25,7 @@ class Dialect:
     """Two calls are `begin head arguments tail between head arguments tail end`."""
 
     name: str
+    lead: str = ""  # whitespace that models write before `begin`, even with no text before it
     begin: str = ""
     head: str
     arguments: TaggedSyntax | LiteralSyntax | None = None  # None is a JSON object

@@ -57,6 +57,12 @@ ResponseFormat = Annotated[
 ]
 
 
+def json_schema_of(wanted: ResponseFormat) -> dict[str, Any] | None:
+    if isinstance(wanted, SchemaFormat):
+        return wanted.json_schema.definition
+    return {"type": "object"} if isinstance(wanted, ObjectFormat) else None
+
+
 @dataclass(frozen=True, kw_only=True)
 class GrammarSpec:
     """A reply is in the format, or is calls of the functions, after whatever reasoning."""

@@ -92,6 +92,8 @@ def _tried(
         calls = call_rules(lark, dialect, schemas, spec.strict, parallel)
         if channels and markup.continued:
             calls = f"{lark.literal(channels.end + channels.start)} {calls}"
+        if dialect.lead and markup.thinking == "never":  # else the reasoning's rule allows it
+            calls = f"{quoted(dialect.lead)}? {calls}"
         answers.append(calls)
     if not markup.forced:
         answer = _format_rule(lark, spec.format)

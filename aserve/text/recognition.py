@@ -57,7 +57,7 @@ def recognize(
             "text"
         ):
             derived = replace(derived, arguments=replace(derived.arguments, sorted_keys=True))
-        likely.append(derived)
+        likely.append(replace(derived, lead=_lead(template)))
     for dialect in likely:
         if _reads(dialect, plain, ARGUMENTS) and _reads(dialect, nested, _NESTED):
             return CallFormat(dialect=dialect)
@@ -66,16 +66,10 @@ def recognize(
 
 def _written(template: ChatTemplate, think_tags: tuple[str, str], arguments: dict[str, Any]) -> str:
     """What the template has a model write for two calls, or for one if it takes no more."""
-    able = Abilities(content_parts=wants_content_parts(template))
     empty_thought = re.compile("|".join(rf"\s*{re.escape(tag)}\s*" for tag in think_tags))
 
     def reply(turn: Turn) -> str:
-        turns, variables = [Turn("user", _QUESTION), turn], {"add_generation_prompt": False}
-        try:
-            prompt = render_turns(template, turns, able, variables)
-        except RequestError:
-            return ""
-        return empty_thought.sub("", prompt.rpartition(_QUESTION)[2])
+        return empty_thought.sub("", _after_question(template, turn))
 
     opening, _, ending = reply(Turn("assistant", _ANSWER)).partition(_ANSWER)
     calls = tuple(Call(id, name, Arguments(arguments)) for id, name in zip(IDS, NAMES, strict=True))
@@ -84,6 +78,23 @@ def _written(template: ChatTemplate, think_tags: tuple[str, str], arguments: dic
         if NAMES[0] in written:
             return written.strip().removesuffix(ending.strip())
     return ""
+
+
+def _lead(template: ChatTemplate) -> str:
+    """The whitespace that stands before calls, and not before an answer."""
+    opening = _after_question(template, Turn("assistant", _ANSWER)).partition(_ANSWER)[0]
+    call = Call(IDS[0], NAMES[0], Arguments(ARGUMENTS))
+    written = _after_question(template, Turn("assistant", calls=(call,))).removeprefix(opening)
+    return written.removesuffix(written.lstrip())
+
+
+def _after_question(template: ChatTemplate, reply: Turn) -> str:
+    able = Abilities(content_parts=wants_content_parts(template))
+    turns, variables = [Turn("user", _QUESTION), reply], {"add_generation_prompt": False}
+    try:
+        return render_turns(template, turns, able, variables).rpartition(_QUESTION)[2]
+    except RequestError:
+        return ""
 
 
 def _reads(dialect: Dialect, written: str, arguments: dict[str, Any]) -> bool:

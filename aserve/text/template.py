@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from datetime import datetime
+from importlib.resources import files
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,6 +15,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from aserve.core.checkpoint import read_settings
 from aserve.core.errors import RequestError, StartupError
 from aserve.core.tokenizer_files import named_tokens, read_tokenizer_settings
+
+# Their makers publish a description of the prompt format in place of a template.
+_SHIPPED_TEMPLATES = ("deepseek_v32", "deepseek_v4")
 
 
 class ChatTemplate:
@@ -54,7 +58,7 @@ def read_template_sources(folder: Path) -> tuple[str, str]:
     """The template for plain chats and the one for chats with tools, which is seldom another."""
     written = read_settings(folder / "tokenizer_config.json").get("chat_template")
     written = written or read_settings(folder / "chat_template.json").get("chat_template") or ""
-    files = {
+    paths = {
         "default": folder / "chat_template.jinja",
         "tool_use": folder / "additional_chat_templates" / "tool_use.jinja",
     }
@@ -65,11 +69,19 @@ def read_template_sources(folder: Path) -> tuple[str, str]:
             sources = {name: str(source) for name, source in written.items()}
         else:
             sources = {entry["name"]: str(entry["template"]) for entry in written}
-        sources |= {name: f.read_text("utf-8-sig") for name, f in files.items() if f.exists()}
+        sources |= {name: f.read_text("utf-8-sig") for name, f in paths.items() if f.exists()}
     except (OSError, ValueError, TypeError, KeyError) as error:
         raise StartupError(f"The chat template in {folder} cannot be read: {error!s}") from None
-    default = sources.get("default", "")
+    default = sources.get("default") or _shipped_template(folder)
     return default, sources.get("tool_use", default)
+
+
+def _shipped_template(folder: Path) -> str:
+    model_type = read_settings(folder / "config.json").get("model_type")
+    if model_type not in _SHIPPED_TEMPLATES:
+        return ""
+    names = "deepseek_common.jinja", f"{model_type}.jinja"
+    return "".join((files("aserve.text") / "templates" / name).read_text("utf-8") for name in names)
 
 
 class _GenerationTag(Extension):

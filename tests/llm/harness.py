@@ -36,8 +36,7 @@ class Harness:
 @asynccontextmanager
 async def scripted_engine(folder, monkeypatch, **options):
     ranks = ScriptedRanks().install(monkeypatch.setattr)
-    monkeypatch.setattr("aserve.llm.engine.check_layout", lambda *_: None)  # these ranks fit any
-    engine = Engine(str(write_folder(folder)), Options(**options))
+    engine = Engine(str(write_folder(folder, num_local_experts=8)), Options(**options))
     await engine.start()
     harness = Harness(ranks, engine)
     try:
