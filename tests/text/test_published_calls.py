@@ -197,6 +197,7 @@ def sampled(name, job, chance):
 def name(request):
     yield request.param
     preparer_of(request.param).close()
+    preparer_of.cache_clear()  # a closed preparer compiles no more grammars
 
 
 def test_forced_calls_are_in_the_models_own_syntax_and_fit_their_schema(name):
