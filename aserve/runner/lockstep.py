@@ -26,7 +26,7 @@ class LockstepExecutor(Executor):
         self._blocks = [*self._sharded.model.find(MoEBlock)]  # a stage may have none
         self._dispatch = self._blocks[0].dispatch if self._blocks else None
         self._places = None
-        if self._dispatch is not None and self.asynchronous:  # only there are steps padded
+        if self._dispatch is not None and self._shapes.padded:
             self._places = torch.arange(self._shapes.tokens.largest, device=self._experts.device)
             self._dispatch.padding = torch.zeros_like(self._places, dtype=torch.bool)
 

@@ -34,6 +34,7 @@ class Buckets:
 
 class Shapes:
     def __init__(self, capacity: Capacity, *, padded: bool, verifies: bool) -> None:
+        self.padded = padded
         self.samples = Buckets(1, min(capacity.rows, capacity.step_tokens), 8, padded=padded)
         self.tokens = Buckets(16, capacity.step_tokens, 64, padded=padded)
         self.most_verified = self.samples.fit(capacity.verify_tokens) if verifies else 0
