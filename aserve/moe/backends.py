@@ -1,7 +1,9 @@
 """Choose the experts' kernels and their dispatch, and say why faster ones were passed over."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -15,6 +17,10 @@ from aserve.kernels.suite import Kernels
 from aserve.moe.block import MoEBlock
 from aserve.moe.dispatch import Dispatch, FixedAllToAll, MegaDispatch, VariableAllToAll
 
+if TYPE_CHECKING:
+    from aserve.kernels.deep_gemm.mega import Mega
+
+_HOPPER, _BLACKWELL = 9, 10  # compute capabilities
 _MEGA_HIDDEN, _MEGA_INNER, _MEGA_MOST_INNER = 1024, 512, 4096  # its kernel's limits
 
 
@@ -24,12 +30,14 @@ def choose_backend(
     kernels: Kernels,
     group: ExpertGroup,
     largest: ActivationSpec,
+    fp8_fits: Callable[[], bool],
 ) -> tuple[Kernels, str]:
     """The kernels with that back end in them, and its description. Every rank must call this.
 
-    `block` is any of the model's MoE blocks, which all have the same sizes.
+    `block` is any of the model's MoE blocks, which all have the same sizes. `fp8_fits` says whether
+    this rank has the memory to hold its experts in FP8.
     """
-    asked = load.options.moe_backend
+    asked, triton = load.options.moe_backend, kernels
     if largest.device.type != "cuda":
         _refuse(asked, "it needs a GPU", ("triton", "deep_gemm", "mega"))
         return kernels, "torch"
@@ -41,28 +49,35 @@ def choose_backend(
     if obstacle := group.first_objection(library if isinstance(library, str) else None, "DeepGEMM"):
         _refuse(asked, obstacle, ("deep_gemm", "mega"))
         return kernels, f"triton ({obstacle})"
-    gemms: Any = deep.DeepGemmKernels(library)
-    multiply = torch.compiler.disable(gemms.multiply) if load.options.compile else gemms.multiply
-    kernels = replace(
-        kernels, multiply=multiply, mix_experts=gemms.mix_experts, needs_tile_scales=True
-    )
-    description = "deep_gemm, with triton for small steps"
+    hopper, packed = _generation(largest) == _HOPPER, _has_packed_experts(load)
+    description = "triton"
+    if hopper:
+        gemms: Any = deep.DeepGemmKernels(library)
+        compiled = load.options.compile
+        multiply = torch.compiler.disable(gemms.multiply) if compiled else gemms.multiply
+        kernels = replace(
+            kernels, multiply=multiply, mix_experts=gemms.mix_experts, needs_tile_scales=True
+        )
+        description = "deep_gemm, with triton for small steps" + " and MXFP4 experts" * packed
+    else:
+        _refuse(asked, "on Blackwell, aserve uses only DeepGEMM's Mega MoE", ("deep_gemm",))
     if asked == "deep_gemm":
         return kernels, description
     obstacle = _mega_obstacle(load, block, library) or group.memory_obstacle()
     if asked == "auto" and load.options.ep == 1:
         obstacle = "it gains only with ep"
-    if obstacle:
-        _refuse(asked, obstacle, ("mega",))
-        return kernels, f"{description} (not mega: {obstacle})"
-    assert block is not None
-    routing, ranks, shared = block.routing, load.options.ep, block.fused_shared
-    mega = deep.Mega(
-        library, lambda size: group.shared((size,), torch.int8), rank=block.share.ep_rank,
-        ranks=ranks, tokens=block.share.slice_length(largest.tokens), hidden=largest.width,
-        inner=block.inner, experts=routing.count + shared, choices=routing.per_token + shared,
-    )  # fmt: skip
-    return replace(kernels, mix_experts=mega.mix_experts, arrange_mega=mega.arrange), "mega"
+    if not obstacle and hopper and packed:
+        crowded = None if fp8_fits() else "in FP8, the experts would leave too little memory"
+        obstacle = group.first_objection(crowded, "sizing its experts")
+    if not obstacle:
+        assert block is not None
+        mega = _open_mega(library, triton, block, group, largest, packed=packed)
+        if not isinstance(mega, str):
+            kernels = replace(kernels, mix_experts=mega.mix_experts, arrange_mega=mega.arrange)
+            return kernels, "mega" + ", with MXFP4 experts widened to FP8" * (hopper and packed)
+        obstacle = mega
+    _refuse(asked, obstacle, ("mega",))
+    return kernels, f"{description} (not mega: {obstacle})"
 
 
 def choose_dispatch(
@@ -96,15 +111,52 @@ def choose_dispatch(
     return fixed
 
 
+def _open_mega(
+    library: Any,
+    triton: Kernels,
+    block: MoEBlock,
+    group: ExpertGroup,
+    largest: ActivationSpec,
+    *,
+    packed: bool,
+) -> "Mega | str":
+    """Or why it cannot be used."""
+    from aserve.kernels.deep_gemm.mega import BlackwellMega, HopperMega, MegaSizes
+    from aserve.moe.mega_check import open_checked
+
+    routing, share, shared = block.routing, block.share, block.fused_shared
+    sizes = MegaSizes(
+        len(share.spread), routing.count + shared, share.slice_length(largest.tokens),
+        routing.per_token + shared, largest.width, block.inner,
+    )  # fmt: skip
+    kind = HopperMega if _generation(largest) == _HOPPER else BlackwellMega
+    open_mega = partial(
+        kind, library, lambda size: group.shared((size,), torch.int8), share.ep_rank, sizes
+    )
+    if packed or block.activation != SWIGLU:  # no test has run these on a GPU
+        return open_checked(open_mega, triton, block, group, largest.dtype)
+    return open_mega()
+
+
+def _generation(largest: ActivationSpec) -> int:
+    return torch.cuda.get_device_capability(largest.device)[0]
+
+
+def _has_packed_experts(load: Load) -> bool:
+    return (stored := load.config.quantization) is not None and stored.experts == "mxfp4"
+
+
 def _deep_obstacle(load: Load, block: MoEBlock | None, largest: ActivationSpec) -> str | None:
+    from aserve.kernels.deep_gemm.backend import is_swiglu
+
     config, options = load.config, load.options
     if (stored := config.quantization) is not None:
-        if "block fp8" not in stored.formats or not stored.fp8_inputs or stored.experts:
+        if "block fp8" not in stored.formats or not stored.fp8_inputs:
             return f"DeepGEMM takes block FP8 with FP8 activations, and this is {stored.name}"
     elif options.quantization is None or block is None:
         return "DeepGEMM takes a block FP8 checkpoint, or experts with quantization=fp8"
     if block is not None:
-        if block.activation != SWIGLU:
+        if not is_swiglu(block.activation):
             return f"DeepGEMM's experts are swiglu, and these are {block.activation.kind}"
         # Experts that are quantized at load are sharded first, with no regard for FP8 blocks.
         grain = FP8_BLOCK * (1 if stored else options.tp // block.share.senders)
@@ -112,8 +164,9 @@ def _deep_obstacle(load: Load, block: MoEBlock | None, largest: ActivationSpec) 
             return f"a rank's experts are not whole blocks of {FP8_BLOCK}, as DeepGEMM's are"
     if largest.dtype != torch.bfloat16:
         return "DeepGEMM computes in bfloat16 only"
-    if torch.cuda.get_device_capability(largest.device)[0] != 9:
-        return "aserve uses DeepGEMM on Hopper GPUs only"
+    generations = (_HOPPER, _BLACKWELL) if _has_packed_experts(load) else (_HOPPER,)
+    if _generation(largest) not in generations:
+        return "aserve uses DeepGEMM on Hopper GPUs only, and for MXFP4 experts on Blackwell"
     return None
 
 
@@ -122,7 +175,7 @@ def _mega_obstacle(load: Load, block: MoEBlock | None, library: Any) -> str | No
     if block is None:
         return "the model has no experts"
     if not hasattr(library, "fp8_mega_moe"):
-        return "this build of DeepGEMM has no Mega MoE for Hopper, which sgl-deep-gemm has"
+        return "this build of DeepGEMM lacks the Mega MoE that sgl-deep-gemm has"
     if options.ep < options.tp or block.routing.count % options.ep:
         return f"ep must be at least tp, and divide the {block.routing.count} experts"
     inner = block.inner

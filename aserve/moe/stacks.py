@@ -67,7 +67,9 @@ class ExpertStacks(Module):
         # The first GEMM quantizes its output for the second, so both take FP8 or neither does.
         if gate_up.fp8_inputs != down.fp8_inputs:
             gate_up, down = (m._replace(fp8_inputs=False, tiles=None) for m in (gate_up, down))
-        if loader.kernels.needs_tile_scales and (gate_up.tiles is None or down.tiles is None):
+        untiled = gate_up.tiles is None or down.tiles is None
+        packed = "mxfp4" in formats and loader.declared and loader.declared.experts
+        if loader.kernels.needs_tile_scales and untiled and not packed:
             raise StartupError(
                 f"DeepGEMM cannot take the experts of {self._name}, which are not all in block "
                 "FP8. Use moe_backend=triton."

@@ -41,7 +41,7 @@ class Executor:
         self._link, self._embeds = link, placement.embeds
         self._sharded, self._group, self._experts = sharded, loader.group, experts
         self._compiled = options.compile
-        self._deep_gemm = loader.kernels.needs_tile_scales
+        self._deep_gemm = loader.kernels.needs_tile_scales or bool(loader.kernels.arrange_mega)
         allocate_cache(sharded, capacity, choose_cache_dtype(options, dtype), device)
         vocabulary = min(load.tokenizer_size, load.config.vocab_size) if placement.samples else 0
         self._tables = tables = Tables(capacity, vocabulary, device, sharded.cache_layout.packs)
@@ -146,6 +146,6 @@ class Executor:
         return self._group.watch()
 
     def _pad(self, shape: Shape) -> None:
-        count = 1 if self.asynchronous else shape.tokens  # the torch kernels take no padding
+        count = 1 if self._shapes.padded else shape.tokens  # the torch kernels take no padding
         plan = StepPlan(number=-1, rows=[self._tables.spare_row], starts=[0], counts=[count])
         self._inputs.write(plan, shape)

@@ -17,6 +17,7 @@ _STEP_TOKENS = {"cpu": 512, "cuda": 4096}
 _CPU_CACHE = 4 * GIB  # unless a single request needs more
 _ROLLBACK = 7  # draft tokens; each costs every recurrent layer a little memory for every request
 _RUNNING_STATES = 0.7  # the most of the cache's memory that running requests' states may take
+_WIDENED_SHARE = 0.7  # the most of a rank's memory for weights that could stay packed
 _CUDA_CONTEXT = GIB  # what the driver, the libraries and the graphs take outside torch's allocator
 
 
@@ -98,6 +99,13 @@ def fit_capacity(wanted: Capacity, sizes: CacheSizes, options: Options) -> Capac
             f"{longest} tokens. Lower it, leave it out, or raise {remedy}."
         )
     return replace(wanted, pages=pages, max_model_len=min(wanted.max_model_len, longest))
+
+
+def fits_in_fp8(load: Load, sharded: ShardedModel, sharers: int) -> bool:
+    """Whether a rank's weights, with every linear and expert in FP8, leave room for a cache."""
+    size = sum(w.shard.numel * (1 if w.quantizable else 2) for w in sharded.model.weights())
+    free = free_gpu_memory(load.options.gpu_memory_utilization, sharers, load.replicas)
+    return size <= _WIDENED_SHARE * free
 
 
 def free_gpu_memory(utilization: float, sharers: int, replicas: int = 1) -> int:

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -162,7 +163,8 @@ class Runner:
         self._undo.callback(experts.close)
         if device.type == "cuda":  # no kernel may be using either group's workspaces when they go
             self._undo.callback(torch.cuda.synchronize)
-        kernels, backend = choose_backend(load, block, kernels, experts, largest)
+        fp8_fits = partial(memory.fits_in_fp8, load, sharded, self._sharers)
+        kernels, backend = choose_backend(load, block, kernels, experts, largest, fp8_fits)
         if block is not None or kernels.needs_tile_scales:
             self.path["moe_backend"] = backend
         if block is not None and isinstance(experts, ExpertParallelGroup) and load.options.ep > 1:

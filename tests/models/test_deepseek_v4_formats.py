@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from unittest.mock import Mock
 
 import pytest
 import torch
@@ -17,7 +16,6 @@ from aserve.core.plan_query import PlanQuery
 from aserve.core.sharding import Shard
 from aserve.layers.checkpoint import Checkpoint
 from aserve.models.deepseek import DeepseekV3ForCausalLM
-from aserve.moe.backends import choose_backend
 from aserve.runner.plan_report import describe
 from tests.engine import Engine, Oracle
 from tests.models.quantized import EXPERTS, write_deepseek_v4
@@ -107,14 +105,6 @@ def test_experts_that_are_only_partly_packed_are_refused(twins, tmp_path):
     save_file(packed | downs, reconfigured(twins["fp4"][0], tmp_path) / "model.safetensors")
     with pytest.raises(StartupError, match="are in block fp8 and mxfp4"):
         Engine(tmp_path)
-
-
-def test_auto_leaves_packed_experts_to_triton(twins):
-    load = Mock(config=read_model_config(twins["fp4"][0]), options=Options())
-    group = Mock(first_objection=lambda objection, subject: objection)
-    on_gpu = Mock(device=torch.device("cuda"))
-    _, chosen = choose_backend(load, None, Mock(), group, on_gpu)
-    assert chosen.startswith("triton (") and "MXFP4 experts" in chosen
 
 
 def test_a_family_may_rename_stored_tensors(twins, tmp_path, monkeypatch):

@@ -1,7 +1,8 @@
-"""Compile the peer-memory kernels for an H100, with no GPU, at the sizes of DeepSeek V4 Pro."""
+"""Compile the kernels around the experts for an H100, with no GPU, at DeepSeek V4 Pro's sizes."""
 
 import torch
 
+from aserve.kernels.deep_gemm.layout import quantize_blocks
 from aserve.kernels.dispatch import triton as kernels
 from aserve.kernels.experts.reference import Choices, Routing
 from tests.kernels.compile_for_hopper import target_hopper
@@ -18,3 +19,4 @@ if __name__ == "__main__":
     kernels.barrier(space)
     kernels.return_sums(rows, space)
     kernels.add_sums(choices.experts, space)
+    quantize_blocks(x, x[:, :3584].to(torch.float8_e4m3fn), torch.zeros(2, 28), limit=10.0)

@@ -143,4 +143,4 @@ def test_the_kernels_compile_for_hopper():
     )
     assert run.returncode == 0, run.stderr
     names = {line.split()[0] for line in run.stdout.splitlines()}
-    assert names == {"_send_tokens", "_barrier", "_return_sums", "_add_sums"}
+    assert names == {"_send_tokens", "_barrier", "_return_sums", "_add_sums", "_quantize_blocks"}

@@ -31,7 +31,8 @@ def _lay_out(
 @triton.jit(do_not_specialize=["count", "row_stride", "block_stride"])
 def _quantize_blocks(
     x, sources, out, scales, count, row_stride, block_stride,
-    GATED: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+    GATED: tl.constexpr, LIMIT: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
 ):  # fmt: skip
     block = tl.program_id(0) % (WIDTH // BLOCK)
     rows = (tl.program_id(0) // (WIDTH // BLOCK) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
@@ -40,7 +41,10 @@ def _quantize_blocks(
     at = x + source * (2 * WIDTH if GATED else WIDTH) + columns
     value = tl.load(at, inside, 0.0).to(tl.float32)
     if GATED:
-        value *= tl.sigmoid(value) * tl.load(at + WIDTH, inside, 0.0).to(tl.float32)
+        up = tl.load(at + WIDTH, inside, 0.0).to(tl.float32)
+        if LIMIT > 0:
+            value, up = tl.minimum(value, LIMIT), tl.minimum(tl.maximum(up, -LIMIT), LIMIT)
+        value *= tl.sigmoid(value) * up
     peak = tl.maximum(tl.max(tl.abs(value), 1, keep_dims=True), norm.SMALLEST_PEAK)
     tl.store(scales + rows * row_stride + block * block_stride, peak / norm.FP8_MAX, inside)
     tl.store(out + rows * WIDTH + columns, value * (norm.FP8_MAX / peak), inside)
@@ -58,9 +62,12 @@ def lay_out(counts: Tensor, members: Tensor, experts: Tensor) -> tuple[Tensor, T
 
 
 def quantize_blocks(
-    x: Tensor, out: Tensor, scales: Tensor, sources: Tensor | None = None
+    x: Tensor, out: Tensor, scales: Tensor, sources: Tensor | None = None, limit: float = 0.0
 ) -> tuple[Tensor, Tensor]:
-    """Into `out` and `scales`. An `x` of twice the width is a gate beside its up projection."""
+    """Into `out` and `scales`. An `x` of twice the width is a gate beside its up projection.
+
+    Those two pass through SwiGLU, clamped at `limit` unless that is 0.
+    """
     count, width = out.shape
     _quantize_blocks[(triton.cdiv(count, _ROWS) * (width // FP8_BLOCK),)](
         x,
@@ -70,6 +77,7 @@ def quantize_blocks(
         count,
         *scales.stride(),
         x.shape[1] > width,
+        limit,
         width,
         FP8_BLOCK,
         _ROWS,
