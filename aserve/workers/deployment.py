@@ -60,6 +60,7 @@ class Deployment:
         self._wire: Wire | None = None
         self._trace = trace
         self._watching: asyncio.Task[None] | None = None
+        self._blaming: asyncio.Task[None] | None = None
         self._closing: asyncio.Task[None] | None = None
         self._reason = ""
         self._broken = False  # the ranks are fit for no other model
@@ -149,12 +150,17 @@ class Deployment:
 
     def _take_failure(self, failed: Failed) -> None:
         if failed.traceback and not self._broken:
-            if self._launcher.first_to_die(_EXIT_SECONDS) not in (None, failed.rank):
-                return self._lose()  # this rank has only lost its connection to that one
-            log.error("%sRank %d failed.\n%s", self.label, failed.rank, failed.traceback.rstrip())
+            self._blaming = asyncio.create_task(self._blame(failed, not self._failed.is_set()))
         named = self._ranks > 1 or failed.traceback
         reason = f"Rank {failed.rank} failed: {failed.reason}" if named else failed.reason
         self._fail(reason, broken=bool(failed.traceback) or self._watchdog.serving)
+
+    async def _blame(self, failed: Failed, first: bool) -> None:
+        """A rank may raise only because a peer has died. Other replicas stream while this waits."""
+        if await self._launcher.wait_for_death(_EXIT_SECONDS) in (None, failed.rank):
+            log.error("%sRank %d failed.\n%s", self.label, failed.rank, failed.traceback.rstrip())
+        elif first:
+            self._reason = ""
 
     def _lose(self) -> None:
         self._fail("", broken=True)
@@ -169,6 +175,8 @@ class Deployment:
             self._unloaded.set()
 
     async def _explain(self) -> str:
+        if self._blaming is not None:
+            await asyncio.shield(self._blaming)
         if self._reason:
             return self._reason
         if self._workers._closed:
@@ -197,6 +205,8 @@ class Deployment:
                 self._watching.cancel()
             if self._wire is not None:
                 await self._unload(self._wire)
+            if self._blaming is not None:
+                await self._blaming
             if self._broken or self._owns_workers:
                 for pause in self._launcher.ending(gently=not self._broken):
                     await asyncio.sleep(pause)

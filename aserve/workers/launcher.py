@@ -154,9 +154,16 @@ class Launcher:
         self._child.poll()
         self._undo.close()
 
-    def first_to_die(self, wait_seconds: float = 0) -> int | None:
+    async def wait_for_death(self, seconds: float) -> int | None:
+        """The first of several ranks to die, if one does in this time."""
+        deadline = time.monotonic() + seconds
+        while self._exit_order and self.alive and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.005)
+        return self.first_to_die()
+
+    def first_to_die(self) -> int | None:
         """One rank's death brings down the rest, and epoll lists them in order of death."""
-        gone = self._exit_order.poll(wait_seconds) if self._exit_order and not self.ended else []
+        gone = self._exit_order.poll(0) if self._exit_order and not self.ended else []
         return self._exits[gone[0][0]] if gone else None
 
     def _hang_up(self) -> None:
