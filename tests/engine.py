@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from aserve.core.drafter_files import find_drafter
 from aserve.core.messages import Load, Submit
 from aserve.core.model_config import read_model_config
 from aserve.core.options import Options
@@ -35,6 +36,7 @@ class Engine:
             config=config,
             options=options,
             tokenizer_size=tokenizer_size or config.vocab_size,
+            drafter=find_drafter(options, folder, config),
         )
         self.runner = Runner(load, 0, choose_device(options))
         try:

@@ -9,6 +9,7 @@ from pydantic.dataclasses import dataclass
 from aserve.cli.flags import add_flags, read_flags
 from aserve.cli.startup import MODEL_HELP
 from aserve.core.checkpoint import fetch_checkpoint
+from aserve.core.drafter_files import find_drafter
 from aserve.core.model_config import read_model_config
 from aserve.core.options import OPTIONS_CONFIG, Options
 from aserve.core.plan_query import PlanQuery, ask_for_plan
@@ -34,5 +35,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     options, device = read_flags(arguments, Options), read_flags(arguments, Device)
-    config = read_model_config(fetch_checkpoint(arguments.model, weights=False))
-    print(ask_for_plan(PlanQuery(config, options, device.memory)), end="")
+    config = read_model_config(folder := fetch_checkpoint(arguments.model, weights=False))
+    drafter = find_drafter(options, folder, config, weights=False)
+    print(ask_for_plan(PlanQuery(config, options, device.memory, drafter)), end="")

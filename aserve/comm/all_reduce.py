@@ -53,7 +53,7 @@ class AllReduce:
         check: CollectiveCheck,
     ) -> None:
         self.calls: Counter[str] = Counter()  # by the kernel that was launched or captured
-        self._group = group
+        self._group, self._width = group, largest.width
         self._add_norm = kernels.add_norm
         self._check = check
         self._memory = SymmetricMemory(group, largest.device)
@@ -77,7 +77,7 @@ class AllReduce:
     ) -> Normed:
         """`add_norm` of the sum, or without a norm just the sum. It may overwrite `x`."""
         way = next(way for most, way in self._routes if len(x) <= most)
-        if way == "nccl":
+        if way == "nccl" or x.shape[1] != self._width:  # a draft model's does not fit the workspace
             self.calls[self._library] += 1
             dist.all_reduce(x, group=self._group)
         elif way == "symm_mem":

@@ -16,6 +16,14 @@ class CacheSizes(NamedTuple):
     snapshots: int = 0
 
 
+class DrafterSpec(NamedTuple):
+    """Costs are shares of the target's step for one token."""
+
+    block: int  # the tokens of one pass that makes all drafts, or 0 for a pass each
+    pass_cost: float
+    token_cost: float  # of each further token in the target's step
+
+
 class Capacity(Struct, frozen=True, kw_only=True):
     rows: int  # requests that run at once
     step_tokens: int
@@ -28,6 +36,8 @@ class Capacity(Struct, frozen=True, kw_only=True):
     # many draft tokens a request's state can take back.
     snapshots: int | None = None
     rollback: int = 0
+    asked_drafts: int | None = None  # by `num_speculative_tokens`, or by the drafter
+    drafter: DrafterSpec | None = None
 
     @property
     def page_tables(self) -> int:
@@ -37,7 +47,12 @@ class Capacity(Struct, frozen=True, kw_only=True):
     @property
     def most_drafts(self) -> int:
         """For one request in one step."""
-        return self.verify_tokens if self.snapshots is None else self.rollback
+        most = self.verify_tokens if self.snapshots is None else self.rollback
+        return min(most, self.asked_drafts or most)
+
+    def drafts_each(self, requests: int) -> int:
+        """The most drafts for which a step of so many decodes has room."""
+        return max(min(self.verify_tokens // max(requests, 1) - 1, self.most_drafts), 0)
 
     @property
     def cache_tokens(self) -> int:

@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from aserve.core.plan_query import PlanQuery, ask_for_plan
 
 _DESCRIPTIONS = ["*.json", "*.jinja"]
 _TEMPLATES = "additional_chat_templates/*.jinja"
+PICKLED_FILE = "pytorch_model.bin"
 _UNSHARDED = "model.safetensors"
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
@@ -27,6 +30,24 @@ def fetch_checkpoint(model: str, *, weights: bool = True) -> Path:
     if not _HUB_NAME.fullmatch(model):
         raise StartupError(f"There is no folder {model!r}. Name a folder or a model on the hub.")
     return _cached(model, weights) or _download(model, weights)
+
+
+def fetch_draft_head(model: str) -> Path:
+    """The folder of a drafter that is no language model. EAGLE-3's authors publish pickles."""
+    folder = fetch_checkpoint(model, weights=False)
+
+    def whole() -> bool:
+        choices = _weight_files(folder), [PICKLED_FILE]
+        return any(all((folder / name).exists() for name in names) for names in choices)
+
+    if not whole() and not Path(model).expanduser().is_dir():
+        from huggingface_hub import snapshot_download
+
+        with _fetching(model):
+            _download_weights(model, folder)
+            if not whole():
+                snapshot_download(model, revision=folder.name, allow_patterns=[PICKLED_FILE])
+    return folder
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -71,21 +92,37 @@ def _cached(model: str, weights: bool) -> Path | None:
 
 
 def _download(model: str, weights: bool) -> Path:
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import snapshot_download
 
-    try:
+    with _fetching(model):
         folder = Path(snapshot_download(model, allow_patterns=_DESCRIPTIONS, ignore_patterns="*/*"))
-        config = read_model_config(folder)
         if weights:
             # Refuse an unsupported model before fetching gigabytes of it.
+            config = read_model_config(folder)
             require_tokenizer(folder, model)
             ask_for_plan(PlanQuery(config, Options()))
-            # The folder is named for its commit. The branch may move on during a download.
-            fetch = partial(snapshot_download, model, revision=folder.name)
-            fetch(allow_patterns=[_TEMPLATES])  # before the weights, which mark a cache as whole
-            fetch(allow_patterns=[_UNSHARDED])
-            if not (folder / _UNSHARDED).exists():
-                fetch(allow_patterns=_weight_files(folder))
+            _download_weights(model, folder, _TEMPLATES)
+    return folder
+
+
+def _download_weights(model: str, folder: Path, *first: str) -> None:
+    """The files of `first` come before the weights, which mark a cache as whole."""
+    from huggingface_hub import snapshot_download
+
+    # The folder is named for its commit. The branch may move on during a download.
+    fetch = partial(snapshot_download, model, revision=folder.name)
+    for pattern in *first, _UNSHARDED:
+        fetch(allow_patterns=[pattern])
+    if not (folder / _UNSHARDED).exists():
+        fetch(allow_patterns=_weight_files(folder))
+
+
+@contextmanager
+def _fetching(model: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
     except StartupError:
         raise
     except errors.GatedRepoError:
@@ -98,4 +135,3 @@ def _download(model: str, weights: bool) -> Path:
             f"{model} is not a folder and could not be fetched from the Hugging Face hub. Check "
             f"the name and the network; a private model needs HF_TOKEN. ({reason})"
         ) from None
-    return folder

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from aserve.core.capacity import Capacity
+from aserve.core.drafter_source import DrafterSource
 from aserve.core.model_config import ModelConfig
 from aserve.core.options import Options
 from aserve.core.sampling import Sampling
@@ -22,6 +23,7 @@ class Load(Struct, tag=True, kw_only=True):
     # Replicas run apart, each under its own launcher, but divide a host's GPUs, cores and memory.
     replica: int = 0
     replicas: int = 1
+    drafter: DrafterSource | None = None
 
 
 class Submit(Struct, tag=True):
@@ -66,6 +68,8 @@ class Counters(Struct, kw_only=True):
     free_pages: int = 0  # includes pages that only the prefix index holds
     steps: int = 0
     preemptions: int = 0
+    drafted_tokens: int = 0  # that were verified
+    accepted_tokens: int = 0
     busy_seconds: list[float] = []  # by rank, since the model was loaded
 
 

@@ -1,11 +1,15 @@
 """The engine's options: one definition for `LLM(...)` and for the command line."""
 
+import logging
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 from pydantic.dataclasses import dataclass
 
+from aserve.core.speculative_config import read_speculative_config
+
+logger = logging.getLogger(__name__)
 OPTIONS_CONFIG = ConfigDict(strict=True, extra="forbid", defer_build=True)
 Count = Annotated[int, Field(ge=1)]
 Strategy = Literal["auto", "oneshot", "twoshot", "min_latency", "nccl", "symm_mem"]
@@ -68,8 +72,17 @@ class Options:
     enforce_eager: Annotated[bool, Field(description="Use no CUDA graphs.")] = False
     compile: Annotated[bool, Field(description="Run the layers through torch.compile.")] = False
     speculative: Annotated[
-        Literal["ngram"] | None,
-        Field(description="Draft tokens from the request's own text. Replies do not change."),
+        Literal["ngram", "mtp", "dspark", "eagle3", "draft"] | None,
+        Field(description="What proposes draft tokens. Replies do not change."),
+    ] = None
+    draft_model: Annotated[
+        str | None, Field(description="A drafter's folder or hub name. Its config gives its kind.")
+    ] = None
+    num_speculative_tokens: Annotated[
+        Count | None, Field(description="Most drafts for a request in a step. Default: by drafter.")
+    ] = None
+    speculative_config: Annotated[
+        str | dict[str, Any] | None, Field(description="The last three options as vLLM's JSON.")
     ] = None
     share_gpu: Annotated[
         bool, Field(description="Let several ranks share a GPU, for development.")
@@ -87,6 +100,30 @@ class Options:
         if self.tp % self.ep and (self.ep % self.tp or self.dp * self.tp % self.ep):
             spanning = f", or be tp times a divisor of dp={self.dp}" if self.dp > 1 else ""
             raise ValueError(f"ep={self.ep} must divide tp={self.tp}{spanning}")
+        self._settle_speculation()
+
+    def _settle_speculation(self) -> None:
+        if self.speculative_config is not None:
+            settings, unused = read_speculative_config(self.speculative_config)
+            for name, value in settings.items():
+                if getattr(self, name) not in (None, value):
+                    raise ValueError(f"speculative_config contradicts {name}")
+                object.__setattr__(self, name, value)
+            object.__setattr__(self, "speculative_config", None)
+            if unused:
+                keys = ", ".join(unused)
+                logger.warning("speculative_config's %s is not needed, and has no effect.", keys)
+        kind, named = self.speculative, self.draft_model is not None
+        if kind in ("eagle3", "draft") and not named:
+            raise ValueError(f"speculative={kind} needs a draft_model")
+        if kind in ("ngram", "mtp") and named:
+            raise ValueError(f"speculative={kind} takes no draft_model")
+        if self.num_speculative_tokens and not self.speculates:
+            raise ValueError("num_speculative_tokens needs speculative or a draft_model")
+
+    @property
+    def speculates(self) -> bool:
+        return self.speculative is not None or self.draft_model is not None
 
     @property
     def ranks(self) -> int:

@@ -6,6 +6,7 @@ import sys
 
 from msgspec import Struct, json
 
+from aserve.core.drafter_source import DrafterSource
 from aserve.core.errors import StartupError
 from aserve.core.launchers import python_path
 from aserve.core.model_config import ModelConfig
@@ -18,6 +19,7 @@ class PlanQuery(Struct):
     config: ModelConfig
     options: Options
     memory: float = 80.0  # of each device, in GiB
+    drafter: DrafterSource | None = None
 
 
 def ask_for_plan(query: PlanQuery) -> str:

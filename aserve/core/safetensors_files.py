@@ -10,7 +10,7 @@ _LONGEST_HEADER = 100_000_000  # the format's own limit, in bytes
 
 
 def in_draft_layers(name: str) -> bool:
-    """Whether a tensor or module belongs to multi-token prediction, which is not loaded."""
+    """Whether a tensor or module belongs to draft layers that are stored under `mtp`."""
     return "mtp" in name.split(".")[:2]
 
 

@@ -49,6 +49,10 @@ class StepPlan(Struct, tag=True, kw_only=True):
     drafts: int = 0  # in the whole step. A step with drafts has no prefills
     sampled: list[int] = []  # the pieces that yield tokens
     scored: list[int] = []  # the pieces whose prompt logprobs are wanted
+    # For a drafter: the drafts to propose for each request after this step. With 0 it only keeps
+    # its cache up to date, and with None it does not run.
+    proposals: int | None = None
+    draft_limits: list[int] = []  # by `sampled` piece: the positions with room, or 0 for no drafts
     # Where data-parallel groups share experts: the size of each group's part of this step, except
     # for idle groups. An idle group's plan has nothing else.
     group_sizes: list[StepSize] = []

@@ -31,6 +31,7 @@ class Attention(Mixer):
         kv_heads: int,
         *,
         head_size: int | None = None,  # by default the rotary's size
+        inputs: int | None = None,  # the width of the input, if it is not `hidden`
         window: int | None = None,
         qkv_bias: bool = False,
         output_bias: bool = False,
@@ -58,7 +59,8 @@ class Attention(Mixer):
         own_keys = (scaled(own_kv_heads, size),)
         sources = "kk" if values_from_keys else "kv"
         keys_values = [Outputs(f"{name}.{x}_proj", kv_heads * size, own_keys) for x in sources]
-        self._qkv = ColumnParallelLinear(hidden, [queries, *keys_values, *gates], bias=qkv_bias)
+        fused = [queries, *keys_values, *gates]
+        self._qkv = ColumnParallelLinear(inputs or hidden, fused, bias=qkv_bias)
         self._gate_width = len(own) if output_gate else 0
         self._qk_norms = []
         if qk_norm is not None:
@@ -101,6 +103,13 @@ class Attention(Mixer):
         metadata, norms = batch.groups[self._group], self._head_norms
         queries = self._kernels.rope_write(qkv, self._cache, self._angles, norms, metadata)
         return self._attend(queries, metadata)
+
+    def write_cache(self, x: GemmInput, batch: Batch) -> None:
+        """Store these inputs' keys and values, and attend to nothing."""
+        metadata = batch.groups[self._group]
+        self._kernels.rope_write(
+            self._qkv(x), self._cache, self._angles, self._head_norms, metadata
+        )
 
     def attend_again(self, queries: Tensor, norm: RMSNorm, batch: Batch) -> Tensor:
         """Attend with a later layer's queries, to the cache as this step has left it."""

@@ -10,10 +10,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from torch.nn import Parameter
 
-from aserve.core.checkpoint import read_settings
+from aserve.core.checkpoint import PICKLED_FILE, read_settings
 from aserve.core.errors import StartupError
 from aserve.core.host_memory import free_host_memory
-from aserve.core.safetensors_files import INDEX_FILE, SINGLE_FILE, in_draft_layers
+from aserve.core.safetensors_files import INDEX_FILE, SINGLE_FILE
 from aserve.core.sharding import Shard
 from aserve.layers.module import Weight
 
@@ -31,11 +31,13 @@ class Checkpoint:
         device: torch.device,
         dtype: torch.dtype,
         declared_name: Callable[[str], str] = str,  # the model's method of that name
+        *,
+        pickled: bool = False,  # whether to fall back on a pickle of tensors, as for drafters
     ) -> None:
         self.device = device
         self.dtype = dtype  # of the model's activations and unquantized weights
         self._folder = folder
-        self._files = _locate_tensors(folder)
+        self._files = _locate_tensors(folder, pickled)
         names = language_model_names(self._files).items()
         self._stored_names = {declared_name(plain): stored for plain, stored in names}
         self._transposed: set[str] = set()
@@ -101,10 +103,15 @@ class Checkpoint:
         name = self._stored_names[name]
         with _reading(path := self._files[name]):
             if path not in self._open:
-                self._open[path] = self._unmap.enter_context(safe_open(path, "pt"))
-            stored: Tensor = self._open[path].get_tensor(name)
+                self._open[path] = self._reader(path)
+            stored: Tensor = self._open[path](name)
         self._mapped += stored.nbytes if touched else 0
         return stored.mT if name in self._transposed and stored.ndim == 3 else stored
+
+    def _reader(self, path: Path) -> Any:
+        if path.name == PICKLED_FILE:
+            return _unpickle(path).get
+        return self._unmap.enter_context(safe_open(path, "pt")).get_tensor
 
     def _copy(self, name: str, shard: Shard, place: Tensor) -> None:
         stored = self._stored(name)
@@ -137,20 +144,32 @@ def language_model_names(stored: Iterable[str]) -> dict[str, str]:
     """The language model's stored names, by the names that a text-only checkpoint would give them.
 
     Multimodal checkpoints write `model.language_model.layers` or `language_model.model.layers`.
-    Their other tensors are vision and audio towers. Those, and draft layers, are left out.
+    Their other tensors are vision and audio towers, which are left out.
     """
     names = {name.replace("language_model.", "", 1): name for name in stored}
     if any(plain != name for plain, name in names.items()):
-        names = {p: name for p, name in names.items() if p != name or p.startswith("lm_head.")}
-    return {plain: name for plain, name in names.items() if not in_draft_layers(plain)}
+        outer = "lm_head.", "mtp."
+        names = {plain: n for plain, n in names.items() if plain != n or plain.startswith(outer)}
+    return names
 
 
-def _locate_tensors(folder: Path) -> dict[str, Path]:
+def _unpickle(path: Path) -> dict[str, Tensor]:
+    """`weights_only` refuses a file that would run code."""
+    try:
+        return dict(torch.load(path, "cpu", weights_only=True, mmap=True))
+    except Exception as error:  # torch raises whatever a damaged file leads its parser to
+        reason = str(error).partition("\n")[0]
+        raise StartupError(f"{path} cannot be read as tensors alone ({reason}).") from None
+
+
+def _locate_tensors(folder: Path, pickled: bool) -> dict[str, Path]:
     index, single = folder / INDEX_FILE, folder / SINGLE_FILE
     # As in transformers, the single file wins: saving over a sharded model leaves its index behind.
     if single.exists():
         with _reading(single), safe_open(single, "pt") as file:
             return dict.fromkeys(file.keys(), single)
+    if not index.exists() and pickled and (file := folder / PICKLED_FILE).exists():
+        return dict.fromkeys(_unpickle(file), file)
     if not index.exists():
         raise StartupError(
             f"{folder} has neither {single.name} nor {index.name}. Only safetensors weights "

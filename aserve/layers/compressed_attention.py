@@ -96,17 +96,27 @@ class CompressedAttention(Module):
     def uncompiled(self, x: GemmInput, query: GemmInput, shared: Tensor, batch: Batch) -> Tensor:
         kernels, size, recent = self._kernels, self._sizes.size, self._recent(batch)
         rotation = Transform(self._recent.angles, self._unrotated)
-        normed = rotation._replace(eps=self._eps)
-        kernels.write_vectors(shared, normed._replace(weight=self._gain.values), recent)
+        self._write(shared, batch)
         contexts = [Context(recent, self._sizes.window)]
         if self._compressor is not None:
             entries = self._compressor(x, batch)
             chosen = None if self._indexer is None else self._indexer(x, query, batch)
             contexts.append(Context(entries, chosen=chosen))
         queries = self._query_up(query).unflatten(1, (-1, size))
-        queries = kernels.transform_heads(queries, normed, recent.metadata)
+        queries = kernels.transform_heads(
+            queries, rotation._replace(eps=self._eps), recent.metadata
+        )
         out = kernels.attend_sparse(queries, contexts, size, size**-0.5, self._sinks.values)
         return kernels.transform_heads(out, rotation._replace(inverse=True), recent.metadata)
+
+    def write_cache(self, x: GemmInput, batch: Batch) -> None:
+        """Store what these inputs give the window, and attend to nothing."""
+        self._write(self._down(x)[:, self._sizes.query_rank :], batch)
+
+    def _write(self, shared: Tensor, batch: Batch) -> None:
+        angles, gain = self._recent.angles, self._gain.values
+        transform = Transform(angles, self._unrotated, eps=self._eps, weight=gain)
+        self._kernels.write_vectors(shared, transform, self._recent(batch))
 
 
 class GroupedLinear(Module):

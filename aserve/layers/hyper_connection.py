@@ -9,7 +9,7 @@ from aserve.core.collective import Collective
 from aserve.core.sharding import Shard
 from aserve.kernels.gemm.reference import GemmInput
 from aserve.kernels.hyper_connection.reference import Mixing
-from aserve.kernels.norm.reference import InputForm, Norm
+from aserve.kernels.norm.reference import InputForm, Norm, Normed
 from aserve.layers.loader import Loader
 from aserve.layers.module import Module
 from aserve.layers.norm import RMSNorm
@@ -40,13 +40,12 @@ class Collapse(Module):
         weight, bias, scales = (tensor.values for tensor in self._tensors)
         self._mixing = Mixing(weight, bias, scales, *self._settings[2:])
 
-    def uncompiled(self, streams: Tensor, form: InputForm) -> tuple[GemmInput, Tensor | None]:
-        norm = Norm(self._norm.weight, self._norm.eps, form)
-        normed, weights = self._kernels.collapse_streams(streams, self._mixing, norm)
-        return GemmInput(normed.plain, normed.fp8, normed.scales), weights
-
-    def __call__(self, streams: Tensor, form: InputForm) -> tuple[GemmInput, Tensor | None]:
+    def __call__(self, streams: Tensor, form: InputForm) -> tuple[Normed, Tensor | None]:
         return self.uncompiled(streams, form)
+
+    def uncompiled(self, streams: Tensor, form: InputForm) -> tuple[Normed, Tensor | None]:
+        norm = Norm(self._norm.weight, self._norm.eps, form)
+        return self._kernels.collapse_streams(streams, self._mixing, norm)
 
     def plain(self, streams: Tensor) -> Tensor:
         normed = self(streams, "plain")[0].plain
@@ -73,7 +72,7 @@ class HyperConnected(Module):
     def __call__(self, streams: Tensor, **arguments: Any) -> Tensor:
         normed, weights = self._collapse(streams, self._block.takes)
         assert weights is not None
-        return self.uncompiled(self._block(normed, **arguments), streams, weights)
+        return self.uncompiled(self._block(GemmInput(*normed[1:]), **arguments), streams, weights)
 
     def uncompiled(self, partial_sum: Tensor, streams: Tensor, weights: Tensor) -> Tensor:
         output = self._group.reduce(partial_sum, self._site.site)

@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from aserve.core.checkpoint import fetch_checkpoint
+from aserve.core.drafter_files import find_drafter
+from aserve.core.drafter_source import DrafterSource
 from aserve.core.errors import EngineError
 from aserve.core.messages import Load, Progress
 from aserve.core.model_config import ModelConfig, read_model_config
@@ -47,6 +49,7 @@ class Engine:
         self._own_workers: Workers | None = None
         self._on_progress = on_progress
         self._checkpoint: tuple[Path, ModelConfig] | None = None
+        self._drafter: DrafterSource | None = None
         self._trace: TraceFile | None = None
         self._started = False
         self._ending: State | None = None
@@ -85,7 +88,7 @@ class Engine:
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from errors.exceptions[0].__cause__
         self._settle_window(config)
-        self._warn_of_replicated_linears()
+        self._suggest_options()
         self._started = True
         self._dispatcher.begin(self.supervisors)
 
@@ -121,6 +124,7 @@ class Engine:
         folder = fetch_checkpoint(self.model)
         config = read_model_config(folder)
         check_layout(config, self._options)
+        self._drafter = find_drafter(self._options, folder, config)
         self._checkpoint = folder, config
         return self._checkpoint
 
@@ -135,6 +139,7 @@ class Engine:
             tokenizer_size=min(self.preparer.tokenizer.size, config.vocab_size),
             replica=replica,
             replicas=options.replicas,
+            drafter=self._drafter,
         )
         on_progress = partial(self._show_progress, replica)
         return Supervisor(load, self._workers, self._trace, self._dispatcher.take, on_progress)
@@ -157,13 +162,18 @@ class Engine:
                 window,
             )
 
-    def _warn_of_replicated_linears(self) -> None:
+    def _suggest_options(self) -> None:
         ranks = self.supervisors[0].ready.ranks
         if replicated := {rank.path.get("replicated", "none") for rank in ranks} - {"none"}:
             logger.warning(
                 "These linears are in no column and row pair and stay replicated: %s. "
                 "shard_all_unprocessed shards them.",
                 "; ".join(sorted(replicated)),
+            )
+        if kind := ranks[0].path.get("unused_drafter"):
+            logger.warning(
+                "The checkpoint holds draft layers that are not in use. speculative=%s uses them.",
+                kind,
             )
 
     async def _keep_serving(self, supervisor: Supervisor) -> None:

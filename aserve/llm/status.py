@@ -31,6 +31,8 @@ def describe(ledger: Ledger, supervisors: list[Supervisor]) -> dict[str, Any]:
         "cached_tokens": ledger.cached_tokens,
         "generated_tokens": total("generated_tokens"),
         "preemptions": sum(each.preemptions for each in supervisors),
+        "drafted_tokens": sum(each.drafted_tokens for each in supervisors),
+        "accepted_tokens": sum(each.accepted_tokens for each in supervisors),
     }
 
 

@@ -40,7 +40,7 @@ class Supervisor:
         self.counters = [Counters()] * size
         self.busy_seconds: list[float] = []
         self.generated_tokens = [0] * size
-        self.restarts = self.preemptions = 0
+        self.restarts = self.preemptions = self.drafted_tokens = self.accepted_tokens = 0
         self._workers, self._trace = workers, trace
         self._on_output, self._on_progress = on_output, on_progress
         self._fruitless = 0  # failures since these ranks last delivered a token
@@ -132,6 +132,9 @@ class Supervisor:
         if output.ids:
             self._fruitless = 0
             self.generated_tokens[group] += len(output.ids)
-        self.preemptions += counters.preemptions - self.counters[group].preemptions
+        before = self.counters[group]
+        self.preemptions += counters.preemptions - before.preemptions
+        self.drafted_tokens += counters.drafted_tokens - before.drafted_tokens
+        self.accepted_tokens += counters.accepted_tokens - before.accepted_tokens
         self.counters[group], self.busy_seconds = counters, counters.busy_seconds
         self._on_output(output)

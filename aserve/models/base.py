@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 
 from aserve.core.placement import Placement
+from aserve.core.safetensors_files import in_draft_layers
 from aserve.kernels.batch import Batch
 from aserve.layers.loader import Loader
 from aserve.layers.module import Module
@@ -34,6 +35,14 @@ class Model(Module, ABC):
     def declared_name(self, stored: str) -> str:
         """The name that the modules give to a stored tensor, for makers that use several."""
         return stored
+
+    @property
+    def built_in_drafter(self) -> Literal["mtp", "dspark"] | None:
+        """The kind of the draft layers that the config describes."""
+        return None
+
+    def is_draft_tensor(self, tensor: str) -> bool:
+        return in_draft_layers(tensor)
 
     def ignores(self, tensor: str) -> bool:
         """Whether the family's checkpoints hold this tensor although nothing reads it."""

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ from aserve.layers.vocabulary import Embedding, LMHead
 from aserve.models.base import Carry, Model
 
 ATTENTION_KINDS = ("full_attention", "sliding_attention")
-_STAGE_OUTPUT = "stage output"
+_STAGE_OUTPUT, _TAP = "stage output", "hidden state for the drafter"
 
 
 class DecoderConfig(PositionSettings, frozen=True, kw_only=True):
@@ -99,6 +99,16 @@ C = TypeVar("C", bound=DecoderConfig)
 LayerCall = Callable[[Tensor, Tensor | None, Batch, Tensor | None], tuple[Tensor, Tensor]]
 
 
+class MtpParts(NamedTuple):
+    """A family's multi-token prediction layers, and its names for the tensors around them."""
+
+    layers: list[Module]
+    token_norm: str
+    state_norm: str
+    projection: str
+    output_norm: str
+
+
 class FinalNorm(Protocol):
     def plain(self, x: Tensor, /) -> Tensor: ...
 
@@ -108,6 +118,7 @@ class Decoder(Model, Generic[C]):
     embedding_name = "model.embed_tokens"
     layers_name = "model.layers"
     norm_name = "model.norm"
+    has_mtp = False  # whether `build_mtp` is right for the family
     partial_sums = True  # False where each layer reduces its own output
 
     def __init__(self, config: C, partition: Partition) -> None:
@@ -121,6 +132,7 @@ class Decoder(Model, Generic[C]):
             self.build_layer(f"{self.layers_name}.{index}", index)
             for index in range(config.num_hidden_layers)
         ]
+        self._held = range(len(self.layers))
         self._norm: FinalNorm | None = self.build_norm()
         self._head: LMHead | None = LMHead("lm_head", embedding, tied=config.tie_word_embeddings)
         self._compiled: Sequence[Callable[..., Any]] = ()
@@ -141,10 +153,16 @@ class Decoder(Model, Generic[C]):
 
     def forward(self, carry: Carry, batch: Batch, out: Carry) -> None:
         x, residual = carry["hidden"], None
-        *layers, last = self.layer_calls(carry)
-        for layer in layers:
-            x, residual = layer(x, residual, batch, None)
-        x, residual = last(x, residual, batch, batch.needed)
+        if self._held.start == 0 and "tap 0" in out:
+            out["tap 0"].copy_(x)
+        for index, layer in zip(self._held, self.layer_calls(carry), strict=True):
+            x, residual = layer(
+                x, residual, batch, batch.needed if index == self._held[-1] else None
+            )
+            if (tap := f"tap {index + 1}") in out:
+                whole = self._group.reduce(x.clone(), _TAP) if self.partial_sums else x
+                torch.add(whole, residual, out=out[tap])
+        assert residual is not None
         if self.partial_sums:
             x = self._group.reduce(x, _STAGE_OUTPUT)
         if batch.needed is None:
@@ -153,13 +171,39 @@ class Decoder(Model, Generic[C]):
             out["hidden"][batch.needed] = x + residual
 
     def logits(self, hidden: Tensor) -> Tensor:
-        assert self._norm is not None and self._head is not None
-        return self._head(self._norm.plain(hidden))
+        assert self._head is not None
+        return self._head(self.final_norm(hidden))
 
-    def ignores(self, tensor: str) -> bool:
+    def final_norm(self, hidden: Tensor) -> Tensor:
+        assert self._norm is not None
+        return self._norm.plain(hidden)
+
+    @property
+    def vocabulary(self) -> tuple[Embedding, LMHead]:
+        """Before `keep_stage`."""
+        assert self._embedding is not None and self._head is not None
+        return self._embedding, self._head
+
+    def build_mtp(self) -> MtpParts:
+        """As DeepSeek and GLM store it: one more layer, like the last."""
+        count = self.config.num_hidden_layers
+        name = f"{self.layers_name}.{count}"
+        around = (f"{name}.{each}" for each in ("enorm", "hnorm", "eh_proj", "shared_head.norm"))
+        return MtpParts([self.build_layer(name, count - 1)], *around)
+
+    @property
+    def built_in_drafter(self) -> Literal["mtp", "dspark"] | None:
+        return "mtp" if self.has_mtp and self.config.num_nextn_predict_layers else None
+
+    def tap(self, depths: Sequence[int]) -> None:
+        """Also carry the hidden state after each of these numbers of layers, for a drafter."""
+        self.carry |= {f"tap {depth}": self.hidden_size for depth in depths}
+
+    def is_draft_tensor(self, tensor: str) -> bool:
         first = self.config.num_hidden_layers
         drafts = range(first, first + self.config.num_nextn_predict_layers)
-        return tensor.startswith(tuple(f"{self.layers_name}.{index}." for index in drafts))
+        stems = tuple(f"{self.layers_name}.{index}." for index in drafts)
+        return tensor.startswith(stems) or super().is_draft_tensor(tensor)
 
     def head_cost(self) -> float:
         assert self._head is not None
@@ -167,7 +211,7 @@ class Decoder(Model, Generic[C]):
         return float(self._head.active_parameters() * len(self.layers) / layers)
 
     def keep_stage(self, placement: Placement, layers: range) -> None:
-        self.layers = self.layers[layers.start : layers.stop]
+        self.layers, self._held = self.layers[layers.start : layers.stop], layers
         if self.partial_sums:
             next(self.find(ResidualNorm)).starts_stage = True
         if not placement.embeds:
@@ -176,8 +220,13 @@ class Decoder(Model, Generic[C]):
             self._norm = self._head = None
 
     def collectives(self) -> Iterator[Collective]:
+        depths = {
+            id(layer): index + 1 for index, layer in zip(self._held, self.layers, strict=True)
+        }
         for child in self.children():
             yield from child.collectives()
+            if self.partial_sums and f"tap {depths.get(id(child))}" in self.carry:
+                yield Collective("all-reduce", _TAP, self.config.hidden_size)
             if child is self.layers[-1] and self.partial_sums:
                 yield Collective("all-reduce", _STAGE_OUTPUT, self.config.hidden_size)
 

@@ -118,6 +118,7 @@ class DeepseekV32Config(DeepseekV3Config, frozen=True, kw_only=True):
 
 class DeepseekV2ForCausalLM(Decoder[DeepseekV2Config]):
     Config: ClassVar[type] = DeepseekV2Config
+    has_mtp = True
 
     def build_layer(self, name: str, index: int) -> Module:
         config, partition = self.config, self.partition

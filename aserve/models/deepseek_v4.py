@@ -7,6 +7,7 @@ Layers attend to the window alone, also to all entries of 128 tokens each, or al
 import re
 from typing import ClassVar, Literal
 
+import torch
 from torch import Tensor
 
 from aserve.core.rope_config import Count, PositionSettings, Positive, RopeConfig, Size
@@ -77,6 +78,10 @@ class DeepseekV4Config(DecoderConfig, frozen=True, kw_only=True):
     swiglu_limit: Positive = 10.0
     attention_bias: Literal[False] = False
     mlp_bias: Literal[False] = False
+    dspark_block_size: Count = 0
+    dspark_target_layer_ids: tuple[Count, ...] = ()
+    dspark_noise_token_id: Count = 0
+    dspark_markov_rank: Size = 256
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -89,6 +94,11 @@ class DeepseekV4Config(DecoderConfig, frozen=True, kw_only=True):
         if self.partial_rotary_factor:
             return int(self.head_size * self.partial_rotary_factor)
         return self.qk_rope_head_dim or self.head_size // 8
+
+    @property
+    def dspark_layers(self) -> int:
+        """`num_nextn_predict_layers` says 1 in the published configs, and does not count them."""
+        return max(len(self.compress_ratios or ()) - self.num_hidden_layers, 0) or 3
 
     def kind(self, layer: int) -> str:
         if self.layer_types:
@@ -136,27 +146,33 @@ class DeepseekV4ForCausalLM(Decoder[DeepseekV4Config]):
 
     def __init__(self, config: DeepseekV4Config, partition: Partition) -> None:
         hidden, count, eps = config.hidden_size, config.hc_mult, config.rms_norm_eps
-        self._streams = StreamSettings(hidden, count, config.hc_sinkhorn_iters, config.hc_eps, eps)
+        self.streams = StreamSettings(hidden, count, config.hc_sinkhorn_iters, config.hc_eps, eps)
         self._main = Rotary(config.rope_of("main"), config.rotary_size)
         self._scaled = Rotary(config.rope_of("compress"), config.rotary_size)
         super().__init__(config, partition)
         self.carry = {"hidden": count * hidden}
 
     def build_norm(self) -> Collapse:
-        return Collapse("model.hc_head", self.norm_name, self._streams, last=True)
+        return Collapse("model.hc_head", self.norm_name, self.streams, last=True)
 
     def build_layer(self, name: str, index: int) -> Module:
+        config = self.config
+        attention = self.build_attention(f"{name}.attn", config.kind(index), config.sliding_window)
+        experts = self.build_experts(f"{name}.ffn", by_id=config.routes_by_id(index))
+        return DeepseekV4Layer(name, self.streams, attention, experts)
+
+    def build_experts(self, name: str, *, by_id: bool) -> MoEBlock:
         config = self.config
         routing = Routing(
             count=config.n_routed_experts,
             per_token=config.num_experts_per_tok,
             scoring="sqrtsoftplus",
             scale=config.routed_scaling_factor,
-            table_rows=config.vocab_size if config.routes_by_id(index) else 0,
+            table_rows=config.vocab_size if by_id else 0,
             float32=True,
         )
-        experts = MoEBlock(
-            f"{name}.ffn",
+        return MoEBlock(
+            name,
             self.partition,
             routing,
             hidden=config.hidden_size,
@@ -165,10 +181,8 @@ class DeepseekV4ForCausalLM(Decoder[DeepseekV4Config]):
             names=ExpertNames(projections=("w1", "w3", "w2")),
             shared_width=config.moe_intermediate_size,
         )
-        attention = self.build_attention(f"{name}.attn", config.kind(index))
-        return DeepseekV4Layer(name, self._streams, attention, experts)
 
-    def build_attention(self, name: str, kind: str) -> CompressedAttention:
+    def build_attention(self, name: str, kind: str, window: int) -> CompressedAttention:
         config, partition = self.config, self.partition
         hidden, rank, eps = config.hidden_size, config.q_lora_rank, config.rms_norm_eps
 
@@ -186,12 +200,17 @@ class DeepseekV4ForCausalLM(Decoder[DeepseekV4Config]):
             indexer = Indexer(own, partition, index, compressor(own, size))
         sizes = CompressedSizes(
             hidden, config.num_attention_heads, config.head_size, rank, config.o_groups,
-            config.o_lora_rank, config.sliding_window,
+            config.o_lora_rank, window,
         )  # fmt: skip
         if kind == WINDOW:
             return CompressedAttention(name, partition, self._main, sizes, eps, None, None)
         entries = compressor(name, config.head_size)
         return CompressedAttention(name, partition, self._scaled, sizes, eps, entries, indexer)
+
+    @property
+    def built_in_drafter(self) -> Literal["dspark"] | None:
+        config = self.config
+        return "dspark" if config.dspark_block_size and config.dspark_target_layer_ids else None
 
     def declared_name(self, stored: str) -> str:
         for pattern, declared in _RENAMES:
@@ -203,7 +222,8 @@ class DeepseekV4ForCausalLM(Decoder[DeepseekV4Config]):
 
     def forward(self, carry: Carry, batch: Batch, out: Carry) -> None:
         streams, needed = carry["hidden"], batch.needed
-        *layers, last = self.layer_calls(carry)
-        for layer in layers:
-            streams = layer(streams, batch, None)
-        out["hidden"][slice(None) if needed is None else needed] = last(streams, batch, needed)
+        for index, layer in zip(self._held, self.layer_calls(carry), strict=True):
+            streams = layer(streams, batch, needed if index == self._held[-1] else None)
+            if (tap := f"tap {index + 1}") in out:
+                torch.mean(streams.unflatten(1, (self.config.hc_mult, -1)), 1, out=out[tap])
+        out["hidden"][slice(None) if needed is None else needed] = streams

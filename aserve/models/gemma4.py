@@ -153,7 +153,7 @@ class Gemma4ForCausalLM(GemmaDecoder[Gemma4Config]):
 
     def keep_stage(self, placement: Placement, layers: range) -> None:
         super().keep_stage(placement, layers)
-        self._held, self._is_last_stage = layers, placement.samples
+        self._is_last_stage = placement.samples
         self._latest.clear()
         if not placement.embeds:
             self._per_layer = None

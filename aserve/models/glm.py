@@ -33,6 +33,7 @@ class Glm4MoeConfig(DecoderConfig, frozen=True, kw_only=True):
 
 class Glm4MoeForCausalLM(Decoder[Glm4MoeConfig]):
     Config = Glm4MoeConfig
+    has_mtp = True
 
     def build_layer(self, name: str, index: int) -> Module:
         config = self.config

@@ -18,7 +18,7 @@ from aserve.layers.mlp import MLP
 from aserve.layers.module import Module
 from aserve.layers.norm import NormConfig, ResidualNorm
 from aserve.layers.recurrent import RecurrentSizes
-from aserve.models.decoder import Decoder, DecoderConfig
+from aserve.models.decoder import Decoder, DecoderConfig, MtpParts
 from aserve.moe.block import MoEBlock
 
 # Each kind of layer: its letter in `hybrid_override_pattern`, by its names in `layers_block_type`.
@@ -28,11 +28,17 @@ _LETTERS = {
 }  # fmt: skip
 
 
+def _letters(kinds: tuple[str, ...] | None) -> str:
+    return "".join(_LETTERS.get(kind, "?") for kind in kinds or ())
+
+
 class NemotronHConfig(DecoderConfig, frozen=True, kw_only=True):
     layer_kinds: ClassVar[tuple[str, ...]] = tuple(_LETTERS)
 
     hybrid_override_pattern: str | None = None
     layers_block_type: tuple[str, ...] | None = None
+    mtp_hybrid_override_pattern: str = "*E"
+    mtp_layers_block_type: tuple[str, ...] | None = None
     layer_norm_epsilon: Positive = 1e-5
     num_key_value_heads: Size | None = 8
     head_dim: Size | None = 128
@@ -67,8 +73,7 @@ class NemotronHConfig(DecoderConfig, frozen=True, kw_only=True):
 
     @property
     def pattern(self) -> str:
-        listed = "".join(_LETTERS.get(kind, "?") for kind in self.layers_block_type or ())
-        return listed or self.hybrid_override_pattern or ""
+        return _letters(self.layers_block_type) or self.hybrid_override_pattern or ""
 
     @property
     def norm(self) -> NormConfig:
@@ -102,6 +107,7 @@ class NemotronHForCausalLM(Decoder[NemotronHConfig]):
     embedding_name = "backbone.embeddings"
     layers_name = "backbone.layers"
     norm_name = "backbone.norm_f"
+    has_mtp = True
 
     def declared_name(self, stored: str) -> str:
         """Tools that save transformers' modules as they are write `model` for `backbone`."""
@@ -110,6 +116,20 @@ class NemotronHForCausalLM(Decoder[NemotronHConfig]):
     def build_layer(self, name: str, index: int) -> Module:
         block = self._build_block(f"{name}.mixer", self.config.pattern[index])
         return NemotronHLayer(name, self.config, block)
+
+    def build_mtp(self) -> MtpParts:
+        config = self.config
+        pattern = _letters(config.mtp_layers_block_type) or config.mtp_hybrid_override_pattern
+        if not pattern or set(pattern) - set("*-E"):
+            raise ValueError(f"draft layers of the pattern {pattern!r} are not supported")
+        names = [f"mtp.layers.{index}" for index in range(len(pattern))]
+        layers: list[Module] = [
+            NemotronHLayer(name, config, self._build_block(f"{name}.mixer", kind))
+            for name, kind in zip(names, pattern, strict=True)
+        ]
+        first, last = names[0], names[-1]
+        around = f"{first}.enorm", f"{first}.hnorm", f"{first}.eh_proj", f"{last}.final_layernorm"
+        return MtpParts(layers, *around)
 
     def _build_block(self, name: str, kind: str) -> Mamba2 | Attention | MLP | MoEBlock:
         config, partition, hidden = self.config, self.partition, self.config.hidden_size

@@ -5,14 +5,14 @@ Attention has an output gate and rotates a part of each head. Norms multiply by 
 
 from typing import ClassVar
 
-from aserve.core.rope_config import Share, Size
+from aserve.core.rope_config import Count, Share, Size
 from aserve.kernels.experts.reference import Routing
 from aserve.layers.attention import Attention
 from aserve.layers.deltanet import GatedDeltaNet
 from aserve.layers.mlp import MLP
 from aserve.layers.module import Module
 from aserve.layers.recurrent import RecurrentSizes
-from aserve.models.decoder import Decoder, DecoderConfig
+from aserve.models.decoder import Decoder, DecoderConfig, MtpParts
 from aserve.models.llama import LlamaLayer
 from aserve.moe.block import MoEBlock
 
@@ -25,6 +25,7 @@ class Qwen35Config(DecoderConfig, frozen=True, kw_only=True):
     head_dim: Size | None = 256
     partial_rotary_factor: Share | None = 0.25
     attention_bias: bool = False
+    num_nextn_predict_layers: Count = 1  # Qwen3-Next has the layer, and no key for it
     full_attention_interval: Size = 4  # where there are no `layer_types`
     linear_num_key_heads: Size = 16
     linear_num_value_heads: Size = 32
@@ -51,12 +52,21 @@ class Qwen35MoeConfig(Qwen35Config, frozen=True, kw_only=True):
 
 class Qwen3_5ForCausalLM(Decoder[Qwen35Config]):
     Config: ClassVar[type] = Qwen35Config
+    has_mtp = True
     projections_by_group = False
 
     def build_layer(self, name: str, index: int) -> Module:
         config = self.config
         mixer = self.build_attention(name) if config.attends(index) else self.build_deltanet(name)
         return LlamaLayer(name, config, mixer, self.build_mlp(f"{name}.mlp", index))
+
+    def build_mtp(self) -> MtpParts:
+        name, last = "mtp.layers.0", self.config.num_hidden_layers - 1
+        layer = LlamaLayer(
+            name, self.config, self.build_attention(name), self.build_mlp(f"{name}.mlp", last)
+        )
+        norms = "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden"
+        return MtpParts([layer], *norms, "mtp.fc", "mtp.norm")
 
     def build_attention(self, layer: str) -> Attention:
         config = self.config

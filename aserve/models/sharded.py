@@ -2,23 +2,26 @@
 
 from collections.abc import Collection
 from dataclasses import replace
-from importlib import import_module
 
 from aserve.core.cache_layout import PagedSpec, lay_out_cache
 from aserve.core.collective import Collective
+from aserve.core.drafter_source import DrafterSource
 from aserve.core.errors import StartupError
-from aserve.core.families import FAMILIES
-from aserve.core.model_config import ModelConfig, read_family_config, reading_config
+from aserve.core.model_config import ModelConfig
 from aserve.core.options import Options
 from aserve.core.placement import Mesh, check_layout, split_layers
 from aserve.core.vector_layout import lay_out_vectors
-from aserve.layers.formats import FORMATS
 from aserve.layers.linear import Linear
 from aserve.layers.mixer import PagedCache
+from aserve.layers.module import Module
 from aserve.layers.partition import Partition
 from aserve.layers.recurrent import RecurrentMixer
 from aserve.layers.vocabulary import LMHead
 from aserve.models.base import Model
+from aserve.models.building import build_model, with_formats_of
+from aserve.models.drafters.base import Drafter
+from aserve.models.drafters.choice import build_drafter
+from aserve.models.work import DraftWork, TokenWork
 from aserve.moe.block import MoEBlock
 from aserve.moe.stacks import ExpertStacks
 
@@ -28,21 +31,21 @@ _MXFP4_STACKS = ("_proj_blocks", "_proj_scales")
 
 
 class ShardedModel:
-    def __init__(self, config: ModelConfig, options: Options, rank: int) -> None:
+    def __init__(
+        self, config: ModelConfig, options: Options, rank: int, source: DrafterSource | None = None
+    ) -> None:
         check_layout(config, options)
         self._config = config
         self.placement = placement = Mesh.of(options).place(rank)
-        formats = config.quantization.formats if config.quantization else ("plain",)
         partition = Partition(
             rank=placement.tp_rank,
             group=placement.group,
             tp=options.tp,
             ep=options.ep,
             shard_unpaired=options.shard_all_unprocessed,
-            quantized=config.quantization is not None,
             fp8_cache=options.kv_cache_dtype == "fp8",
-            input_block=max(FORMATS[name].input_block for name in formats),
         )
+        partition = with_formats_of(config, partition)
         self.model = model = build_model(config, partition)
         self.moe_block = next(model.find(MoEBlock), None)  # from any stage: all have its sizes
         if options.ep > 1 and self.moe_block is None:
@@ -54,6 +57,17 @@ class ShardedModel:
         specs, agreed = _cache_specs(model, stages), _cache_specs(first, stages)
         if not any(specs):
             raise StartupError("Models with no attention layer are not supported.")
+        self.drafter: Drafter | None = None  # on the last stage
+        self.draft_work: DraftWork | None = None
+        if source is not None:
+            drafter = build_drafter(source, model)
+            self.drafter = drafter if placement.samples else None
+            works = TokenWork.of(model), TokenWork.of(drafter)
+            self.draft_work = DraftWork(*works, drafter.block, drafter.most_drafts)
+            specs[-1] += _specs(drafter)
+            agreed[-1] += _specs(drafter if first is model else build_drafter(source, first))
+        if len({spec.kind == "vectors" for caches in specs for spec in caches}) > 1:
+            raise StartupError("DeepSeek V3.2 and V4 share a cache with no other family's drafter.")
         context = min(options.max_model_len or config.context_length, config.context_length)
         if any(spec.kind == "vectors" for spec in specs[0]):
             self.cache_layout = lay_out_vectors(specs, placement.stage)
@@ -61,6 +75,10 @@ class ShardedModel:
             self.cache_layout = lay_out_cache(specs, placement.stage, context, agreed)
         self.recurrent = any(model.find(RecurrentMixer))  # on any stage
         model.keep_stage(placement, self.layers)
+
+    @property
+    def modules(self) -> list[Module]:
+        return [each for each in (self.model, self.drafter) if each is not None]
 
     @property
     def collectives(self) -> list[Collective]:
@@ -85,20 +103,14 @@ class ShardedModel:
         used |= {head.declared.name for head in whole.find(LMHead)}
         endings = _COMPANIONS + _MXFP4_STACKS
         unread = (name for name in stored if name not in used and not name.endswith(endings))
-        return [name for name in unread if not whole.ignores(name)]
+        return [
+            name for name in unread if not whole.ignores(name) and not whole.is_draft_tensor(name)
+        ]
 
 
 def _cache_specs(model: Model, stages: list[range]) -> list[list[PagedSpec]]:
-    return [
-        [each.cache_spec for index in layers for each in model.layers[index].find(PagedCache)]
-        for layers in stages
-    ]
+    return [[spec for n in layers for spec in _specs(model.layers[n])] for layers in stages]
 
 
-def build_model(config: ModelConfig, partition: Partition) -> Model:
-    """Every layer of the model, with no weights. A faulty config is a `StartupError`."""
-    family = FAMILIES[config.model_type]
-    module = import_module(f"aserve.models.{family.module}")
-    kind: type[Model] = getattr(module, family.architecture)
-    with reading_config(config.path):
-        return kind(read_family_config(config, kind.Config), partition)
+def _specs(module: Module) -> list[PagedSpec]:
+    return [each.cache_spec for each in module.find(PagedCache)]

@@ -15,7 +15,7 @@ from aserve.layers.mlp import MLP
 from aserve.layers.module import Module
 from aserve.layers.partition import Partition
 from aserve.moe.dispatch import Dispatch
-from aserve.moe.router import Router
+from aserve.moe.router import ExpertRouter
 from aserve.moe.share import share_experts
 from aserve.moe.stacks import ExpertNames, ExpertSizes, ExpertStacks
 
@@ -51,7 +51,7 @@ class MoEBlock(Module):
         fuses = partition.ep == 1 and not (partition.quantized or latent or shared_width % inner)
         self.fused_shared = shared_width // inner if fuses else 0
         router = f"{name}.{names.router}"
-        self._router = Router(router, hidden, routing, partition, bias=router_bias)
+        self._router = ExpertRouter(router, hidden, routing, partition, bias=router_bias)
         self._latent: list[Linear] = []
         if latent:
             self._latent = [
@@ -78,6 +78,12 @@ class MoEBlock(Module):
         yield from super().collectives()
         for phase in ("dispatch", "combine") if len(self.share.spread) > 1 else ():
             yield Collective("all-to-all", f"{self._name} {phase}", self.hidden)
+
+    @property
+    def routed_parameters(self) -> float:
+        """Those of `active_parameters` that differ from token to token."""
+        share = self.routing.per_token / (self.routing.per_token + self.fused_shared)
+        return (2 + self.activation.gated) * self.hidden * self._active_width * share
 
     def active_parameters(self) -> float:
         routed = (2 + self.activation.gated) * self.hidden * self._active_width

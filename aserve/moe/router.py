@@ -14,7 +14,7 @@ from aserve.layers.module import Weight
 from aserve.layers.partition import Partition
 
 
-class Router(UnpairedLinear):
+class ExpertRouter(UnpairedLinear):
     def __init__(
         self, name: str, hidden: int, routing: Routing, partition: Partition, *, bias: bool
     ) -> None:

@@ -16,8 +16,8 @@ def allocate_cache(
         lazy_zeros(pages, size * layout.width, dtype=dtype, device=device)
         for _ in range(layout.tensors)
     ]
-    owners = zip(sharded.model.find(PagedCache), layout.places, strict=True)
-    for number, (owner, (group, index)) in enumerate(owners):
+    owners = [each for module in sharded.modules for each in module.find(PagedCache)]
+    for number, (owner, (group, index)) in enumerate(zip(owners, layout.places, strict=True)):
         tensor, packed = divmod(index, layout.packs[group])
         if layout.offsets:  # as [pages, slots of a page, numbers of a slot]
             spec = owner.cache_spec

@@ -13,12 +13,16 @@ from aserve.layers.recurrent import RecurrentMixer
 from aserve.models.sharded import ShardedModel
 from aserve.runner.cache import allocate_cache
 from aserve.runner.device import choose_cache_dtype, lazy_zeros
+from aserve.runner.draft_rounds import DraftRounds
+from aserve.runner.drafter_proposer import DrafterProposer
 from aserve.runner.forward import Forward
 from aserve.runner.graphs import Graphs
 from aserve.runner.inputs import StepInputs
 from aserve.runner.link import StageLink
 from aserve.runner.masks import TokenMasks
+from aserve.runner.ngram_proposer import NgramProposer
 from aserve.runner.pending import PendingStep
+from aserve.runner.proposer import Proposer
 from aserve.runner.shapes import Shape, Shapes
 from aserve.runner.states import RecurrentStates
 from aserve.runner.tables import Tables
@@ -53,8 +57,9 @@ class Executor:
             for name, width in model.carry.items()
         }
         # Even without graphs, a GPU's kernels are compiled for a step's size, so steps are padded.
-        verifies = options.speculative is not None
-        self._shapes = shapes = Shapes(capacity, padded=self.asynchronous, verifies=verifies)
+        self._shapes = shapes = Shapes(
+            capacity, padded=self.asynchronous, verifies=options.speculates
+        )
         self.graphs = graphs = Graphs() if self.asynchronous and not options.enforce_eager else None
         self._forward = Forward(sharded, inputs, carry, shapes, graphs, compiled=options.compile)
         self._masks = masks = TokenMasks(
@@ -65,10 +70,23 @@ class Executor:
             decides=placement.reports,
         )
         self._tail = None
+        self._proposer: Proposer | None = None
         if placement.samples:
             self._tail = SamplingTail(
                 model, loader.kernels, carry["hidden"], tables, inputs, masks, shapes, graphs
             )
+            accepted = self._tail.accepted
+            if sharded.drafter is not None:
+                rounds = DraftRounds(
+                    capacity, sharded.cache_layout, tables, loader, shapes, accepted
+                )
+                self._proposer = DrafterProposer(
+                    sharded.drafter, carry, inputs, rounds, shapes, graphs
+                )
+            elif options.speculates:
+                self._proposer = NgramProposer(
+                    loader.kernels, tables.rows, inputs, accepted, shapes
+                )
 
     @torch.no_grad()
     def launch(self, plan: StepPlan) -> PendingStep:
@@ -92,6 +110,8 @@ class Executor:
                 self._forward.run_eagerly(shape, every_token=True)
                 if self._tail is not None:
                     self._tail.run_eagerly(samples)
+            if self._proposer is not None:
+                self._proposer.run_dummy_step(shape)
 
     @torch.no_grad()
     def prepare_shapes(self, progress: Callable[[str, int, int], None]) -> None:
@@ -114,6 +134,8 @@ class Executor:
                 progress("graphs", done, len(shapes))
             if tail is not None:
                 (tail.capture if graphed else tail.run_eagerly)(shape.tokens)
+            if self._proposer is not None:
+                self._proposer.prepare(shape)
 
     def close(self) -> None:
         self._masks.close()
@@ -138,6 +160,8 @@ class Executor:
         forward(shape, every_token=bool(plan.scored))
         if self._tail is not None:
             self._tail(plan, step)
+            if self._proposer is not None:
+                self._proposer(plan, shape, step)
         elif link is not None:
             for buffer in self._carry.values():
                 link.send(buffer[: sum(plan.counts)])

@@ -30,8 +30,10 @@ class Forward:
         self._carry = carry
         self._graphs = graphs
         self._most_samples = shapes.samples.largest
-        # Groups that share experts must all bring an MoE block the same shape in the same graph.
-        self._trims = sharded.placement.samples and not compiled and sharded.placement.mesh.dp == 1
+        # Groups that share experts must all bring an MoE block the same shape in the same graph,
+        # and a drafter may read every token's last hidden state.
+        alone = sharded.placement.mesh.dp == 1 and sharded.drafter is None
+        self._trims = sharded.placement.samples and not compiled and alone
 
     def __call__(self, shape: Shape, *, every_token: bool) -> None:
         """Prompt logprobs need `every_token`'s hidden state, which a trimmed graph lacks."""

@@ -75,11 +75,26 @@ class StepInputs:
         state_work = self._states.list_work(plan) if self._states else ()
         self._staged.write([*work, *state_work, samples, tokens])
 
-    def lay_out(self, shape: Shape) -> Batch:
-        """Look up the tokens' ids, positions and slots. This is the start of a forward's graph."""
+    def lay_out(self, shape: Shape, tokens: Tensor | None = None) -> Batch:
+        """Look up the tokens' ids, positions and slots. This is the start of a forward's graph.
+
+        `tokens` replaces the (row, offset) pairs that the host wrote.
+        """
+        tokens, tables = (
+            self._tokens[: shape.tokens] if tokens is None else tokens,
+            self._tables.rows,
+        )
+        self._lay_out_step(tokens, self._samples[2:], tables, self._layout)
+        batch = self.batch(shape, tokens)
+        if self._states is not None:
+            positions = self._layout.positions[: shape.tokens]
+            batch.state = self._states.advance(self._state_work, tokens, positions, tables, shape)
+        return batch
+
+    def batch(self, shape: Shape, tokens: Tensor | None = None) -> Batch:
+        """The step as it was last laid out, for the attention layers."""
         layout, tables, count = self._layout, self._tables.rows, shape.tokens
-        tokens, positions, groups = self._tokens[:count], layout.positions[:count], []
-        self._lay_out_step(tokens, self._samples[2:], tables, layout)
+        positions, groups = layout.positions[:count], []
         for index, spec in enumerate(self._groups):
             metadata = AttentionMetadata(
                 positions=positions,
@@ -87,14 +102,16 @@ class StepInputs:
                 slots=layout.slots[index, :count],
                 page_table=tables.pages[:, index],
                 page_size=tables.page_size,
-                rows=tokens[:, 0],
+                rows=(self._tokens if tokens is None else tokens)[:count, 0],
             )
             self._builders[spec].fill(metadata, self._work[spec], shape)
             groups.append(metadata)
-        batch = Batch(groups, layout.ids[:count])
-        if self._states is not None:
-            batch.state = self._states.advance(self._state_work, tokens, positions, tables, shape)
-        return batch
+        return Batch(groups, layout.ids[:count])
+
+    def next_ids(self, shape: Shape) -> Tensor:
+        """The token after each of the step's, once the tail has sampled."""
+        rows, positions = self._tokens[: shape.tokens, 0], self._layout.positions[: shape.tokens]
+        return self._tables.rows.tokens[rows, positions + 1]
 
     def samples(self, count: int) -> Samples:
         tokens, drafts, rows, _ = self._samples[:, :count]

@@ -10,6 +10,7 @@ from aserve.core.errors import StartupError
 from aserve.core.messages import Load
 from aserve.core.options import Options
 from aserve.models.sharded import ShardedModel
+from aserve.runner.drafter_setup import describe_drafter
 
 GIB = 1 << 30
 _PAGE_SIZE = {"cpu": 16, "cuda": 128}  # on a GPU, a block of the attention kernels
@@ -29,6 +30,11 @@ def wanted_capacity(load: Load, device: torch.device, sharded: ShardedModel) -> 
             f"max_model_len={options.max_model_len} is more than the {limit} tokens that this "
             "model was made for. Lower it, or set rope_scaling in the model's config.json."
         )
+    most_drafts = options.num_speculative_tokens
+    if (work := sharded.draft_work) is not None:
+        most_drafts = most_drafts or work.most_drafts
+        if work.block:
+            most_drafts = min(most_drafts, work.most_drafts)
     return Capacity(
         rows=options.max_num_seqs,
         step_tokens=options.max_num_batched_tokens or _STEP_TOKENS[device.type],
@@ -38,7 +44,9 @@ def wanted_capacity(load: Load, device: torch.device, sharded: ShardedModel) -> 
         windows=sharded.cache_layout.windows,
         asked_tokens=options.kv_cache_tokens,
         snapshots=0 if sharded.recurrent else None,
-        rollback=_ROLLBACK if sharded.recurrent and options.speculative else 0,
+        rollback=_ROLLBACK if sharded.recurrent and options.speculates else 0,
+        asked_drafts=most_drafts,
+        drafter=describe_drafter(sharded, device),
     )
 
 

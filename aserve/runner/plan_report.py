@@ -33,8 +33,10 @@ def describe(query: PlanQuery) -> Iterator[str]:
     rooms, mesh = [], Mesh.of(options)
     yield from _layout(options, mesh)
     for rank in range(mesh.ranks):
-        sharded = ShardedModel(config, options, rank)
-        weights = dict.fromkeys(sharded.model.weights())  # a tied embedding counts once
+        sharded = ShardedModel(config, options, rank, query.drafter)
+        weights = dict.fromkeys(
+            w for module in sharded.modules for w in module.weights()
+        )  # a tied embedding counts once
         size = int(
             sum(w.shard.numel * (_quantized_bytes(query, w) or dtype.itemsize) for w in weights)
         )

@@ -1,38 +1,22 @@
-"""Proposers make draft tokens on the device, at the end of a tail."""
+"""Proposers make draft tokens on the last stage's device, after the tail has sampled."""
 
 from typing import Protocol
 
-import numpy as np
-from torch import Tensor
-
-from aserve.core.steps import RowAdmission
-from aserve.kernels.drafts.reference import LONGEST_DRAFT, NGRAM_STATE, Samples
-from aserve.kernels.step_layout.reference import RowTables
-from aserve.kernels.suite import Kernels
-from aserve.runner.device import upload
+from aserve.core.steps import StepPlan
+from aserve.runner.pending import PendingStep
+from aserve.runner.shapes import Shape
 
 
 class Proposer(Protocol):
-    # At each piece's first sample: how many drafts are worth verifying, and then the drafts.
-    proposals: Tensor
+    def __call__(self, plan: StepPlan, shape: Shape, step: PendingStep) -> None:
+        """Write drafts to the token table after each row's newest token, and to `step.proposals`.
 
-    def admit(self, admissions: list[RowAdmission]) -> None:
-        """Forget the requests that had these rows."""
+        That has a line at each piece's first sample: how many drafts are worth verifying, and then
+        the drafts. Nothing here may wait for the device.
+        """
 
-    def propose(self, samples: Samples, accepted: Tensor) -> None:
-        """Write drafts to `proposals`, and to the token table after each row's last token."""
+    def run_dummy_step(self, shape: Shape) -> None:
+        """Follow a step of padding with the most work that such a step can cause."""
 
-
-class NgramProposer:
-    def __init__(self, kernels: Kernels, tables: RowTables, most_samples: int) -> None:
-        self._propose_ngrams = kernels.propose_ngrams
-        self._tables = tables
-        self._state = tables.tokens.new_zeros(len(tables.tokens), NGRAM_STATE)
-        self.proposals = tables.tokens.new_zeros(most_samples, 1 + LONGEST_DRAFT)
-
-    def admit(self, admissions: list[RowAdmission]) -> None:
-        rows = np.array([admission.row for admission in admissions])
-        self._state.index_fill_(0, upload(rows, self._state.device), 0)
-
-    def propose(self, samples: Samples, accepted: Tensor) -> None:
-        self._propose_ngrams(samples, accepted, self._tables, self._state, self.proposals)
+    def prepare(self, shape: Shape) -> None:
+        """Compile the GPU's kernels for what may follow this shape, and capture any graphs."""

@@ -26,6 +26,7 @@ from aserve.moe.backends import choose_backend, choose_dispatch
 from aserve.moe.block import MoEBlock
 from aserve.runner import memory
 from aserve.runner.device import check_capability, choose_cache_dtype, choose_dtype
+from aserve.runner.drafter_setup import load_drafter
 from aserve.runner.executor import Executor
 from aserve.runner.link import StageLink
 from aserve.runner.lockstep import LockstepExecutor
@@ -65,7 +66,7 @@ class Runner:
         self._undo.callback(vars(self).pop, "_sharded", None)
         self._undo.callback(vars(self).pop, "_experts", None)
         try:
-            self._sharded = ShardedModel(load.config, load.options, rank)
+            self._sharded = ShardedModel(load.config, load.options, rank, load.drafter)
             self.layers = self._sharded.layers
             self._wanted = memory.wanted_capacity(load, device, self._sharded)
             with self._memory_errors("the weights"):
@@ -125,7 +126,7 @@ class Runner:
             # Graphs cannot be captured on the default stream, and one stream keeps all in order.
             self._undo.callback(torch.cuda.set_stream, torch.cuda.current_stream())
             torch.cuda.set_stream(torch.cuda.Stream())
-        kernels = choose_kernels(device, dtype, compiled=options.compile)
+        kernels = self._base_kernels = choose_kernels(device, dtype, compiled=options.compile)
         self.path |= {"dtype": _name(dtype), "kernels": kernels.name, "graphs": "0"}
         checkpoint = Checkpoint(Path(load.folder), device, dtype, sharded.model.declared_name)
         hidden = sharded.model.hidden_size
@@ -180,6 +181,9 @@ class Runner:
             sharded.model.load_stage(loader, lambda done: self._progress("weights", done, layers))
         finally:
             loader.checkpoint.close_files()
+        if sharded.drafter is not None and self._load.drafter is not None:
+            load_drafter(sharded.drafter, self._load.drafter, loader, self._base_kernels)
+        self._name_drafter()
         self.path["weights"] = ", ".join(sorted(loader.bytes_by_format))
         self.path["cache"] = _name(self._cache_dtype)
         if sharded.placement.rank == 0 and (unused := sharded.unused_tensors(loader.checkpoint)):
@@ -191,6 +195,14 @@ class Runner:
         if self._load.options.compile:
             self._undo.callback(torch.compiler.reset)
             sharded.model.compile()
+
+    def _name_drafter(self) -> None:
+        source, model = self._load.drafter, self._sharded.model
+        if kind := source.kind if source else self._load.options.speculative:
+            self.path["speculative"] = kind
+        held = model.built_in_drafter and any(map(model.is_draft_tensor, self._loader.checkpoint))
+        if held and not (source and source.built_in):
+            self.path["unused_drafter"] = str(model.built_in_drafter)
 
     def _working_memory(self) -> int:
         """What serving takes beside weights and cache, found by running the largest step."""

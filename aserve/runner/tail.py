@@ -1,4 +1,4 @@
-"""The last stage's tail: LM head, sampling, acceptance of drafts, and the next proposal.
+"""The last stage's tail: LM head, sampling, and the acceptance of drafts.
 
 It advances each row's length and token table on the device, so the next step can be queued before
 the host has seen any of this.
@@ -19,7 +19,6 @@ from aserve.runner.inputs import StepInputs
 from aserve.runner.logprobs import ExtraLogprobs
 from aserve.runner.masks import TokenMasks
 from aserve.runner.pending import PendingStep
-from aserve.runner.proposer import NgramProposer, Proposer
 from aserve.runner.shapes import Shapes
 from aserve.runner.tables import Tables
 
@@ -46,15 +45,11 @@ class SamplingTail:
         self._graphs = graphs
         self._logprobs = ExtraLogprobs(model, tables)
         self._picks = hidden.new_zeros(3, shapes.samples.largest, dtype=torch.int32)
-        self._proposer: Proposer | None = None
-        if shapes.most_verified:
-            self._proposer = NgramProposer(kernels, tables.rows, shapes.most_verified)
+        self.accepted = self._picks[2]  # at each piece's first sample: how many drafts were right
 
     def admit(self, admissions: list[RowAdmission]) -> None:
         self._masks.admit(admissions)
         self._logprobs.admit(admissions)
-        if self._proposer is not None:
-            self._proposer.admit(admissions)
 
     def __call__(self, plan: StepPlan, step: PendingStep) -> None:
         self._logprobs.score_prompts(plan, self._hidden, step)
@@ -72,8 +67,6 @@ class SamplingTail:
         else:
             self._graphs.replay(count)
         step.picks = download(self._picks)
-        if self._proposer is not None and count <= self._shapes.most_verified:
-            step.proposals = download(self._proposer.proposals[:count])
 
     def capture(self, count: int) -> None:
         assert self._graphs is not None
@@ -86,7 +79,4 @@ class SamplingTail:
         logits = self._model.logits(self._hidden.index_select(0, samples.tokens))
         kernels.sample(logits, samples.rows, samples.positions, tables.sampling, picks)
         kernels.accept_drafts(samples, self._inputs.ids, picks, tables.rows)
-        # A larger batch leaves no room for drafts, so none are proposed.
-        if self._proposer is not None and count <= self._shapes.most_verified:
-            self._proposer.propose(samples, picks[2])
         return logits

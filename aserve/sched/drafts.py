@@ -1,31 +1,89 @@
-"""The scheduler's part in speculative decoding: how many drafts each decode verifies.
+"""The scheduler's part in speculative decoding: how many drafts are proposed, and verified.
 
 The last stage proposes drafts and accepts them, on the device. The scheduler only widens a decode's
 piece, and reserves pages for the case that every draft is accepted.
 """
 
 from aserve.core.capacity import Capacity
-from aserve.core.steps import StepPlan
+from aserve.core.steps import StepPlan, StepResult
+from aserve.sched.draft_budget import DraftBudget
 from aserve.sched.kv_cache import KVCacheManager
-from aserve.sched.request import StepInFlight
+from aserve.sched.request import RequestState, StepInFlight
 
 
-def add_drafts(
-    plan: StepPlan, step: StepInFlight, cache: KVCacheManager, capacity: Capacity, running: int
-) -> None:
-    """Widen a step that has only decodes.
+class Speculation:
+    def __init__(self, capacity: Capacity, cache: KVCacheManager, *, overlaps: bool) -> None:
+        self.drafted = self.accepted = 0  # tokens
+        self._capacity, self._cache, self._overlaps = capacity, cache, overlaps
+        self._budget = capacity.drafter and DraftBudget(capacity.drafter)
 
-    With one stage, the step ahead of this one has not retired, and will propose anew. This step
-    then verifies those newer drafts, and the host's older ones only tell it how many to expect.
-    """
-    each = min((capacity.verify_tokens - step.decodes) // step.decodes, capacity.most_drafts)
-    for piece, request in enumerate(step.sampled if each > 0 else ()):
-        # Penalties and masks make each token depend on the one that was sampled before it.
-        if not request.drafts or request.sampling.penalized or request.sampling.masked:
-            continue
-        end = min(request.planned + min(len(request.drafts), each), request.limit - 1)
-        if count := cache.reserve(request, end, running, plan) - request.planned:
-            step.drafts[request] = count
-            request.planned += count
-            plan.counts[piece] += count
-            plan.drafts += count
+    def plan(self, plan: StepPlan, step: StepInFlight, running: int, *, backlog: bool) -> None:
+        """`backlog` says that prompts are waiting, which have more use for a step's room."""
+        if not backlog and not step.prefill_ends:
+            self._verify(plan, step, running)
+        if self._budget:
+            self._propose(self._budget, plan, step, 0 if backlog else running)
+
+    def retire(self, step: StepInFlight, result: StepResult) -> None:
+        for index, request in enumerate(step.sampled):
+            request.drafts = result.drafts.get(index, ())
+            if step.drafts and (drafted := step.drafts.get(request)):
+                accepted = max(result.yields[index] - 1, 0)
+                self.drafted += drafted
+                self.accepted += accepted
+                if self._budget:
+                    self._budget.observe(drafted, accepted)
+
+    def _verify(self, plan: StepPlan, step: StepInFlight, running: int) -> None:
+        """Widen a step that has only decodes.
+
+        With one stage, the step ahead of this one has not retired, and will propose anew. This step
+        then verifies those newer drafts, and the host's older ones only tell it how many to expect.
+        """
+        each = self._capacity.drafts_each(step.decodes)
+        for piece, request in enumerate(step.sampled if each else ()):
+            expected = len(request.drafts)
+            if self._budget:
+                unheard_of = request.proposed if self._overlaps else 0
+                expected = min(expected or unheard_of, request.proposed)
+            if not expected or not _takes_drafts(request):
+                continue
+            end = min(request.planned + min(expected, each), request.limit - 1)
+            if count := self._cache.reserve(request, end, running, plan) - request.planned:
+                step.drafts[request] = count
+                request.planned += count
+                plan.counts[piece] += count
+                plan.drafts += count
+
+    def _propose(self, budget: DraftBudget, plan: StepPlan, step: StepInFlight, load: int) -> None:
+        """Tell the drafter what to do after this step. `load` is 0 if it is not to draft."""
+        resting = budget.rests()
+        crowded = not self._capacity.drafts_each(max(load, len(step.sampled), 1))
+        for request in step.prefill_ends:
+            request.drafter_follows = _takes_drafts(request)
+        # Prompts are worth following even in a crowd, since later requests may reuse their pages.
+        wanted = not resting and bool(step.prefill_ends)
+        for request in step.sampled:
+            request.proposed = 0
+            request.drafter_follows &= not resting and not crowded
+            wanted |= request.drafter_follows
+        if not wanted:
+            return
+        followed = [each for each in step.sampled if each.drafter_follows and load]
+        batch = len(step.sampled)
+        plan.proposals = count = (
+            budget.choose(batch, self._capacity.drafts_each(batch)) if followed else 0
+        )
+        for request in followed if count else ():
+            end = min(request.planned + max(count + 1, budget.block), request.limit)
+            self._cache.reserve(request, end, load, plan)
+            request.proposed = count
+        if count:
+            plan.draft_limits = [
+                min(each.reserved, each.limit) if each.proposed else 0 for each in step.sampled
+            ]
+
+
+def _takes_drafts(request: RequestState) -> bool:
+    """Penalties and masks make each token depend on the one that was sampled before it."""
+    return not (request.sampling.penalized or request.sampling.masked)

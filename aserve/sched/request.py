@@ -12,8 +12,9 @@ class RequestState:
     """Tokens known and tokens planned: every step narrows the gap, and every sample reopens it."""
 
     __slots__ = (
-        "drafts", "ended", "id", "last_step", "limit", "path", "planned", "prompt_length",
-        "reserved", "resume_points", "row", "running", "sampling", "scored", "stops", "tokens",
+        "drafter_follows", "drafts", "ended", "id", "last_step", "limit", "path", "planned",
+        "prompt_length", "proposed", "reserved", "resume_points", "row", "running", "sampling",
+        "scored", "stops", "tokens",
     )  # fmt: skip
 
     def __init__(self, submit: Submit, max_model_len: int) -> None:
@@ -26,6 +27,8 @@ class RequestState:
         # The first prompt position whose logprob is still owed.
         self.scored = self.prompt_length if submit.sampling.prompt_logprobs is None else 1
         self.drafts: Sequence[int] = ()  # as proposed by the latest step to retire
+        self.drafter_follows = False  # whether the drafter's cache has kept up with its reply
+        self.proposed = 0  # the drafts that its latest step was told to propose
         self.running = False  # admitted, and neither preempted nor ended since
         self.ended = False
         # A request that stops running keeps its row and pages until `last_step` has retired.

@@ -11,7 +11,7 @@ from aserve.core.capacity import Capacity
 from aserve.core.errors import RequestError
 from aserve.core.messages import Counters, Output, Submit
 from aserve.core.steps import RowAdmission, StepPlan, StepResult
-from aserve.sched.drafts import add_drafts
+from aserve.sched.drafts import Speculation
 from aserve.sched.kv_cache import KVCacheManager
 from aserve.sched.request import RequestState, StepInFlight
 
@@ -24,6 +24,7 @@ class Scheduler:
         # at once. In a pipeline it waits until its token has come back from the last stage.
         self._overlaps = stages == 1
         self._cache = KVCacheManager(capacity)
+        self._speculation = Speculation(capacity, self._cache, overlaps=self._overlaps)
         self._free_rows = list(reversed(range(capacity.rows)))
         self._waiting: OrderedDict[int, RequestState] = OrderedDict()
         self._running: dict[int, RequestState] = {}  # oldest first
@@ -48,6 +49,8 @@ class Scheduler:
             free_pages=self._cache.free_pages,
             steps=self._retired,
             preemptions=self._preemptions,
+            drafted_tokens=self._speculation.drafted,
+            accepted_tokens=self._speculation.accepted,
         )
 
     def submit(self, submit: Submit) -> None:
@@ -72,10 +75,10 @@ class Scheduler:
         self._plan_decodes(step, plan)
         if self._prefilling or self._waiting:
             self._plan_prefills(step, plan)
-        elif step.decodes:
-            add_drafts(plan, step, self._cache, self._capacity, len(self._running))
         if not plan.rows:
             return None
+        backlog = bool(self._prefilling or self._waiting)
+        self._speculation.plan(plan, step, len(self._running), backlog=backlog)
         self._in_flight.append(step)
         if self._overlaps:
             self._decodable += [each for each in step.sampled if each.planned + 1 < each.limit]
@@ -92,8 +95,7 @@ class Scheduler:
             if not request.ended and (fresh := request.unreported(scores)):
                 output.prompt_scores[request.id] = fresh
         self._take_tokens(self._correct_lengths(step, result), result, output)
-        for index, request in enumerate(step.sampled):
-            request.drafts = result.drafts.get(index, ())
+        self._speculation.retire(step, result)
         if not self._overlaps:
             self._decodable += [each for each in step.sampled if each.running]
         if self._cache.frees_early:

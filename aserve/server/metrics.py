@@ -18,6 +18,8 @@ _COUNTERS = {
     "cached_tokens": "Prompt tokens that the prefix cache supplied.",
     "generated_tokens": "Tokens generated.",
     "preemptions": "Times that a running request gave up its cache.",
+    "drafted_tokens": "Draft tokens that were verified.",
+    "accepted_tokens": "Draft tokens that were accepted.",
     "restarts": "Times that new ranks were started after a failure.",
 }
 _SHORTEST_SPAN = 2.0  # seconds over which a busy share is taken, since ranks report twice a second

@@ -45,10 +45,9 @@ def transform_heads(x: Tensor, transform: Transform, metadata: AttentionMetadata
 
 def write_vectors(x: Tensor, transform: Transform, cache: VectorCache) -> None:
     """Store an entry for each token."""
-    metadata = cache.metadata
-    assert metadata.rows is not None
+    metadata, size = cache.metadata, cache.metadata.page_size
     vectors = to_cache(transformed(x, transform, metadata.rotary_positions), cache.pages)
-    cache.pages[cache.places(metadata.rows, metadata.positions)] = vectors
+    cache.pages[metadata.slots // size, metadata.slots % size] = vectors
 
 
 def transformed(x: Tensor, transform: Transform, positions: Tensor) -> Tensor:

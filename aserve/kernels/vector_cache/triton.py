@@ -124,13 +124,18 @@ def _transform_heads(
 
 
 @triton.jit
-def _write_vectors(x, transform, cache, rotary_positions, stride, PDL: tl.constexpr):
+def _write_vectors(x, transform, cache, slots, rotary_positions, stride, PDL: tl.constexpr):
     await_previous(PDL)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, triton.next_power_of_2(cache.SIZE))[None, :]
     vector = tl.load(x + token * stride + columns, columns < cache.SIZE, 0.0).to(tl.float32)
     vector = transformed(vector, transform, tl.load(rotary_positions + token))
-    place = locate(cache, token, tl.load(cache.positions + token), True)
+    slot = tl.load(slots + token).to(tl.int64)
+    place = (
+        cache.pages
+        + slot // cache.PER_PAGE * cache.page_stride
+        + slot % cache.PER_PAGE * cache.SIZE
+    )
     tl.store(place + columns, vector, columns < cache.SIZE)
 
 
@@ -148,5 +153,5 @@ def transform_heads(x: Tensor, transform: Transform, metadata: AttentionMetadata
 def write_vectors(x: Tensor, transform: Transform, cache: VectorCache) -> None:
     _write_vectors[(len(x),)](
         x, TransformArguments.of(transform, x.shape[1]), CacheArguments.of(cache),
-        cache.metadata.rotary_positions, x.stride(0), **dependent_launch(x),
+        cache.metadata.slots, cache.metadata.rotary_positions, x.stride(0), **dependent_launch(x),
     )  # fmt: skip

@@ -1,0 +1,53 @@
+"""vLLM's `--speculative-config`, in aserve's own options."""
+
+import json
+from typing import Any
+
+_METHODS = {
+    "ngram": "ngram",
+    "eagle3": "eagle3",
+    "dspark": "dspark",
+    "dflash": "dspark",
+    "draft_model": "draft",
+    "mtp": "mtp",
+}
+_KEYS = "method", "model", "num_speculative_tokens"
+# These change only which drafts are tried, and so no reply. aserve decides that as it runs.
+_TUNING = (
+    "prompt_lookup_max",
+    "prompt_lookup_min",
+    "disable_by_batch_size",
+    "draft_tensor_parallel_size",
+    "draft_sample_method",
+    "max_model_len",
+)
+
+
+def read_speculative_config(written: str | dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The options that it sets, and its keys that have no effect."""
+    try:
+        settings = json.loads(written) if isinstance(written, str) else written
+    except ValueError as error:
+        raise ValueError(f"speculative_config is not JSON: {error}") from None
+    if not isinstance(settings, dict):
+        raise ValueError("speculative_config must be a JSON object")
+    if unknown := sorted(settings.keys() - {*_KEYS, *_TUNING}):
+        raise ValueError(f"speculative_config has the key {unknown[0]!r}, which is not supported")
+    method, model, count = map(settings.get, _KEYS)
+    if model == "ngram" and method in (None, "ngram"):
+        method, model = model, None
+    if isinstance(method, str) and method.endswith("_mtp"):  # such as deepseek_mtp
+        method = "mtp"
+    if method not in (None, *_METHODS) or not (method or model):
+        raise ValueError(f"speculative_config needs a model, or a method of {', '.join(_METHODS)}")
+    if not isinstance(model, str | None):
+        raise ValueError("speculative_config's model must be a folder or a name on the hub")
+    if count is not None and (type(count) is not int or count < 1):
+        raise ValueError("speculative_config's num_speculative_tokens must be a positive integer")
+    options = {
+        "speculative": _METHODS.get(method or ""),
+        "draft_model": model,
+        "num_speculative_tokens": count,
+    }
+    unused = [key for key in _TUNING if key in settings]
+    return {name: value for name, value in options.items() if value is not None}, unused

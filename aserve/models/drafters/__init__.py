@@ -1,0 +1,1 @@
+"""Models that propose draft tokens: one file for each kind."""
