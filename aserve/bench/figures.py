@@ -44,6 +44,8 @@ class Point(Struct, kw_only=True):
     client_cpu_share: float
     warnings: list[str]
     errors: list[str]
+    drafted_tokens: int = 0  # on the whole server, for other clients' requests too
+    accepted_tokens: int = 0
 
 
 def describe_load(concurrency: int | None, rate: float | None) -> str:

@@ -53,6 +53,10 @@ class LocalTarget:
         if generation.error:
             outcome.error = str(generation.error)
 
+    async def count_drafts(self) -> tuple[int, int]:
+        status = self._engine.status()
+        return status["drafted_tokens"], status["accepted_tokens"]
+
     def _prepare(self, request: Request) -> Job:
         preparer, params = self._engine.preparer, convert(request.sampling, Params)
         if request.prompt is None:

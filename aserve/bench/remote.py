@@ -17,6 +17,7 @@ from aserve.core.errors import StartupError
 _FAULTS = (aiohttp.ClientError, TimeoutError, msgspec.DecodeError, UnicodeDecodeError)
 _MAX_EVENT_BYTES = 1 << 24
 _STREAM = {"stream": True, "stream_options": {"include_usage": True}}
+_STATUS_SECONDS = 2
 
 
 class _Delta(Struct, gc=False):
@@ -45,6 +46,11 @@ class _Event(Struct, gc=False):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     error: Any = None
+
+
+class _Status(Struct):
+    drafted_tokens: int
+    accepted_tokens: int
 
 
 class _Model(Struct):
@@ -112,6 +118,7 @@ class RemoteTarget:
     def __init__(self, http: aiohttp.ClientSession, base: URL, model: str, silence: float) -> None:
         self._http, self._model, self._silence = http, model, silence
         self._completions, self._chat = base / "completions", base / "chat/completions"
+        self._status = base.parent / "status"
         self.description = {"model": model, "url": _shown(base)}
 
     async def send(self, request: Request, outcome: Outcome) -> None:
@@ -137,6 +144,18 @@ class RemoteTarget:
             reader.finish()
         except _FAULTS as error:
             outcome.error = _describe(error)
+
+    async def count_drafts(self) -> tuple[int, int]:
+        """From aserve's `/status`, which other servers lack."""
+        try:
+            async with (
+                asyncio.timeout(_STATUS_SECONDS),
+                self._http.get(self._status) as reply,
+            ):
+                status = msgspec.json.decode(await reply.read(), type=_Status)
+        except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError):
+            return 0, 0
+        return status.drafted_tokens, status.accepted_tokens
 
 
 def api_base(address: str) -> URL:

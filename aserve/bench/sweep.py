@@ -83,6 +83,7 @@ class Sweep:
         # Whatever fails here fails again below, where it is counted.
         warm_up = workload.warm_up(style, min(streams or 2, len(requests)))
         await at_concurrency(target, warm_up, len(warm_up), lambda index, outcome: None)
+        drafted, accepted = await target.count_drafts()
         progress.restart_clock()
         cpu_before = time.thread_time()
         if rate:
@@ -90,7 +91,10 @@ class Sweep:
         else:
             outcomes = await at_concurrency(target, requests, streams or 1, on_end)
         cpu_seconds = time.thread_time() - cpu_before
-        return summarize(workload.name, streams, rate, requests, outcomes, cpu_seconds)
+        point = summarize(workload.name, streams, rate, requests, outcomes, cpu_seconds)
+        if (after := await target.count_drafts())[0] > drafted:
+            point.drafted_tokens, point.accepted_tokens = after[0] - drafted, after[1] - accepted
+        return point
 
     def _count(self, workload: Workload, streams: int | None, rate: float | None) -> int:
         if self.count:

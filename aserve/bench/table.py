@@ -32,6 +32,11 @@ def format_table(points: Sequence[Point]) -> str:
 
 def format_remarks(point: Point) -> list[str]:
     remarks = [*point.warnings]
+    if drafted := point.drafted_tokens:
+        accepted = point.accepted_tokens
+        remarks.append(
+            f"{accepted:,} of {drafted:,} draft tokens were accepted ({accepted / drafted:.0%})."
+        )
     if point.failed:
         errors = "".join(f"\n  {error}" for error in point.errors[:_ERRORS_SHOWN])
         remarks.append(f"{point.failed} of {point.requests} requests failed.{errors}")

@@ -34,3 +34,6 @@ class Target(Protocol):
 
     async def send(self, request: Request, outcome: Outcome) -> None:
         """Fill in `outcome`. A failure is recorded there, and not raised."""
+
+    async def count_drafts(self) -> tuple[int, int]:
+        """The draft tokens verified so far, and those accepted. Zeros if it does not say."""

@@ -15,6 +15,8 @@ from collections import Counter
 from itertools import chain
 from typing import Literal, NamedTuple
 
+from aserve.core.errors import StartupError
+
 _MOST_GROUPS = 12  # about; each costs the scheduler a page table for every request
 
 
@@ -84,6 +86,11 @@ def lay_out_cache(
     """
     specs, agreed = (_without_idle_windows(each, context) for each in (specs, agreed or specs))
     own = dict(zip(chain(*agreed), chain(*specs), strict=True))
+    if [own[spec] for spec in chain(*agreed)] != [*chain(*specs)]:
+        raise StartupError(
+            "This tp divides the KV heads of the model and of its drafter unevenly, and not alike. "
+            "Use one that divides both."
+        )
     counts = Counter(chain(*agreed))
     packs = dict(zip(counts, CacheLayout([*counts], []).packs, strict=True))
     needs = [-(-count // packs[spec]) for spec, count in counts.items()]  # tensors

@@ -6,7 +6,7 @@ from collections import Counter, deque
 import pytest
 from msgspec.structs import replace
 
-from aserve.core.capacity import Capacity
+from aserve.core.capacity import Capacity, DrafterSpec
 from aserve.core.errors import RequestError
 from aserve.core.messages import Submit
 from aserve.core.sampling import Sampling
@@ -95,7 +95,7 @@ class Device:
             self.absorb(row, start, history[: start + 1] if plan.drafts else history)
         return pieces
 
-    def sample(self, row, history, drafts):
+    def sample(self, row, history, drafts, proposals):
         """The tokens that the piece yields, and the next drafts."""
         (admission, tokens), rng = self.rows[row], self.rng
         seed, known = admission.sampling.seed, list(history[: len(history) - drafts])
@@ -106,12 +106,20 @@ class Device:
                 known.append(next_token(known, seed))
             self.rejected += len(history) + 1 - len(known)
         ahead = list(known)
-        for _ in range(rng.randrange(6) if rng else 0):
+        for _ in range(proposals if self.capacity.drafter else rng.randrange(6) if rng else 0):
             ahead.append(next_token(ahead, seed) if rng.random() < 0.7 else 1)
         if self.stages == 1:  # the first stage of a pipeline learns all this from the next plan
             tokens.update(enumerate(ahead))
             self.lengths[row] = len(known) - 1
         return known[first:], ahead[len(known) :]
+
+    def look_ahead(self, plan, sample, row, length):
+        """A drafter writes to all the room that it is given, so no other request's may be in it."""
+        limit = plan.draft_limits[sample] if plan.proposals else 0
+        for group in range(len(self.capacity.windows)):
+            for at in range(length, limit):
+                self.cache[self.slot(row, group, at)] = "a draft"
+        return plan.proposals if limit else 0
 
     def run(self, plan):
         assert sum(plan.counts) <= self.capacity.step_tokens
@@ -127,7 +135,9 @@ class Device:
         for piece, (row, start, history) in enumerate(self.forward(plan)):
             if piece in plan.sampled:
                 drafts = plan.counts[piece] - 1 if plan.drafts else 0
-                tokens, result.drafts[len(result.yields)] = self.sample(row, history, drafts)
+                proposals = self.look_ahead(plan, len(result.yields), row, len(history))
+                tokens, proposed = self.sample(row, history, drafts, proposals)
+                result.drafts[len(result.yields)] = proposed
                 result.tokens += tokens
                 result.logprobs += [0.0] * len(tokens)
                 result.yields.append(len(tokens))
@@ -170,7 +180,7 @@ def random_submit(rng, number, window):
     return Submit(number, prompt[: rng.choice([3, window])], 0, sampling)
 
 
-def simulate(seed, stages, speculates, windowed, recurrent=False):
+def simulate(seed, stages, speculates, windowed, recurrent=False, drafter=None):
     rng = random.Random(seed)
     page_size, pages = rng.choice([1, 2, 4]), rng.randint(3, 40 if speculates else 16)
     load = rng.choice([0.02, 0.2]) if speculates else 0.2  # a full queue leaves no room for drafts
@@ -188,6 +198,8 @@ def simulate(seed, stages, speculates, windowed, recurrent=False):
         capacity = replace(capacity, asked_tokens=asked, pages=capacity.pages_for(asked, 2))
     if recurrent:
         capacity = replace(capacity, snapshots=rng.choice([0, 1, 5, 40]), rollback=2 * speculates)
+    if drafter:
+        capacity = replace(capacity, drafter=drafter, rows=2 * capacity.rows)
     scheduler = Scheduler(capacity, stages)
     device, results, accepted = Device(capacity, stages, rng if speculates else None), deque(), 0
     wanted, replies, scores, reasons, aborted = {}, {}, {}, {}, set()
@@ -256,6 +268,14 @@ def test_recurrent_states_resume_from_the_right_snapshots(stages, speculates):
     runs = [simulate(seed, stages, speculates, seed % 3 == 0, recurrent=True) for seed in range(40)]
     preemptions, hits, accepted, rejected = map(sum, zip(*runs, strict=True))
     assert preemptions > 20 and hits > 50 and (min(accepted, rejected) > 50) == speculates
+
+
+@pytest.mark.parametrize(("stages", "block"), [(1, 0), (1, 5), (3, 0)])
+def test_a_drafter_looks_ahead_only_in_its_own_pages(stages, block):
+    drafter = DrafterSpec(block, pass_cost=0.05, token_cost=0.01)
+    runs = [simulate(seed, stages, True, seed % 2, seed % 3 == 0, drafter) for seed in range(40)]
+    preemptions, hits, accepted, rejected = map(sum, zip(*runs, strict=True))
+    assert preemptions > 20 and hits > 50 and min(accepted, rejected) > 50
 
 
 ROOMY = Capacity(rows=64, step_tokens=512, max_model_len=4096, pages=4096, page_size=16)
