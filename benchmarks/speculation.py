@@ -1,36 +1,51 @@
-"""One stream's speed with and without n-gram drafts: python -m benchmarks.speculation MODEL"""
+"""What drafts gain for one stream, on greedy replies that stop at the end token.
 
-import statistics
+python -m benchmarks.speculation MODEL QUESTIONS COUNT PROPOSER...
+
+QUESTIONS is a JSONL file with a "question" on each line, such as GSM8K's. A proposer is `none`,
+`ngram`, `mtp`, `dspark`, or a drafter's folder or name.
+"""
+
+import json
 import sys
 import time
+from pathlib import Path
 
 from aserve import LLM
 
-PASSAGE = (
-    "The harbour at Wexley was built in 1820 to ship slate from the quarries in the hills. At its "
-    "height it employed four hundred men, and a narrow railway brought the stone down twice a day. "
-    "Trade fell away after the war, when tiles became cheaper, and the last cargo left in 1951. "
-    "Today the quay is used by a few fishing boats and a ferry that crosses to the island in "
-    "summer. The old customs house has become a museum, where visitors can see the tools of the "
-    "quarrymen and a model of the railway. A footpath follows the track bed up to the workings."
-)
-TASKS = {
-    "edit": (f"Repeat this text exactly, but change 1820 to 1830.\n\n{PASSAGE}", 0.0),
-    "invent": ("Write a long story about a lighthouse keeper.", 1.0),
-}
+MAX_TOKENS = 320
 
 
-def rate(llm, prompt, temperature, seed):
-    start = time.perf_counter()
-    messages = [{"role": "user", "content": prompt}]
-    reply = llm.chat(messages, temperature=temperature, seed=seed, max_tokens=256).result()
-    return len(reply.token_ids) / (time.perf_counter() - start), reply.text
+def read_chats(path, count):
+    lines = Path(path).read_text().splitlines()[:count]
+    return [[{"role": "user", "content": json.loads(line)["question"]}] for line in lines]
+
+
+def options_of(proposer):
+    if proposer == "none":
+        return {}
+    return {"speculative" if proposer in ("ngram", "mtp", "dspark") else "draft_model": proposer}
+
+
+def measure(llm, chats):
+    """A reply that reaches the limit has usually fallen into a loop, which flatters any drafter."""
+    replies = tokens = steps = seconds = 0
+    for chat in chats:
+        accepted, start = llm.status()["accepted_tokens"], time.perf_counter()
+        reply = llm.chat(chat, temperature=0, max_tokens=MAX_TOKENS).result()
+        if reply.finish_reason == "stop":
+            seconds += time.perf_counter() - start
+            replies += 1
+            tokens += len(reply.token_ids)
+            steps += len(reply.token_ids) - (llm.status()["accepted_tokens"] - accepted)
+    return (
+        f"{tokens / steps:.2f} tokens a step and {tokens / seconds:.1f} a second, "
+        f"over {tokens} tokens of {replies} replies"
+    )
 
 
 if __name__ == "__main__":
-    for speculative in None, "ngram":
-        with LLM(sys.argv[1], speculative=speculative) as llm:
-            for name, task in TASKS.items():
-                rates, texts = zip(*(rate(llm, *task, seed) for seed in range(7)), strict=True)
-                print(f"{speculative} {name}: {statistics.median(rates):.0f} tokens/s", end=", ")
-                print(f"{len(texts[0])} characters from {texts[0][:50]!r}")
+    model, questions, count, *proposers = sys.argv[1:]
+    for proposer in proposers:
+        with LLM(model, max_model_len=1024, **options_of(proposer)) as llm:
+            print(f"{proposer}: {measure(llm, read_chats(questions, int(count)))}", flush=True)
