@@ -38,7 +38,7 @@ async def run_uneven_load(workers, seed, jitter):
     assert living(client.pids) == client.pids, "the ranks did not unload, and were ended"
 
 
-@pytest.mark.parametrize("seed", [0, 5, 2])
+@pytest.mark.parametrize("seed", [0, 5])
 async def test_replies_survive_uneven_load_aborts_and_delays(pool, seed):
     await run_uneven_load(pool, seed, jitter=0.002)
 

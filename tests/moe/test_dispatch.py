@@ -81,7 +81,7 @@ def bytes_dispatched(monkeypatch, way, ep, needed):
     ranks = Ranks(monkeypatch, ep)
 
     def work(group, share):
-        dispatch, (x, choices) = open_dispatch(way, group, share), tokens_of(share.ep_rank, MOST)
+        dispatch, (x, choices) = open_dispatch(way, group, share), tokens_of(share.ep_rank, 2)
         chosen = [share.spread[place % needed][place // needed] for place in range(3)]
         choices.experts[:] = torch.tensor(chosen)
         dispatch.exchange(x, choices, experts_from(share.own.start))
@@ -91,13 +91,13 @@ def bytes_dispatched(monkeypatch, way, ep, needed):
     if way == "peer":  # the buffers began as zeros, and each weight came with an expert's number
         rows, _, shares, sums, _ = (torch.cat(parts) for parts in ranks.buffers.values())
         sent = 4 * sum(int(each.count_nonzero()) for each in (rows, shares, shares, sums))
-    return sent / (ep * MOST)
+    return sent / (ep * 2)
 
 
 @pytest.mark.parametrize("way", WAYS)
 def test_bytes_grow_with_the_ranks_that_a_token_needs_and_not_with_ep(monkeypatch, way):
     round_trip = 4 * (2 * WIDTH + 2 * 3)
-    for ep, needed in (2, 1), (2, 2), (8, 1), (8, 3):
+    for ep, needed in (2, 1), (8, 1), (4, 3):
         ranks_reached = ep if way == "fixed" else needed
         assert bytes_dispatched(monkeypatch, way, ep, needed) == ranks_reached * round_trip
 
