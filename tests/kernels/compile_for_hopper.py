@@ -10,6 +10,8 @@ from aserve.core.capacity import Capacity
 from aserve.kernels.activation.reference import SQUARED_RELU, SWIGLU
 from aserve.kernels.all_reduce.triton import Workspace, all_reduce
 from aserve.kernels.attention.reference import Softmax
+from aserve.kernels.deep_gemm.layout import quantize_blocks
+from aserve.kernels.dispatch import triton as dispatch
 from aserve.kernels.drafts.reference import Samples
 from aserve.kernels.experts.reference import Choices, Routing
 from aserve.kernels.gated_norm.reference import GatedNorm
@@ -154,7 +156,21 @@ def call_recurrent_kernels(*sizes):
     kernels.gated_norm(out, out, GatedNorm(normal(2, out.shape[1] // 2), 1e-5, True))
 
 
-def target_hopper():
+def call_dispatch_kernels():
+    """At the sizes of DeepSeek V4 Pro on eight ranks."""
+    x, choices = normal(2, 7168).bfloat16(), Choices(ints([[0] * 6] * 2), normal(2, 6))
+    space = dispatch.Workspace.create(
+        lambda shape, dtype, _: [x.new_zeros(shape, dtype=dtype)] * 8,
+        rank=3, ranks=8, largest=x, routing=Routing(count=384, per_token=6), patience=1,
+    )  # fmt: skip
+    rows, _ = dispatch.send_tokens(x, choices, space)
+    dispatch.barrier(space)
+    dispatch.return_sums(rows, space)
+    dispatch.add_sums(choices.experts, space)
+    quantize_blocks(x, normal(2, 3584, dtype=FP8), normal(2, 28), limit=10.0)
+
+
+if __name__ == "__main__":
     triton.JITFunction.run = compile_only
     driver = SimpleNamespace(
         get_current_device=lambda: 0,
@@ -162,10 +178,6 @@ def target_hopper():
         get_current_target=lambda: GPUTarget("cuda", 90, 32),
     )
     triton.runtime.driver.set_active(driver)
-
-
-if __name__ == "__main__":
-    target_hopper()
     call_each_kernel(torch.bfloat16, 128, None)
     call_each_kernel(torch.bfloat16, 128, 4096)
     call_each_kernel(torch.bfloat16, 256, 4096)
@@ -173,6 +185,7 @@ if __name__ == "__main__":
     call_latent_kernels(FP8)
     call_other_activations_and_rotations()
     call_mxfp4_kernels()
+    call_dispatch_kernels()
     sparse_attention.multiprocessors = lambda device: 132
     call_sparse_kernels(torch.bfloat16, [(0, 40)])
     call_sparse_kernels(FP8, [(0, 1)])

@@ -21,4 +21,5 @@ def test_every_kernel_compiles_for_hopper_and_fits():
     assert {"_multiply", "_gemv", "_fused", "_merge_verified", "_propose_ngrams"} <= names
     assert {"_decode_latent", "_rope_queries", "_sigmoid_gate"} <= names
     assert {"_attend_sparse", "_select_entries", "_compress", "_collapse_streams"} <= names
+    assert {"_send_tokens", "_barrier", "_return_sums", "_add_sums", "_quantize_blocks"} <= names
     assert all(int(shared) <= HOPPER_SHARED_MEMORY for _, shared in kernels), kernels

@@ -1,8 +1,5 @@
 """Every way of dispatching against all experts on one rank, and the bytes that each one moves."""
 
-import os
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -131,16 +128,3 @@ def test_a_barrier_signals_every_peer_and_names_one_that_never_comes():
     assert [int(flags[1]) for flags in space.flags] == [2, 2, 2]
     with pytest.raises(EngineError, match="Rank 6 gave up waiting for rank 8"):
         dispatch.watch()()
-
-
-def test_the_kernels_compile_for_hopper():
-    run = subprocess.run(
-        [sys.executable, "-m", "tests.moe.compile_dispatch"],
-        env=os.environ | {"TRITON_INTERPRET": "0"},
-        capture_output=True,
-        text=True,
-        timeout=280,
-    )
-    assert run.returncode == 0, run.stderr
-    names = {line.split()[0] for line in run.stdout.splitlines()}
-    assert names == {"_send_tokens", "_barrier", "_return_sums", "_add_sums", "_quantize_blocks"}

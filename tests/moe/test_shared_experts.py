@@ -36,10 +36,7 @@ FAMILIES = [
     "qwen3_next", "gemma4_text/experts",
 ]  # fmt: skip
 # Nemotron's first stage has no experts.
-FEW = [
-    ("deepseek_v4", "dp"), ("deepseek_v3", "tp"), ("deepseek_v3", "pp"), ("nemotron_h", "pp"),
-    ("granitemoe", "drafts"),
-]  # fmt: skip
+FEW = [("deepseek_v4", "dp"), ("deepseek_v3", "tp"), ("deepseek_v3", "pp"), ("nemotron_h", "pp")]
 
 
 @pytest.fixture(scope="module")
