@@ -103,12 +103,12 @@ class Round:
     def block(self) -> Batch:
         inputs, width = self._rounds.inputs, self._rounds.width
         tokens = self._tokens[:width].transpose(0, 1)
-        own = inputs.lay_out(self._shape, tokens.flatten(0, 1))
+        own = inputs.lay_out(self._shape, tokens.flatten(0, 1).contiguous())
         ids, positions = own.ids.clone(), own.groups[0].positions.clone()
         slots = [group.slots.clone() for group in own.groups]
         # Each token attends as the block's last one does, but keeps its own slot and rotation.
         last = torch.stack([tokens[:, 0, 0], tokens[..., 1].amax(1)], dim=1)
-        seen = inputs.lay_out(self._shape, last[:, None].expand_as(tokens).flatten(0, 1))
+        seen = inputs.lay_out(self._shape, last.repeat_interleave(width, dim=0))
         groups = [
             replace(group, slots=own_slots, rotary_positions=positions)
             for group, own_slots in zip(seen.groups, slots, strict=True)
