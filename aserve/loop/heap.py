@@ -7,6 +7,8 @@ from typing import TypeVar
 
 T = TypeVar("T")
 _M_ARENA_MAX = -8
+_FEW_OBJECTS = 20_000  # a full collection walks this many in about two milliseconds
+_model_may_be_frozen = False
 
 
 def use_one_arena() -> None:
@@ -21,18 +23,32 @@ def without_collections(importer: Callable[[], T]) -> T:
     try:
         return importer()
     finally:
-        gc.freeze()
+        _freeze()
         gc.enable()
 
 
 def settle() -> None:
-    """Freeze the heap: a full garbage collection would walk every tensor and stall a step."""
+    """Freeze a large heap: a full garbage collection would walk every tensor and stall a step."""
     gc.collect()
-    gc.freeze()
+    if len(gc.get_objects()) > _FEW_OBJECTS:
+        _freeze()
+
+
+def thaw() -> None:
+    """Let the collector free the model. That costs a walk over all of torch, so only if needed."""
+    if _model_may_be_frozen:
+        gc.unfreeze()
 
 
 def give_back() -> None:
-    gc.unfreeze()
+    global _model_may_be_frozen
     settle()
+    _model_may_be_frozen = False
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def _freeze() -> None:
+    global _model_may_be_frozen
+    gc.freeze()
+    _model_may_be_frozen = True

@@ -96,6 +96,7 @@ class ModelLifecycle:
             mailbox.wake_pump()
             await launched.join()
             await mailbox.barrier()  # closing a connection drops what its peer has yet to read
+        heap.thaw()
         if self._stage is not None:
             await device.call(self._stage.close)
         self._stage = None

@@ -220,7 +220,6 @@ class Runner:
         return int(tables + 2 * step + logprobs)  # a step in the graphs' pool, and one outside it
 
     def _return_memory(self) -> None:
-        gc.unfreeze()
         gc.collect()
         if self._device.type == "cuda":
             torch.cuda.synchronize()
