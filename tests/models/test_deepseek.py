@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from aserve import StartupError, Workers
+from aserve import StartupError
 from aserve.bench import deepseek_v4
 from aserve.bench.checkpoints import _bytes, write_checkpoint
 from aserve.bench.shapes import CONFIGS
@@ -126,12 +126,11 @@ def test_compiled(checkpoint, family, device):
         Oracle(folder).check_greedy(prompt, *engine.generate([prompt], max_tokens=3))
 
 
-def test_several_ranks(checkpoint):
+def test_several_ranks(pool, checkpoint):
     """Under tp=3, V4 has more ranks than groups of heads."""
-    with Workers(4) as pool:
-        for family, layout in product(BOTH, LAYOUTS):
-            folder = checkpoint(family, vocab_size=259)
-            check_on_ranks(folder, Oracle(folder), workers=pool, **layout)
+    for family, layout in product(BOTH, LAYOUTS):
+        folder = checkpoint(family, vocab_size=259)
+        check_on_ranks(folder, Oracle(folder), workers=pool, **layout)
 
 
 def test_the_makers_names_and_formats(tmp_path):

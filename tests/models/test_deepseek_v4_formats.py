@@ -8,7 +8,7 @@ import torch
 from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
-from aserve import StartupError, Workers
+from aserve import StartupError
 from aserve.core.families import FAMILIES
 from aserve.core.model_config import read_model_config
 from aserve.core.options import Options
@@ -57,13 +57,12 @@ def test_a_checkpoint_matches_its_dequantized_twin(twins, tmp_path, kind, held, 
     assert path["weights"] == held and (got - exact).abs().max() < 1e-3
 
 
-def test_packed_experts_are_sharded_both_ways(twins, tmp_path):
+def test_packed_experts_are_sharded_both_ways(pool, twins, tmp_path):
     narrow, wide = twins["fp4"]
     folder, oracle = with_exact_activations(narrow, tmp_path), Oracle(wide)
-    with Workers(2) as pool:
-        for layout in dict(tp=2), dict(ep=2):
-            ranks = check(folder, oracle, workers=pool, **layout, **EXACT)
-            assert {rank["path"]["weights"] for rank in ranks} == {"block fp8, mxfp4"}
+    for layout in dict(tp=2), dict(ep=2):
+        ranks = check(folder, oracle, workers=pool, **layout, **EXACT)
+        assert {rank["path"]["weights"] for rank in ranks} == {"block fp8, mxfp4"}
 
 
 def test_the_plan_counts_routed_experts_as_packed(twins):

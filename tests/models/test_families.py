@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from aserve import LLM, Workers
+from aserve import LLM
 from tests.checkpoints import LATER_FAMILIES, SMALL, write_tokenizer
 from tests.engine import Engine, Oracle
 from tests.models.quantized import write_mxfp4, write_quantized
@@ -18,12 +18,6 @@ EXACT = dict(device="cpu", dtype="float32")
 THREE = [5, 6, 7]
 DRAFTING = [[THREE[token % 3] for token in prompt] for prompt in random_prompts(150, 45)]
 SAMPLING = dict(max_tokens=10, temperature=0, logit_bias=dict.fromkeys(THREE, 50.0))
-
-
-@pytest.fixture(scope="module")
-def pool():
-    with Workers(4) as workers:
-        yield workers
 
 
 def check_among_three(oracle, prompt, tokens, logprobs):

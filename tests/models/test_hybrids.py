@@ -7,7 +7,7 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from aserve import LLM, StartupError, Workers
+from aserve import LLM, StartupError
 from aserve.runner import runner
 from aserve.runner.masks import TokenMasks
 from tests.checkpoints import HYBRIDS
@@ -97,19 +97,18 @@ def test_a_token_that_runs_again_for_a_late_mask_enters_the_state_once(
     Oracle(folder).check_greedy(turn, later)
 
 
-def test_stages_and_shards(checkpoint):
+def test_stages_and_shards(pool, checkpoint):
     prompts = [random_prompt(50), random_prompt(3)]
     options = dict(device="cpu", dtype="float32", max_num_batched_tokens=32, speculative="ngram")
-    with Workers(4) as pool:
-        for family in HYBRIDS:
-            layout = dict(tp=2, pp=2, ep=2 if "moe" in family else 1)
-            with LLM(checkpoint(family), workers=pool, max_num_seqs=8, **layout, **options) as llm:
-                sampling = COIN | dict(logit_bias={40: 100, 41: 100}, temperature=2)
-                streams = [llm.generate(p, max_tokens=16, logprobs=0, **sampling) for p in prompts]
-                replies = [stream.result() for stream in streams]
-            oracle = Oracle(checkpoint(family))
-            for prompt, reply in zip(prompts, replies, strict=True):
-                check_logprobs(oracle, prompt, Reply(reply.token_ids, reply.logprobs))
+    for family in HYBRIDS:
+        layout = dict(tp=2, pp=2, ep=2 if "moe" in family else 1)
+        with LLM(checkpoint(family), workers=pool, max_num_seqs=8, **layout, **options) as llm:
+            sampling = COIN | dict(logit_bias={40: 100, 41: 100}, temperature=2)
+            streams = [llm.generate(p, max_tokens=16, logprobs=0, **sampling) for p in prompts]
+            replies = [stream.result() for stream in streams]
+        oracle = Oracle(checkpoint(family))
+        for prompt, reply in zip(prompts, replies, strict=True):
+            check_logprobs(oracle, prompt, Reply(reply.token_ids, reply.logprobs))
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from aserve import StartupError, Workers
+from aserve import StartupError
 from aserve.core.quantization import read_quantization
 from tests.engine import Engine, Oracle
 from tests.models import expert_layouts as layouts
@@ -60,12 +60,6 @@ def twins(checkpoint, tmp_path_factory):
         return written[case]
 
     return write
-
-
-@pytest.fixture(scope="module")
-def pool():
-    with Workers(2) as workers:
-        yield workers
 
 
 @pytest.mark.parametrize("device", DEVICES)

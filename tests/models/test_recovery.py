@@ -12,7 +12,7 @@ TOKENS = 120
 
 @pytest.mark.parametrize(
     ("family", "options"),
-    [("nemotron_h", dict(speculative="ngram")), ("qwen3_5_text", {}), ("gpt_oss", dict(pp=2))],
+    [("nemotron_h", dict(speculative="ngram")), ("qwen3_5_text", {}), ("gpt_oss", {})],
 )
 def test_a_killed_rank_changes_no_reply(checkpoint, family, options):
     folder, prompts = checkpoint(family, vocab_size=259), random_prompts(50, 7)

@@ -4,19 +4,13 @@ import os
 
 import pytest
 
-from aserve import LLM, StartupError, Workers
+from aserve import LLM, StartupError
 from aserve.core.checkpoint import fetch_checkpoint
 from tests.engine import Oracle, Reply
 from tests.models.quantized import EXPERTS, write_quantized
 from tests.pp.test_pipeline import TIGHT, errors, prompts
 
 EXACT = dict(device="cpu", dtype="float32")
-
-
-@pytest.fixture(scope="module")
-def pool():
-    with Workers(4) as workers:
-        yield workers
 
 
 def check(folder, oracle, **options):

@@ -39,12 +39,6 @@ FAMILIES = [
 FEW = [("deepseek_v4", "dp"), ("deepseek_v3", "tp"), ("deepseek_v3", "pp"), ("nemotron_h", "pp")]
 
 
-@pytest.fixture(scope="module")
-def pool():
-    with Workers(4) as workers:
-        yield workers
-
-
 async def check(client, oracle):
     """The last group works alone, and then all have batches of different sizes and kinds."""
     dp = client.groups

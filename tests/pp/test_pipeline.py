@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from aserve import LLM, StartupError, Workers
+from aserve import LLM, StartupError
 from tests.engine import Oracle
 
 SAMPLINGS = [
@@ -18,12 +18,6 @@ SAMPLINGS = [
     dict(temperature=1, seed=7, response_format={"type": "json_object"}),
 ]
 TIGHT = dict(kv_cache_tokens=256, max_num_batched_tokens=32)  # so that it chunks and preempts
-
-
-@pytest.fixture(scope="module")
-def pool():
-    with Workers(4) as workers:
-        yield workers
 
 
 def prompts(count):

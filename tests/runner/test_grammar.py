@@ -86,10 +86,10 @@ def test_a_dead_mask_worker_fails_only_requests_that_it_had(checkpoint):
     assert again.tokens == wanted[0].tokens
 
 
-async def test_ranks_that_share_a_stage_defer_the_same_samples(checkpoint):
+async def test_ranks_that_share_a_stage_defer_the_same_samples(pool, checkpoint):
     with Engine(checkpoint(), tokenizer_size=259) as engine:
         wanted = engine.run(held_and_free())
-    async with serving(real_load(checkpoint(), tp=2, pp=2), None) as client:
+    async with serving(real_load(checkpoint(), tp=2, pp=2), pool) as client:
         ids = [client.submit(prompt, **sampling) for prompt, sampling in held_and_free()]
         await client.until(lambda: len(client.ended) == 2)
     assert [client.tokens[id] for id in ids] == [reply.tokens for reply in wanted]

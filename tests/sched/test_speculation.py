@@ -33,10 +33,10 @@ def test_greedy_and_sampled_replies_are_unchanged(checkpoint, device):
         assert [a[0][0] for a in drafted.alternatives] == [a[0][0] for a in plain.alternatives]
 
 
-def test_with_pipeline_and_tensor_parallelism(checkpoint):
+def test_with_pipeline_and_tensor_parallelism(pool, checkpoint):
     replies, steps = [], []
     for layout in {}, dict(tp=2, pp=2, speculative="ngram"):
-        with LLM(checkpoint(), device="cpu", dtype="float32", **layout) as llm:
+        with LLM(checkpoint(), device="cpu", dtype="float32", workers=pool, **layout) as llm:
             replies.append(llm.generate([7, 8, 9], max_tokens=80, **SAMPLINGS[0]).result())
             steps.append(llm._host.engine.supervisors[0].counters[0].steps)
     assert replies[1].token_ids == replies[0].token_ids and replies[1].text == replies[0].text

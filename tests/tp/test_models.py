@@ -23,12 +23,6 @@ STRATEGIES = {
 }
 
 
-@pytest.fixture(scope="module")
-def pool():
-    with Workers(4) as workers:
-        yield workers
-
-
 def greedy(folder, **options):
     with LLM(folder, **options) as llm:
         streams = [llm.generate(p, max_tokens=6, temperature=0, logprobs=0) for p in prompts(3)]
