@@ -49,7 +49,7 @@ def test_every_tensor_is_read_or_knowingly_left(describe, monkeypatch):
     assert published.nbytes in (None, size)
 
     config = parse_model_config(published.config, Path("published/config.json"))
-    monkeypatch.setattr("aserve.layers.checkpoint._locate_tensors", lambda _: dict.fromkeys(names))
+    monkeypatch.setattr("aserve.layers.checkpoint._locate_tensors", lambda *_: dict.fromkeys(names))
     whole = ShardedModel(config, Options(), 0)
     checkpoint = Hollow(forms, whole.model.declared_name)
     assert not whole.unused_tensors(checkpoint)
