@@ -23,6 +23,7 @@ def start_rank(rank, folder, meeting, fault, reports):
     runner = Runner(load, rank, torch.device("cpu"), group=dist.group.WORLD)
     if faulty == "a layer short":
         runner._sharded.model.layers.pop()
+        runner._sharded.model._held = range(3)
         runner._sharded.cache_layout.places.pop()
     dist.barrier()
     try:
