@@ -1,8 +1,8 @@
 """What published checkpoints hold: the keys of their configs that shape tensors, and the tensors.
 
 A pattern's `{a,b}` stands for each of those words, and `{0..3}` for the numbers 0 to 3. Towers and
-draft layers are not loaded, so they have no shapes here. The totals are the publishers' own, and
-they catch a pattern that is missing or wrong.
+draft layers are no part of the model, so most have no shapes here. The totals were counted in the
+published files, and they catch a pattern that is missing or wrong.
 """
 
 import re

@@ -65,5 +65,6 @@ def test_every_tensor_is_read_or_knowingly_left(describe, monkeypatch):
     kernels = torch_kernels()
     loader = Loader(checkpoint, kernels, TensorGroup(kernels), config.quantization, False)
     model.load_stage(loader, lambda done: None)
-    wanted = (n for n in checkpoint if not (model.ignores(n) or n.endswith(UNUSED_SCALES)))
+    drafts = "mtp.", f"model.layers.{config.num_hidden_layers}."  # which only a drafter reads
+    wanted = (n for n in checkpoint if not (n.startswith(drafts) or n.endswith(UNUSED_SCALES)))
     assert kinds(checkpoint.touched) == kinds(wanted)
