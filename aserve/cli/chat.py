@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from aserve.cli.flags import add_flags, read_flags
 from aserve.cli.startup import MODEL_HELP, StartupDisplay
-from aserve.core.errors import RequestError
+from aserve.core.errors import RequestError, StartupError
 from aserve.core.options import Options
 from aserve.workers.external import join_launcher
 
@@ -50,6 +50,8 @@ def run(arguments: argparse.Namespace) -> None:
     display = StartupDisplay()
     engine = Engine(arguments.model, options, on_progress=display.show)
     engine.launch()  # on the main thread, where Ctrl-C can end a download
+    if engine.pooling:
+        raise StartupError(f"{arguments.model} embeds or reranks, and cannot chat.")
     system = [{"role": "system", "content": text} for text in [arguments.system_prompt] if text]
     with LLM._over(engine) as llm:
         display.summarize(engine)

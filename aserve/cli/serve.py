@@ -29,6 +29,11 @@ aserve serve /models/llama --dp 4 --tp 2
 # On two hosts, with a process for each rank. The first serves HTTP.
 mpiexec -n 4 --host a:2,b:2 --bind-to none aserve serve /models/llama --pp 4
 """
+_FIRST_REQUESTS = {
+    "generate": ("chat/completions", '{"messages": [{"role": "user", "content": "Hello"}]}'),
+    "embed": ("embeddings", '{"input": "Hello"}'),
+    "rerank": ("rerank", '{"query": "A pet", "documents": ["A car", "A cat"]}'),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,7 +61,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     def on_ready() -> None:
         display.summarize(engine)
-        _invite(listener, keyed=server_options.api_key is not None)
+        task = engine.pooling.task if engine.pooling else "generate"
+        _invite(listener, task, keyed=server_options.api_key is not None)
         gc.freeze()  # or every full collection would walk the imported modules again
 
     async def serve_until_signal() -> None:
@@ -86,15 +92,15 @@ def _fit_process_for_serving() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # one for each connection
 
 
-def _invite(listener: socket.socket, keyed: bool) -> None:
+def _invite(listener: socket.socket, task: str, keyed: bool) -> None:
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     key = f' -H "Authorization: Bearer ${KEY_VARIABLE}"' if keyed else ""
-    body = '{"messages": [{"role": "user", "content": "Hello"}]}'
+    route, body = _FIRST_REQUESTS[task]
     print(
         f"Serving at {url}. Open that in a browser, or try:\n"
-        f"  curl {url}/v1/chat/completions{key} -d '{body}'",
+        f"  curl {url}/v1/{route}{key} -d '{body}'",
         file=sys.stderr,
         flush=True,
     )

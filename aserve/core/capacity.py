@@ -38,6 +38,7 @@ class Capacity(Struct, frozen=True, kw_only=True):
     rollback: int = 0
     asked_drafts: int | None = None  # by `num_speculative_tokens`, or by the drafter
     drafter: DrafterSpec | None = None
+    pooling: bool = False  # the model embeds or reranks, and has no pages
 
     @property
     def page_tables(self) -> int:
@@ -64,7 +65,7 @@ class Capacity(Struct, frozen=True, kw_only=True):
         return min(_VERIFY_TOKENS, self.rows, self.step_tokens)
 
     def free_tokens(self, free_pages: int) -> int:
-        return self.cache_tokens * free_pages // self.pages
+        return self.cache_tokens * free_pages // max(self.pages, 1)
 
     def pages_of(self, tokens: int) -> int:
         return -(-tokens // self.page_size)

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,12 @@ from aserve.core.errors import StartupError
 from aserve.core.model_config import read_model_config
 from aserve.core.options import Options
 from aserve.core.plan_query import PlanQuery, ask_for_plan
+from aserve.core.pooling_files import (
+    MODULES_FILE,
+    cannot_generate,
+    module_files,
+    read_pooling_model,
+)
 
 _DESCRIPTIONS = ["*.json", "*.jinja"]
 _TEMPLATES = "additional_chat_templates/*.jinja"
@@ -87,7 +93,11 @@ def _cached(model: str, weights: bool) -> Path | None:
     if not isinstance(config, str):
         return None
     folder = Path(config).parent
+    # transformers fills the same cache, without the files that say how a model pools.
+    if try_to_load_from_cache(model, MODULES_FILE) is None and cannot_generate(folder):
+        return None
     needed = ["tokenizer.json", *_weight_files(folder)] if weights else []
+    needed += module_files(folder)
     return folder if all((folder / name).exists() for name in needed) else None
 
 
@@ -96,13 +106,24 @@ def _download(model: str, weights: bool) -> Path:
 
     with _fetching(model):
         folder = Path(snapshot_download(model, allow_patterns=_DESCRIPTIONS, ignore_patterns="*/*"))
+        _download_modules(model, folder)
         if weights:
             # Refuse an unsupported model before fetching gigabytes of it.
-            config = read_model_config(folder)
+            config = None if read_pooling_model(folder) else read_model_config(folder)
             require_tokenizer(folder, model)
-            ask_for_plan(PlanQuery(config, Options()))
+            if config:
+                ask_for_plan(PlanQuery(config, Options()))
             _download_weights(model, folder, _TEMPLATES)
     return folder
+
+
+def _download_modules(model: str, folder: Path) -> None:
+    """A pooling model's small files. Asking for one that is absent has the cache note that."""
+    from huggingface_hub import errors, hf_hub_download
+
+    for name in module_files(folder) or [MODULES_FILE] * cannot_generate(folder):
+        with suppress(errors.RemoteEntryNotFoundError):
+            hf_hub_download(model, name, revision=folder.name)
 
 
 def _download_weights(model: str, folder: Path, *first: str) -> None:

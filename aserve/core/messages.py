@@ -8,6 +8,7 @@ from aserve.core.capacity import Capacity
 from aserve.core.drafter_source import DrafterSource
 from aserve.core.model_config import ModelConfig
 from aserve.core.options import Options
+from aserve.core.pooling import InputSpan, PoolingConfig
 from aserve.core.sampling import Sampling
 from aserve.core.steps import Alternatives, PromptScores
 
@@ -24,6 +25,7 @@ class Load(Struct, tag=True, kw_only=True):
     replica: int = 0
     replicas: int = 1
     drafter: DrafterSource | None = None
+    pooling: PoolingConfig | None = None  # for a model that embeds or reranks
 
 
 class Submit(Struct, tag=True):
@@ -32,6 +34,7 @@ class Submit(Struct, tag=True):
     prompt_length: int
     sampling: Sampling
     group: int = 0  # the data-parallel group that is to run it, within the replica
+    spans: list[InputSpan] = []  # for a pooling model: the inputs that `tokens` holds
 
 
 class Abort(Struct, tag=True):
@@ -86,6 +89,7 @@ class Output(Struct, tag=True, kw_only=True):
     prompt_scores: dict[int, PromptScores] = {}  # in order, and each position once
     finished: dict[int, FinishReason] = {}
     failed: dict[int, str] = {}
+    vectors: dict[int, bytes] = {}  # a pooling model's results, which end their requests
     counters: Counters  # of its group alone
     group: int = 0
 

@@ -20,7 +20,10 @@ from aserve.core.messages import Load, Progress
 from aserve.core.model_config import ModelConfig, read_model_config
 from aserve.core.options import Options
 from aserve.core.placement import check_layout
+from aserve.core.pooling import PoolingConfig, check_pooling_options
+from aserve.core.pooling_files import read_pooling_model
 from aserve.llm.dispatch import Dispatcher
+from aserve.llm.pooling import PoolingPreparer
 from aserve.llm.prepare import Preparer
 from aserve.llm.status import describe
 from aserve.llm.supervisor import State, Supervisor
@@ -40,6 +43,7 @@ class Engine:
     ) -> None:
         self.model = model
         self.preparer: Preparer
+        self.pooling: PoolingConfig | None = None  # known once the checkpoint is found
         self.supervisors: list[Supervisor] = []  # one for each replica
         self._dispatcher = dispatcher = Dispatcher(options.replicas)
         self.ledger, self.open = dispatcher.ledger, dispatcher.ledger.open
@@ -75,7 +79,8 @@ class Engine:
         """Returns when every replica would serve at once. Call `close` whatever happens."""
         folder, config = await asyncio.to_thread(self._find_checkpoint)
         self.launch()
-        self.preparer = await asyncio.to_thread(Preparer, folder, config.vocab_size)
+        kind = partial(PoolingPreparer, pooling=self.pooling) if self.pooling else Preparer
+        self.preparer = await asyncio.to_thread(kind, folder, config.vocab_size)
         if self._options.trace is not None:
             self._trace = TraceFile(self._options.trace, self._options.ranks)
         self.supervisors = [
@@ -122,9 +127,13 @@ class Engine:
         if self._checkpoint:
             return self._checkpoint
         folder = fetch_checkpoint(self.model)
-        config = read_model_config(folder)
-        check_layout(config, self._options)
-        self._drafter = find_drafter(self._options, folder, config)
+        if pooling_model := read_pooling_model(folder):
+            config, self.pooling = pooling_model
+            check_pooling_options(self.pooling, self._options)
+        else:
+            config = read_model_config(folder)
+            check_layout(config, self._options)
+            self._drafter = find_drafter(self._options, folder, config)
         self._checkpoint = folder, config
         return self._checkpoint
 
@@ -140,6 +149,7 @@ class Engine:
             replica=replica,
             replicas=options.replicas,
             drafter=self._drafter,
+            pooling=self.pooling,
         )
         on_progress = partial(self._show_progress, replica)
         return Supervisor(load, self._workers, self._trace, self._dispatcher.take, on_progress)
@@ -153,6 +163,8 @@ class Engine:
         """Any request has to fit any replica, and the ranks that may later replace it."""
         window = min(each.ready.capacity.max_model_len for each in self.supervisors)
         self.preparer.window = window
+        if isinstance(self.preparer, PoolingPreparer):
+            self.preparer.settle(self.supervisors[0].ready.capacity)
         for load in (each.load for each in self.supervisors):
             load.options = dataclasses.replace(load.options, max_model_len=window)
         if self._options.max_model_len is None and window < config.context_length:

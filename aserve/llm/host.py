@@ -4,7 +4,7 @@ import asyncio
 import atexit
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 
 import uvloop
@@ -31,6 +31,13 @@ class EngineHost:
             if not self._closed:
                 self._loop.call_soon_threadsafe(function, *arguments)
             return not self._closed
+
+    def spawn(self, function: Callable[[], Coroutine[None, None, None]]) -> Future[None]:
+        """Run a coroutine on the engine's loop. It must end when the engine's requests do."""
+        with self._lock:
+            if self._closed:
+                raise EngineError("The model has been closed.")
+            return asyncio.run_coroutine_threadsafe(function(), self._loop)
 
     def close(self) -> None:
         atexit.unregister(self.close)

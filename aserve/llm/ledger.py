@@ -7,6 +7,7 @@ from collections.abc import Callable
 from aserve.core.errors import EngineError
 from aserve.core.messages import FinishReason, Output
 from aserve.llm.generation import Generation
+from aserve.llm.packs import Pack
 from aserve.llm.waker import Waker
 
 
@@ -67,6 +68,11 @@ class Ledger:
                 self.end(generation, finish)
             else:
                 self._waker.due[generation.wake] = None
+        for id, vectors in output.vectors.items():
+            if isinstance(pack := submitted.get(id), Pack):
+                pack.vectors = vectors
+                self.prompt_tokens += len(pack.job.prompt)
+                self.end(pack, "stop")
         for id, reason in output.failed.items():
             if generation := submitted.get(id):
                 self.end(generation, error=EngineError(reason))

@@ -14,6 +14,8 @@ from aserve.llm.engine import Engine
 from aserve.llm.futures import await_future
 from aserve.llm.host import EngineHost
 from aserve.llm.params import params_from_keywords
+from aserve.llm.pooled import Pooled
+from aserve.llm.pooling import EmbedParams, PoolingJob, RerankParams, Texts
 from aserve.llm.prepare import Job, Preparer
 from aserve.llm.stream import Stream, Ticket
 from aserve.text.chat import Chat
@@ -73,6 +75,32 @@ class LLM:
         chat = from_keywords(fields | {"messages": messages}, Chat, "field")
         params = params_from_keywords(sampling)
         return self._request(lambda preparer: preparer.chat(chat, params))
+
+    def embed(
+        self, texts: str | Sequence[str] | Sequence[Sequence[int]], **params: Any
+    ) -> Pooled[list[list[float]]]:
+        """One vector for each text, or for each list of token ids."""
+        checked = from_keywords(params, EmbedParams, "parameter")
+        kind: Any = Texts
+        inputs = convert(plain(texts, "texts"), kind, "texts")
+        return Pooled(
+            self._host,
+            self,
+            lambda preparer: preparer.embed(inputs, checked, "texts"),
+            lambda job: [vector.tolist() for vector in job.vectors()],
+        )
+
+    def rerank(self, query: str, documents: Sequence[str], **params: Any) -> Pooled[list[float]]:
+        """One score for each document, in the documents' order. Higher is more relevant."""
+        checked = from_keywords(params, RerankParams, "parameter")
+        query = convert(query, str, "query")
+        texts = convert(plain(documents, "documents"), ListOf[str], "documents")
+        return Pooled(
+            self._host,
+            self,
+            lambda preparer: preparer.rerank(query, texts, checked),
+            PoolingJob.scores,
+        )
 
     def status(self) -> dict[str, Any]:
         """The ranks, the queue and the cache, as the server's `/status` reports them."""

@@ -125,11 +125,11 @@ class Supervisor:
 
     def _take(self, output: Output) -> None:
         if self.state != "ready":
-            if output.ids:
+            if output.ids or output.vectors:
                 self._probed.set()
             return
         counters, group = output.counters, output.group
-        if output.ids:
+        if output.ids or output.vectors:
             self._fruitless = 0
             self.generated_tokens[group] += len(output.ids)
         before = self.counters[group]

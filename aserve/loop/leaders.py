@@ -10,13 +10,14 @@ from aserve.core.placement import Placement
 from aserve.core.steps import Vote, Withdrawal
 from aserve.loop.mailbox import Mailbox
 from aserve.sched.lockstep import LockstepScheduler
+from aserve.sched.pooling import PoolingScheduler
 from aserve.sched.scheduler import Scheduler
 
 
 class Leader:
     """Of a replica's only group."""
 
-    def __init__(self, scheduler: Scheduler, mailbox: Mailbox) -> None:
+    def __init__(self, scheduler: Scheduler | PoolingScheduler, mailbox: Mailbox) -> None:
         self.scheduler = scheduler
         self._mailbox = mailbox
 
@@ -87,6 +88,8 @@ class LockstepLeader(Leader):
 
 
 def make_leader(capacity: Capacity, placement: Placement, mailbox: Mailbox) -> Leader:
+    if capacity.pooling:
+        return Leader(PoolingScheduler(capacity), mailbox)
     if placement.mesh.dp > 1:
         return LockstepLeader(capacity, placement, mailbox)
     return Leader(Scheduler(capacity, placement.mesh.pp), mailbox)

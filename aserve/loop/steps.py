@@ -16,6 +16,8 @@ from aserve.loop.threads import JobThread
 from aserve.pp.timeline import Kind, Timeline
 
 if TYPE_CHECKING:
+    from aserve.pooling.executor import PendingVectors
+    from aserve.pooling.runner import PoolingRunner
     from aserve.runner.pending import PendingStep
     from aserve.runner.runner import Runner
 
@@ -38,7 +40,7 @@ class LaunchedStep(NamedTuple):
 class StepLauncher:
     def __init__(
         self,
-        runner: "Runner",
+        runner: "Runner | PoolingRunner",
         placement: Placement,
         threads: RankThreads,
         timeline: Timeline,
@@ -75,16 +77,16 @@ class StepLauncher:
         with self._timeline.doing("compute", "cpu", plan.number):
             return self._launch_in_order(plan).wait()
 
-    def _queue(self, plan: StepPlan) -> "PendingStep":
+    def _queue(self, plan: StepPlan) -> "PendingStep | PendingVectors":
         with self._timeline.doing("launch", self._launch_kind, plan.number):
             return self._launch_in_order(plan)
 
-    def _wait(self, queued: Callable[[], "PendingStep"]) -> StepResult:
+    def _wait(self, queued: Callable[[], "PendingStep | PendingVectors"]) -> StepResult:
         pending = queued()
         with self._timeline.doing("wait for the GPU", "gpu", pending.number, waiter=True):
             return pending.wait()
 
-    def _launch_in_order(self, plan: StepPlan) -> "PendingStep":
+    def _launch_in_order(self, plan: StepPlan) -> "PendingStep | PendingVectors":
         # Peers still wait for a failed step's tensors, and would take this step's for them.
         if plan.number != self._launched:
             raise EngineError(f"Step {plan.number} cannot run, for step {self._launched} failed.")

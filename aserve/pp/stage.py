@@ -14,6 +14,7 @@ from aserve.comm.groups import Groups
 from aserve.comm.hosts import HostInfo, thread_share
 from aserve.core.messages import Load
 from aserve.core.placement import Mesh
+from aserve.pooling.runner import PoolingRunner
 from aserve.pp.activations import Activations
 from aserve.pp.timeline import Timeline
 from aserve.runner.device import choose_device, count_sharers
@@ -68,7 +69,7 @@ class Stage:
             self._link.greet(self._device)
             self.path["activations"] = self._groups.backend
 
-    def load_model(self, progress: OnProgress) -> Runner:
+    def load_model(self, progress: OnProgress) -> Runner | PoolingRunner:
         runner = self._build_runner(progress)
         self._undo.callback(runner.close)
         return runner
@@ -77,7 +78,9 @@ class Stage:
         """Undo everything in reverse order, each part even if the one before it raised."""
         self._undo.close()
 
-    def _build_runner(self, progress: OnProgress) -> Runner:
+    def _build_runner(self, progress: OnProgress) -> Runner | PoolingRunner:
+        if self._load.pooling:
+            return PoolingRunner(self._load, self._device, self._sharers, progress)
         lone = len(self._hosts) == 1
         return Runner(
             self._load,

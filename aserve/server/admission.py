@@ -5,6 +5,7 @@ from collections import deque
 
 from aserve.llm.engine import Engine
 from aserve.llm.generation import Generation
+from aserve.llm.packs import Pack, run_packs
 from aserve.llm.prepare import Job
 from aserve.llm.reply import Reply
 from aserve.server.wire import try_again
@@ -45,6 +46,20 @@ class Admission:
             )
         self.unsubmitted += choices
         self.logprobs += logprobs
+
+    async def run_packs(self, packs: list[Pack]) -> None:
+        """Admit a pooling request, each of whose packs counts as a choice, and run it."""
+        self.admit(left := len(packs), 0)
+
+        def note_submission() -> None:
+            nonlocal left
+            left -= 1
+            self.unsubmitted -= 1
+
+        try:
+            await run_packs(self.engine, packs, note_submission)
+        finally:
+            self.unsubmitted -= left
 
 
 class AdmittedChoices:

@@ -18,6 +18,7 @@ from aserve.server.messages_input import MessagesBody, MessagesPrompt
 from aserve.server.metrics import Metrics
 from aserve.server.openapi import Route
 from aserve.server.options import ServerOptions
+from aserve.server.pooling import EmbeddingBody, RerankBody
 from aserve.server.response_store import ResponseStore
 from aserve.server.responses import Responses
 from aserve.server.responses_input import ResponsesBody
@@ -58,6 +59,9 @@ def _routes(service: HttpService, metrics: Metrics) -> list[Route]:
     def answering(path: str, summary: str, body: Any, function: Any) -> Route:
         return Route("POST", path, summary, partial(service.answer, body, function), body)
 
+    def pooling(path: str, summary: str, body: Any) -> Route:
+        return Route("POST", path, summary, partial(service.pool, body), body)
+
     store = ResponseStore()
     responses, stored = partial(Responses, store), partial(_stored_response, store)
     count = tokens.count_tokens
@@ -66,6 +70,10 @@ def _routes(service: HttpService, metrics: Metrics) -> list[Route]:
         generating("/v1/chat/completions", "OpenAI's chat", ChatBody, ChatCompletions),
         generating("/v1/responses", "OpenAI's Responses", ResponsesBody, responses),
         generating("/v1/messages", "Anthropic's Messages", MessagesBody, Messages),
+        pooling("/v1/embeddings", "OpenAI's embeddings", EmbeddingBody),
+        pooling("/rerank", "Jina's reranking", RerankBody),
+        pooling("/v1/rerank", "Jina's and Cohere's reranking", RerankBody),
+        pooling("/v2/rerank", "Cohere's reranking", RerankBody),
         answering("/v1/messages/count_tokens", "A prompt's length", MessagesPrompt, count),
         answering("/tokenize", "Text to token ids", tokens.TokenizeBody, tokens.tokenize),
         answering("/detokenize", "Token ids to text", tokens.DetokenizeBody, tokens.detokenize),

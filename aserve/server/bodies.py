@@ -46,6 +46,7 @@ def _check_in_slices(ids: Any, check: ValidatorFunctionWrapHandler) -> Any:
 
 
 Unsupported = Annotated[SkipJsonSchema[Any], AfterValidator(_refuse_unless_empty)]
+Refused = Annotated[SkipJsonSchema[Any], AfterValidator(_refuse)]  # even if false or zero
 ChoiceList = Annotated[ListOf[str], Field(max_length=MAX_GRAMMAR_CHARACTERS)]
 TokenIds = Annotated[ListOf[int], WrapValidator(_check_in_slices)]
 
@@ -97,7 +98,7 @@ class GenerationBody(Params):
     moderation: Unsupported = None
     repetition_detection: Unsupported = None
     return_weight_versions: Unsupported = None
-    thinking_token_budget: Annotated[SkipJsonSchema[Any], AfterValidator(_refuse)] = None  # even 0
+    thinking_token_budget: Refused = None
     use_beam_search: Unsupported = None
     watermarking: Unsupported = None
 

@@ -1,10 +1,11 @@
-"""Carry a generating request from its body to its last byte."""
+"""Carry a request from its body to its last byte."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
 
@@ -14,10 +15,12 @@ from aserve.core.convert import InputModel
 from aserve.core.errors import EngineError
 from aserve.llm.engine import Engine
 from aserve.llm.generation import Generation
+from aserve.llm.pooling import PoolingJob, require_pooling
 from aserve.llm.prepare import Job, Preparer
 from aserve.server.admission import Admission, AdmittedChoices
 from aserve.server.bodies import GenerationBody
 from aserve.server.intake import Intake
+from aserve.server.pooling import PoolingBody
 from aserve.server.translation import Translation
 from aserve.server.wire import Refusal, encode, json_response
 
@@ -27,6 +30,7 @@ logger = logging.getLogger(__name__)
 REQUEST_ID = ContextVar("request_id", default="")  # each request is handled by a task of its own
 
 _LIGHT_TOKENS = 2048  # writing this many takes less time than a trip to another thread and back
+_LIGHT_VECTOR_BYTES = 16 << 10  # likewise
 _WRITE_BYTES = 1 << 20
 _EVENT_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
@@ -65,14 +69,24 @@ class HttpService:
             translation = translate(id, self.model, self.engine.preparer)
             return translation, translation.jobs(body), body.stream
 
-        self._handling += 1
-        self.idle.clear()
-        try:
+        with self._delaying_shutdown():
             return await self._generate(request, *await self._interpret(request, model, read))
-        finally:
-            self._handling -= 1
-            if not self._handling:
-                self.idle.set()
+
+    async def pool(self, model: type[PoolingBody], request: web.Request) -> web.StreamResponse:
+        """For a route that embeds or reranks."""
+
+        def read(body: PoolingBody) -> tuple[PoolingBody, PoolingJob]:
+            return body, body.job(require_pooling(self.engine.preparer))
+
+        with self._delaying_shutdown():
+            body, job = await self._interpret(request, model, read)
+            try:
+                await self._admission.run_packs(job.packs)
+            finally:
+                _log(request, job.packs)
+            size = sum(len(pack.vectors) + len(pack.job.prompt) for pack in job.packs)
+            pieces = body.reply(job, REQUEST_ID.get(), self.model)
+            return await self._write(request, pieces, light=size < _LIGHT_VECTOR_BYTES)
 
     async def answer(
         self, model: type[Body], route: Callable[[Preparer, Body], object], request: web.Request
@@ -83,6 +97,17 @@ class HttpService:
             return encode(route(self.engine.preparer, body))
 
         return json_response(await self._interpret(request, model, read))
+
+    @contextmanager
+    def _delaying_shutdown(self) -> Iterator[None]:
+        self._handling += 1
+        self.idle.clear()
+        try:
+            yield
+        finally:
+            self._handling -= 1
+            if not self._handling:
+                self.idle.set()
 
     async def _interpret(
         self, request: web.Request, model: type[Body], read: Callable[[Body], T]
@@ -124,7 +149,12 @@ class HttpService:
             cost += len(generation.tokens) * (32 if generation.job.logprobs else 1)
             cost += 16 * len(generation.prompt_logprobs) + len(generation.job.prompt) // 64
         pieces = translation.whole(choices.replies)
-        if cost < _LIGHT_TOKENS:
+        return await self._write(request, pieces, light=cost < _LIGHT_TOKENS)
+
+    async def _write(
+        self, request: web.Request, pieces: Iterator[bytes], *, light: bool
+    ) -> web.StreamResponse:
+        if light:
             return json_response(b"".join(pieces))
         data = await self._off_loop(_next_write, pieces)
         if len(data) < _WRITE_BYTES:
@@ -182,7 +212,7 @@ def _next_write(pieces: Iterator[bytes]) -> bytes:
     return bytes(data)
 
 
-def _log(request: web.Request, generations: list[Generation]) -> None:
+def _log(request: web.Request, generations: Sequence[Generation]) -> None:
     endings = {str(each.error or each.finish_reason or "abort") for each in generations}
     logger.info(
         "%s %s: %d tokens in, %d out, %.2f s, %s",
