@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -94,7 +94,7 @@ def _cached(model: str, weights: bool) -> Path | None:
         return None
     folder = Path(config).parent
     # transformers fills the same cache, without the files that say how a model pools.
-    if try_to_load_from_cache(model, MODULES_FILE) is None and cannot_generate(folder):
+    if not (folder / MODULES_FILE).exists() and cannot_generate(folder):
         return None
     needed = ["tokenizer.json", *_weight_files(folder)] if weights else []
     needed += module_files(folder)
@@ -106,24 +106,18 @@ def _download(model: str, weights: bool) -> Path:
 
     with _fetching(model):
         folder = Path(snapshot_download(model, allow_patterns=_DESCRIPTIONS, ignore_patterns="*/*"))
-        _download_modules(model, folder)
-        if weights:
-            # Refuse an unsupported model before fetching gigabytes of it.
-            config = None if read_pooling_model(folder) else read_model_config(folder)
+        if names := module_files(folder):
+            snapshot_download(model, revision=folder.name, allow_patterns=names)
+        # Refuse an unsupported model before fetching gigabytes of it.
+        if weights and read_pooling_model(folder):
             require_tokenizer(folder, model)
-            if config:
-                ask_for_plan(PlanQuery(config, Options()))
+            _download_weights(model, folder)
+        elif weights:
+            config = read_model_config(folder)
+            require_tokenizer(folder, model)
+            ask_for_plan(PlanQuery(config, Options()))
             _download_weights(model, folder, _TEMPLATES)
     return folder
-
-
-def _download_modules(model: str, folder: Path) -> None:
-    """A pooling model's small files. Asking for one that is absent has the cache note that."""
-    from huggingface_hub import errors, hf_hub_download
-
-    for name in module_files(folder) or [MODULES_FILE] * cannot_generate(folder):
-        with suppress(errors.RemoteEntryNotFoundError):
-            hf_hub_download(model, name, revision=folder.name)
 
 
 def _download_weights(model: str, folder: Path, *first: str) -> None:

@@ -193,7 +193,8 @@ class PoolingPreparer(Preparer):
         if not ids:
             raise RequestError(f"{name} is empty.", param)
         self.check_ids(ids, param)  # a tokenizer may have more tokens than its model
-        return Input(ids, InputSpan(len(ids), first_type or len(ids), min(unpooled, len(ids) - 1)))
+        first_type = len(ids) if first_type is None else first_type
+        return Input(ids, InputSpan(len(ids), first_type, min(unpooled, len(ids) - 1)))
 
     def _room(self, params: PoolingParams, special: int) -> int:
         """For the tokens of an input's texts."""

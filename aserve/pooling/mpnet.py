@@ -33,7 +33,8 @@ class MPNet(Roberta):
         shape = config.relative_attention_num_buckets, config.num_attention_heads
         table = weights.tensor("encoder.relative_attention_bias.weight", *shape)
         # Attention may round an input's length up, at most to the next multiple of 128.
-        self.score_bias = table.T[:, _buckets(-(-positions // 128) * 128).to(table.device)]
+        buckets = _buckets(-(-positions // 128) * 128).to(table.device)
+        self.score_bias = table.T[:, buckets].contiguous()
 
 
 def _buckets(length: int) -> Tensor:

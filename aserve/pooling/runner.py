@@ -63,7 +63,6 @@ class PoolingRunner:
 
     def close(self) -> None:
         vars(self).pop("executor", None)
-        gc.unfreeze()
         gc.collect()
         if self._device.type == "cuda":
             torch.cuda.synchronize()

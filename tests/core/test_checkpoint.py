@@ -127,6 +127,25 @@ def test_a_download_is_of_one_commit_and_has_every_template(tmp_path):
     assert all((Path(done.stdout.strip()) / name).exists() for name in SHARDED)
 
 
+def test_a_pooling_model_comes_with_its_modules_even_if_its_weights_are_cached(tmp_path):
+    kinds = {"": "Transformer", "1_Pooling": "Pooling", "2_Dense": "Dense"}
+    listed = [{"path": path, "type": f"sentence_transformers.{kinds[path]}"} for path in kinds]
+    config = SMALL | {"model_type": "bert", "max_position_embeddings": 64}
+    plain = {"config.json": json.dumps(config), "tokenizer.json": "{ }", "model.safetensors": "w"}
+    modules = {
+        "modules.json": json.dumps(listed),
+        "1_Pooling/config.json": "{}",
+        "2_Dense/config.json": json.dumps({"out_features": 8}),
+        "2_Dense/model.safetensors": "dense",
+    }
+    done, _ = fetch_from_hub(plain | modules, tmp_path)
+    folder = Path(done.stdout.strip())
+    for name in modules:
+        (folder / name).unlink()
+    done, _ = fetch_from_hub(plain | modules, tmp_path)
+    assert all((folder / name).exists() for name in modules), done.stderr
+
+
 def test_an_index_left_beside_a_whole_file_is_not_followed(tmp_path):
     _, fetched = fetch_from_hub(SHARDED | {"model.safetensors": "whole"}, tmp_path)
     assert {name for _, name in fetched if name.endswith("tensors")} == {"model.safetensors"}

@@ -11,7 +11,7 @@ import numpy as np
 import openai
 import pytest
 
-from aserve import LLM, EngineError, Workers
+from aserve import LLM, EngineError
 from aserve.core.options import Options
 from aserve.llm.engine import Engine
 from aserve.llm.pooling import EmbedParams, RerankParams
@@ -23,12 +23,6 @@ from tests.pooling.checkpoints import TEXTS, InProcess, write_model, write_modul
 from tests.text.folders import write_folder
 
 HELLO = [{"role": "user", "content": "Hello"}]
-
-
-@pytest.fixture(scope="module")
-def pool():
-    with Workers(1) as workers:
-        yield workers
 
 
 @pytest.fixture(scope="module")
