@@ -47,8 +47,9 @@ class StartupDisplay:
         groups = len(status["groups"])
         rows = sum(each.ready.capacity.rows * len(each.groups) for each in engine.supervisors)
         lines = [_describe_rank(rank, groups) for rank in status["ranks"]]
+        cache = "no cache" if engine.pooling else f"cache of {status['cache_tokens']:,}"
         lines.append(
-            f"Context of {status['max_model_len']:,} tokens, cache of {status['cache_tokens']:,}, "
+            f"Context of {status['max_model_len']:,} tokens, {cache}, "
             f"up to {rows} requests at once{f', over {groups} groups' if groups > 1 else ''}."
         )
         lines.append(f"Ready in {time.monotonic() - self._began:.1f} s: {phases}.")

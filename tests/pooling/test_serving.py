@@ -145,6 +145,8 @@ async def test_a_generating_model_refuses_to_pool(tmp_path, monkeypatch):
         for path in "/v1/embeddings", "/v1/rerank":
             status, reply = await server.post(path, input="a", query="a", documents=["a"])
             assert status == 400 and "This model generates text" in reply["error"]["message"]
+        _, reply = await server.post("/v1/completions", prompt="a", max_tokens=3, ignore_eos=True)
+        assert reply["usage"]["completion_tokens"] == 3
 
 
 async def test_reranking(reranker, pool):
