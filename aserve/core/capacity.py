@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+LONGEST_DRAFT = 31  # the kernel that accepts drafts compares this many
 _VERIFY_TOKENS = 64  # beyond this many in a step, further tokens are no longer nearly free
 
 
@@ -49,7 +50,7 @@ class Capacity(Struct, frozen=True, kw_only=True):
     def most_drafts(self) -> int:
         """For one request in one step."""
         most = self.verify_tokens if self.snapshots is None else self.rollback
-        return min(most, self.asked_drafts or most)
+        return min(most, self.asked_drafts or most, LONGEST_DRAFT)
 
     def drafts_each(self, requests: int) -> int:
         """The most drafts for which a step of so many decodes has room."""

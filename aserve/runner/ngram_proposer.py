@@ -3,8 +3,9 @@
 import numpy as np
 from torch import Tensor
 
+from aserve.core.capacity import LONGEST_DRAFT
 from aserve.core.steps import StepPlan
-from aserve.kernels.drafts.reference import LONGEST_DRAFT, NGRAM_STATE
+from aserve.kernels.drafts.reference import NGRAM_STATE
 from aserve.kernels.step_layout.reference import RowTables
 from aserve.kernels.suite import Kernels
 from aserve.runner.device import download, upload

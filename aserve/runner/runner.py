@@ -97,6 +97,11 @@ class Runner:
                 f"max_num_seqs is cut from {self._wanted.rows} to {capacity.rows}, which is how "
                 "many requests' recurrent states fit in memory."
             )
+        if self._load.options.speculates and not capacity.drafts_each(1):
+            self.warnings.append(
+                "No token will be drafted: a step's drafts must fit in max_num_seqs and in "
+                "max_num_batched_tokens. Raise them."
+            )
         with self._memory_errors("the cache and the graphs"):
             self._undo.callback(vars(self).pop, "executor", None)
             self.executor = self._build_executor(capacity, self._link)
@@ -130,7 +135,8 @@ class Runner:
         self.path |= {"dtype": _name(dtype), "kernels": kernels.name, "graphs": "0"}
         checkpoint = Checkpoint(Path(load.folder), device, dtype, sharded.model.declared_name)
         hidden = sharded.model.hidden_size
-        largest = ActivationSpec(self._wanted.step_tokens, hidden, dtype, device)
+        blocks = self._wanted.verify_tokens * sharded.draft_work.block if sharded.draft_work else 0
+        largest = ActivationSpec(max(self._wanted.step_tokens, blocks), hidden, dtype, device)
         peers = self._join_peers(kernels, group, largest)
         kernels = self._join_experts(kernels, spanning, largest)
         to_fp8 = options.quantization is not None

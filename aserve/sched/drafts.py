@@ -38,14 +38,13 @@ class Speculation:
         """Widen a step that has only decodes.
 
         With one stage, the step ahead of this one has not retired, and will propose anew. This step
-        then verifies those newer drafts, and the host's older ones only tell it how many to expect.
+        then verifies those newer drafts. Older n-grams only tell the host how many to expect.
         """
         each = self._capacity.drafts_each(step.decodes)
         for piece, request in enumerate(step.sampled if each else ()):
             expected = len(request.drafts)
             if self._budget:
-                unheard_of = request.proposed if self._overlaps else 0
-                expected = min(expected or unheard_of, request.proposed)
+                expected = request.proposed if self._overlaps else min(expected, request.proposed)
             if not expected or not _takes_drafts(request):
                 continue
             end = min(request.planned + min(expected, each), request.limit - 1)
@@ -61,8 +60,8 @@ class Speculation:
         crowded = not self._capacity.drafts_each(max(load, len(step.sampled), 1))
         for request in step.prefill_ends:
             request.drafter_follows = _takes_drafts(request)
-        # Prompts are worth following even in a crowd, since later requests may reuse their pages.
-        wanted = not resting and bool(step.prefill_ends)
+        # The drafter follows every prompt, since later requests may reuse its pages.
+        wanted = bool(step.prefill_ends)
         for request in step.sampled:
             request.proposed = 0
             request.drafter_follows &= not resting and not crowded

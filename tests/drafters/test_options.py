@@ -6,10 +6,13 @@ import pytest
 import torch
 
 from aserve import StartupError
+from aserve.core.drafter_source import read_drafter
 from aserve.core.options import Options
 from tests.bench.servers import command
 from tests.engine import Engine
 from tests.models.test_deepseek import reconfigured
+
+TAPS = "eagle_aux_hidden_state_layer_ids"
 
 
 @pytest.mark.parametrize(
@@ -60,6 +63,7 @@ def test_options_that_do_not_fit_together(options, why):
         ("eagle3", dict(speculators_model_type="medusa"), "medusa is not supported"),
         ("dspark", dict(markov_head_type="rnn"), "markov_head_type"),
         ("draft", dict(architectures=["EagleLlamaForCausalLM"]), "only EAGLE-3"),
+        ("dspark/dflash", dict(architectures=["DFlash2DraftModel"]), "DFlash 2 is not"),
     ],
 )
 def test_a_drafter_that_does_not_fit_is_refused(drafter, tmp_path, name, change, why):
@@ -67,6 +71,34 @@ def test_a_drafter_that_does_not_fit_is_refused(drafter, tmp_path, name, change,
     reconfigured(Path(case.options["draft_model"]), tmp_path, **change)
     with pytest.raises(StartupError, match=why):
         Engine(case.target, draft_model=str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "read"),
+    [
+        ("eagle3/authors", dict(eagle_config={TAPS: [0, 1, 3]}), {TAPS: [1, 2, 4]}),
+        ("eagle3/authors", dict(target_layer_ids=[0, 2]), {TAPS: [1, 3]}),
+        ("eagle3/authors", {TAPS: [0, 1, 3]}, {TAPS: [0, 1, 3]}),
+        ("dspark/dflash", {}, dict(dflash=True)),
+        ("dspark/dflash", dict(architectures=["DSparkDraftModel"]), dict(dflash=False)),
+    ],
+)
+def test_each_publishers_way_to_count(drafter, tmp_path, name, change, read):
+    reconfigured(Path(drafter(name).options["draft_model"]), tmp_path, **change)
+    written = json.loads(read_drafter(tmp_path).config.json)
+    assert {key: written[key] for key in read} == read
+
+
+def test_the_first_eagle_is_not_taken_for_a_draft_model(tmp_path):
+    written = dict(architectures=["LlamaForCausalLM"], model_type="llama", num_hidden_layers=1)
+    (tmp_path / "config.json").write_text(json.dumps(written))
+    with pytest.raises(StartupError, match="only EAGLE-3"):
+        read_drafter(tmp_path)
+
+
+def test_a_step_with_no_room_for_drafts_is_named(checkpoint):
+    with Engine(checkpoint(), speculative="ngram", max_num_seqs=1) as engine:
+        assert "No token will be drafted" in engine.runner.warnings[0]
 
 
 def test_other_refusals(drafter, checkpoint):

@@ -58,22 +58,31 @@ def test_a_drafter_with_the_targets_noise_and_weights_is_always_right(checkpoint
     assert counters.accepted_tokens == counters.drafted_tokens >= 8
 
 
-def test_stages_shards_and_groups(pool, drafter):
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        *[(name, dict(tp=2, pp=2)) for name in ("draft", "eagle3", "dspark/dflash", "mtp/qwen")],
+        ("dspark/v4", dict(tp=2, pp=2)),
+        ("dspark/v4", dict(dp=2, ep=2)),
+        ("mtp", dict(dp=2, tp=2, ep=4)),
+    ],
+)
+def test_stages_shards_and_groups(pool, drafter, name, layout):
     """As many drafts are accepted as on one rank, so a sharded drafter computes the same."""
-    layouts = [(name, dict(tp=2, pp=2)) for name in (*DENSE, "mtp/qwen", "dspark/v4")]
-    layouts += [("dspark/v4", dict(dp=2, ep=2)), ("mtp", dict(dp=2, tp=2, ep=4))]
-    prompts, sampling = random_prompts(20, 3, 9, 30, 5), COIN | dict(max_tokens=5)
-    for name, layout in layouts:
-        case, options = drafter(name), EXACT | dict(num_speculative_tokens=3)
-        with Engine(case.target, **options, **case.options) as engine:
-            wanted, accepted = [], []
-            for prompt in prompts:
-                wanted += [each.tokens for each in engine.generate([prompt], **sampling)]
-                accepted.append(engine.scheduler.counters().accepted_tokens)
-        with LLM(case.target, workers=pool, **options, **layout, **case.options) as llm:
-            for prompt, tokens, count in zip(prompts, wanted, accepted, strict=True):
-                assert llm.generate(prompt, **sampling).result().token_ids == tokens
-                assert llm.status()["accepted_tokens"] == count
+    prompts, sampling = random_prompts(20, 3, 9), COIN | dict(max_tokens=5)
+    # Only in a pipeline does a confidence head cut drafts, and never the first.
+    drafts = 1 if name == "dspark/v4" and "pp" in layout else 3
+    case = drafter(name)
+    options = EXACT | case.options | dict(num_speculative_tokens=drafts)
+    with Engine(case.target, **options) as engine:
+        wanted, accepted = [], []
+        for prompt in prompts:
+            wanted += [each.tokens for each in engine.generate([prompt], **sampling)]
+            accepted.append(engine.scheduler.counters().accepted_tokens)
+    with LLM(case.target, workers=pool, **options, **layout) as llm:
+        for prompt, tokens, count in zip(prompts, wanted, accepted, strict=True):
+            assert llm.generate(prompt, **sampling).result().token_ids == tokens
+            assert llm.status()["accepted_tokens"] == count
 
 
 def test_a_killed_rank(drafter):

@@ -45,23 +45,25 @@ def usual(proposals):
 def test_drafts_follow_acceptance_and_cost():
     assert usual(Run().serve(0.9)) == 5
     assert usual(Run().serve(0.3)) in (1, 2)
-    assert usual(Run(CHEAP._replace(pass_cost=0.8)).serve(0.5)) == 0
+    assert usual(Run(CHEAP._replace(pass_cost=0.8)).serve(0.5)) is None
     assert usual(Run(CHEAP._replace(block=5, pass_cost=0.2)).serve(0.7)) == 5
 
 
 def test_drafts_follow_load():
-    assert [usual(Run().serve(0.9, requests, 60)) for requests in (8, 16, 32, 64)] == [
-        5,
-        3,
-        1,
-        None,
-    ]
+    drafts = [usual(Run().serve(0.9, requests, 60)) for requests in (8, 16, 32, 64)]
+    assert drafts == [5, 3, 1, None]
+
+
+def test_no_more_drafts_than_the_kernel_compares():
+    sizes = dict(rows=128, step_tokens=512, max_model_len=64, pages=8, page_size=16)
+    assert Capacity(**sizes, asked_drafts=40).drafts_each(1) == 31
 
 
 def test_a_drafter_that_is_always_wrong_rests_and_is_tried_again():
     run = Run()
     proposals = sum((run.serve(0.0, tokens=256) for _ in range(16)), Counter())
     assert proposals[None] > 0.95 * proposals.total()
+    assert proposals[0] >= 14  # each prompt is followed, so that a prefix hit can be drafted for
     later = [usual(run.serve(0.9)) for _ in range(20)]
     assert later[-1] == 5
     counters = run.scheduler.counters()

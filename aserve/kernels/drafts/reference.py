@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from aserve.core.capacity import LONGEST_DRAFT
 from aserve.kernels.step_layout.reference import RowTables
 
-LONGEST_DRAFT = 31
 NGRAM, LONGEST_MATCH = 4, 64  # tokens that must match, and the most that are compared
 # The columns of the n-gram proposer's state for a row. It starts as zeros.
 EXTRA_MATCH, LAST_ACCEPTED, LAST_PROPOSED = range(3)

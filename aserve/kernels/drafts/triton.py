@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from aserve.core import capacity
 from aserve.kernels.drafts import reference
 from aserve.kernels.drafts.reference import Samples
 from aserve.kernels.step_layout.reference import RowTables
@@ -18,7 +19,7 @@ def _accept_drafts(samples, ids, picks, lengths, pick_stride, row_stride):
     drafts = tl.load(counts + first)
     if drafts < 0:
         return
-    each = tl.arange(0, reference.LONGEST_DRAFT + 1)
+    each = tl.arange(0, capacity.LONGEST_DRAFT + 1)
     sampled = tl.load(picks + first + each, each < drafts, 0)
     drafted = tl.load(ids + tl.load(tokens + first) + each + 1, each < drafts, -1)
     accepted = tl.min(tl.where(sampled == drafted, drafts, each))
@@ -58,13 +59,13 @@ def _propose_ngrams(
     earlier = tl.load(tokens + source - 1 - backs, backs < source, -1)
     differs = earlier != tl.load(tokens + known - 1 - backs, backs < source, 0)
     matched = tl.min(tl.where(differs, backs, reference.LONGEST_MATCH))
-    ahead = tl.arange(0, reference.LONGEST_DRAFT + 1)
-    wanted = (ahead < reference.LONGEST_DRAFT) & (source > 0)
+    ahead = tl.arange(0, capacity.LONGEST_DRAFT + 1)
+    wanted = (ahead < capacity.LONGEST_DRAFT) & (source > 0)
     proposal = tl.load(tokens + source + ahead % (known - source), wanted)
-    out += first * (reference.LONGEST_DRAFT + 1)
+    out += first * (capacity.LONGEST_DRAFT + 1)
     tl.store(out + 1 + ahead, proposal, wanted)
     tl.store(tokens + known + ahead, proposal, wanted & (known + ahead < width))
-    count = tl.minimum(2 * matched - reference.NGRAM + last_accepted, reference.LONGEST_DRAFT)
+    count = tl.minimum(2 * matched - reference.NGRAM + last_accepted, capacity.LONGEST_DRAFT)
     count = tl.where(matched >= reference.NGRAM + extra, count, 0)
     tl.store(out, count)
     tl.debug_barrier()  # every warp has read the state

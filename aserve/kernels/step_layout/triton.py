@@ -32,6 +32,7 @@ def _lay_out_step(
 
 
 def lay_out_step(tokens: Tensor, samples: Tensor, tables: RowTables, out: StepLayout) -> None:
+    assert tokens.is_contiguous()
     counts = len(tokens), samples.shape[1]
     _lay_out_step[(triton.cdiv(max(counts), _BLOCK),)](
         tokens, samples, tables[:3], tuple(out), *counts, *tables.pages.stride()[:2],

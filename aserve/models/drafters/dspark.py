@@ -108,7 +108,7 @@ class DSparkConfig(Qwen3Config, frozen=True, kw_only=True):
     block_size: Size
     mask_token_id: Count
     target_layer_ids: tuple[int, ...]  # it reads these layers' outputs
-    dflash_config: dict[str, Any] | None = None
+    dflash: bool  # then a slot gives its own token, and not the next
     markov_rank: Count = 0
     markov_head_type: Literal["vanilla"] = "vanilla"
     enable_confidence_head: bool = False
@@ -126,7 +126,7 @@ class DSpark(BlockDrafter):
             raise ValueError("mask_token_id is outside the vocabulary")
         self.taps = tuple(layer + 1 for layer in config.target_layer_ids)
         self.block, self.mask_token = config.block_size, config.mask_token_id
-        self.first_slot = int(config.dflash_config is not None)
+        self.first_slot = int(config.dflash)
         self.most_drafts = self.block - self.first_slot
         embedding = Embedding("embed_tokens", config.vocab_size, hidden, partition)
         own = embedding, LMHead("lm_head", embedding, tied=False)

@@ -31,9 +31,7 @@ class Eagle3Config(LlamaConfig, frozen=True, kw_only=True):
     num_hidden_layers: Literal[1]
     draft_vocab_size: Size | None = None
     target_hidden_size: Size | None = None
-    eagle_aux_hidden_state_layer_ids: tuple[Count, ...] | None = (
-        None  # it reads these layers' inputs
-    )
+    eagle_aux_hidden_state_layer_ids: tuple[Count, ...] | None = None  # it reads their inputs
     norm_before_residual: bool = False
     norm_before_fc: bool = False
     fc_norm: bool = False
