@@ -28,8 +28,8 @@ class Reply:
 
 class Engine:
     def __init__(self, folder, tokenizer_size=None, **options):
-        config = read_model_config(folder)
         options = Options(**{"device": "cpu", "dtype": "float32"} | options)
+        config = read_model_config(folder, options.model_impl)
         load = Load(
             model=str(folder),
             folder=str(folder),

@@ -39,6 +39,6 @@ def run(arguments: argparse.Namespace) -> None:
     options, device = read_flags(arguments, Options), read_flags(arguments, Device)
     if read_pooling_model(folder := fetch_checkpoint(arguments.model, weights=False)):
         raise StartupError("A model that embeds or reranks has no plan: each rank holds all of it.")
-    config = read_model_config(folder)
+    config = read_model_config(folder, options.model_impl)
     drafter = find_drafter(options, folder, config, weights=False)
     print(ask_for_plan(PlanQuery(config, options, device.memory, drafter)), end="")

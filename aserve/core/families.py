@@ -1,4 +1,4 @@
-"""The model families that aserve runs. The frontend refuses any other before it fetches weights."""
+"""The model families that aserve defines itself. Any other model is left to transformers."""
 
 from typing import NamedTuple
 

@@ -3,12 +3,14 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 import msgspec
 from msgspec import Struct
 
+from aserve.core.child import ask_child
 from aserve.core.errors import StartupError
 from aserve.core.families import FAMILIES
 from aserve.core.quantization import Quantization, read_quantization, with_expert_dtype
@@ -21,7 +23,8 @@ _OUTER_KEYS = "tie_word_embeddings", "dtype", "torch_dtype", "quantization_confi
 
 
 class ModelConfig(Struct, frozen=True, kw_only=True):
-    model_type: str  # a key of `FAMILIES`
+    model_type: str  # a key of `FAMILIES`, unless transformers defines the model
+    model_impl: Literal["aserve", "transformers"] = "aserve"
     vocab_size: Size
     context_length: Size
     # These bound `pp`, `tp` and `ep`, so that an impossible layout launches no process.
@@ -34,34 +37,57 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     json: str  # all of config.json, or of its language model's part
 
 
-def read_model_config(folder: Path) -> ModelConfig:
+def read_model_config(folder: Path, model_impl: str = "auto") -> ModelConfig:
     path = folder / "config.json"
     if not path.exists():
         raise StartupError(
             f"{folder} has no config.json. Name a folder that holds a Hugging Face checkpoint."
         )
     with reading_config(path):
-        return parse_model_config(json.loads(path.read_bytes()), path)
+        written = msgspec.convert(json.loads(path.read_bytes()), dict[str, Any])
+        if model_impl == "auto":
+            model_impl = "aserve" if _family(_language_model(written)) else "transformers"
+        parse = parse_model_config if model_impl == "aserve" else _parse_for_transformers
+        return parse(written, path)
 
 
 def parse_model_config(contents: object, path: Path) -> ModelConfig:
     written = _language_model(msgspec.convert(contents, dict[str, Any]))
-    model_type = _model_type(written)
+    if (model_type := _family(written)) is None:
+        name = ", ".join(written.get("architectures") or ()) or written.get("model_type")
+        raise StartupError(
+            f"The architecture {name} is not one of aserve's own: {', '.join(FAMILIES)}."
+        )
     written = {"max_position_embeddings": FAMILIES[model_type].default_context} | written
     if not written.get("rope_scaling"):  # which is also written as false
         written.pop("rope_scaling", None)
     if pattern := written.get("layers_block_type") or written.get("hybrid_override_pattern"):
         written["num_hidden_layers"] = len(pattern)  # in Nemotron-H, this overrides the key
+    context = msgspec.convert(written, PositionSettings, strict=False).context_length
+    return _with_weights(written, path, model_type=model_type, context_length=context)
+
+
+def _parse_for_transformers(written: dict[str, Any], path: Path) -> ModelConfig:
+    sizes = json.loads(_sizes_by_transformers(json.dumps(written)))
+    return _with_weights(written, path, model_impl="transformers", experts=0, **sizes)
+
+
+@lru_cache(maxsize=4)
+def _sizes_by_transformers(text: str) -> str:
+    """Only its config classes know each model's names for the sizes, and their defaults."""
+    return ask_child("aserve.models.generic.config", text, "Reading config.json")
+
+
+def _with_weights(written: dict[str, Any], path: Path, **known: object) -> ModelConfig:
     derived = {
-        "model_type": model_type,
-        "context_length": msgspec.convert(written, PositionSettings, strict=False).context_length,
+        "model_impl": "aserve",
         "dtype": written.get("dtype") or written.get("torch_dtype") or "float32",
         "quantization": _quantization(written, path.parent),
         "experts": next(filter(None, map(written.get, _EXPERT_KEYS)), 0),
         "path": str(path),
         "json": json.dumps(written),
     }
-    return msgspec.convert(written | derived, ModelConfig, strict=False)
+    return msgspec.convert(written | derived | known, ModelConfig, strict=False)
 
 
 def read_family_config(config: ModelConfig, kind: type[S]) -> S:
@@ -100,7 +126,7 @@ def _language_model(written: dict[str, Any]) -> dict[str, Any]:
     return written
 
 
-def _model_type(written: dict[str, Any]) -> str:
+def _family(written: dict[str, Any]) -> str | None:
     model_type, architectures = written.get("model_type"), written.get("architectures") or []
     generates = not architectures or any(name.endswith("ForCausalLM") for name in architectures)
     if model_type in FAMILIES and generates:
@@ -109,10 +135,7 @@ def _model_type(written: dict[str, Any]) -> str:
     for known, family in FAMILIES.items():
         if family.architecture in architectures:
             return known
-    raise StartupError(
-        f"The architecture {', '.join(architectures) or model_type} is not supported. Choose a "
-        f"causal language model of type {', '.join(FAMILIES)}."
-    )
+    return None
 
 
 def _quantization(written: dict[str, Any], folder: Path) -> Quantization | None:

@@ -71,6 +71,10 @@ class Options:
     ] = "auto"
     enforce_eager: Annotated[bool, Field(description="Use no CUDA graphs.")] = False
     compile: Annotated[bool, Field(description="Run the layers through torch.compile.")] = False
+    model_impl: Annotated[
+        Literal["auto", "aserve", "transformers"],
+        Field(description="Whose definition of the model runs. auto: aserve's, if it has one."),
+    ] = "auto"
     speculative: Annotated[
         Literal["ngram", "mtp", "dspark", "eagle3", "draft"] | None,
         Field(description="What proposes draft tokens. Replies do not change."),

@@ -96,6 +96,8 @@ def check_layout(config: ModelConfig, options: Options) -> None:
         raise StartupError(
             f"pp={options.pp} needs a layer for each stage, and this model has {layers}. Lower pp."
         )
+    if options.ep > 1 and config.model_impl == "transformers":
+        raise StartupError("A model that transformers defines takes no ep. tp slices its experts.")
     if options.ep > max(config.experts, 1):
         raise StartupError(
             f"ep={options.ep} is too many: this model has {config.experts} experts. Use tp."

@@ -40,7 +40,7 @@ class Checkpoint:
         self._files = _locate_tensors(folder, pickled)
         names = language_model_names(self._files).items()
         self._stored_names = {declared_name(plain): stored for plain, stored in names}
-        self._transposed: set[str] = set()
+        self._transposed: dict[str, int] = {}
         self._open: dict[Path, Any] = {}
         self._unmap = ExitStack()
         self._mapped = 0
@@ -54,9 +54,9 @@ class Checkpoint:
     def __len__(self) -> int:
         return len(self._stored_names)
 
-    def transpose(self, *names: str) -> None:
-        """From now on, read these stacks of matrices with their last two axes swapped."""
-        self._transposed.update(self._stored_names[name] for name in names if name in self)
+    def transpose(self, *names: str, ndim: int = 3) -> None:
+        """From now on, swap the last two axes of those of these tensors that have `ndim` axes."""
+        self._transposed |= {self._stored_names[name]: ndim for name in names if name in self}
 
     def read(self, *weights: Weight) -> Tensor:
         """This rank's part of each weight in the model's dtype, joined along the first axis."""
@@ -106,7 +106,7 @@ class Checkpoint:
                 self._open[path] = self._reader(path)
             stored: Tensor = self._open[path](name)
         self._mapped += stored.nbytes if touched else 0
-        return stored.mT if name in self._transposed and stored.ndim == 3 else stored
+        return stored.mT if self._transposed.get(name) == stored.ndim else stored
 
     def _reader(self, path: Path) -> Any:
         if path.name == PICKLED_FILE:

@@ -67,7 +67,8 @@ class Engine:
 
     def status(self) -> dict[str, Any]:
         described = describe(self.ledger, self.supervisors if self._started else [])
-        return {"model": self.model, "state": self.state, **described}
+        impl = self._checkpoint[1].model_impl if self._checkpoint else None
+        return {"model": self.model, "model_impl": impl, "state": self.state, **described}
 
     def launch(self) -> None:
         """Start the ranks, which import torch while the caller does other work before `start`."""
@@ -131,7 +132,7 @@ class Engine:
             config, self.pooling = pooling_model
             check_pooling_options(self.pooling, self._options)
         else:
-            config = read_model_config(folder)
+            config = read_model_config(folder, self._options.model_impl)
             check_layout(config, self._options)
             self._drafter = find_drafter(self._options, folder, config)
         self._checkpoint = folder, config

@@ -12,6 +12,10 @@ from aserve.models.base import Model
 
 def build_model(config: ModelConfig, partition: Partition) -> Model:
     """Every layer of the model, with no weights. A faulty config is a `StartupError`."""
+    if config.model_impl == "transformers":  # which takes seconds to import
+        from aserve.models.generic.model import GenericModel
+
+        return GenericModel(config, partition)
     family = FAMILIES[config.model_type]
     module = import_module(f"aserve.models.{family.module}")
     kind: type[Model] = getattr(module, family.architecture)

@@ -21,7 +21,7 @@ from aserve.runner.device import choose_cache_dtype, choose_dtype
 from aserve.runner.memory import GIB
 from aserve.runner.states import state_bytes
 
-_LAYER = re.compile(r"(?<=layers\.)\d+")
+_LAYER = re.compile(r"(?:(?<=layers\.)|(?<=\.h\.))\d+")
 _EXPERT = re.compile(r"(?<=experts\.)\d+")
 
 

@@ -109,7 +109,7 @@ def test_a_download_that_broke_off_is_named(folder, kept):
     ("change", "message"),
     [
         (dict(intermediate_size=96), "config.json calls for"),
-        (dict(model_type="gpt2", architectures=["GPT2LMHeadModel"]), "GPT2LMHeadModel is not"),
+        (dict(model_type="own", architectures=["OwnForCausalLM"]), "OwnForCausalLM is not"),
         (dict(rope_scaling={"type": "longrope"}), "longrope is not supported"),
         (dict(num_hidden_layers=0), "num_hidden_layers"),
     ],

@@ -35,7 +35,7 @@ def toy_load(script=None, **options):
 
 
 def real_load(folder, **options):
-    config = read_model_config(folder)
+    config = read_model_config(folder, options.get("model_impl", "auto"))
     options = Options(**{"device": "cpu", "dtype": "float32"} | options)
     return Load(
         model="model", folder=str(folder), config=config, options=options, tokenizer_size=259

@@ -21,7 +21,8 @@ from aserve.models.drafters.mtp import Mtp
 
 def build_drafter(source: DrafterSource, model: Model) -> Drafter:
     """`model` is the whole target, which is told here which hidden states to pass on."""
-    assert isinstance(model, Decoder)
+    if not isinstance(model, Decoder):
+        raise StartupError("A model that transformers defines takes only speculative=ngram.")
     # A drafter's experts are sliced by `tp`, and never spread by `ep`. So it sends no token to
     # another data-parallel group, and each group can draft as much or as little as suits it.
     target = copy.copy(model)

@@ -1,0 +1,97 @@
+"""Run some of a model's layers, or only its head, through the model's own `forward`.
+
+Every token is passed as a sequence of its own, with its position. So nothing but attention, which
+is aserve's, can carry anything from one token to another, or from one request to another.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aserve.kernels.batch import Batch
+from aserve.models.generic.attention import PagedAttention
+from aserve.models.generic.definition import SERVING, Definition
+from aserve.models.generic.survey import Survey
+
+
+class _StageEnds(Exception):
+    """Leaves the model's `forward` with a layer's output."""
+
+
+class Driver:
+    def __init__(
+        self,
+        definition: Definition,
+        survey: Survey,
+        attentions: dict[int, Sequence[PagedAttention]],  # by layer, in the order of their calls
+        look_up: Callable[[Tensor], Tensor] | None,  # from ids to embeddings, on the first stage
+    ) -> None:
+        self._definition, self._survey = definition, survey
+        self._attentions, self._look_up = attentions, look_up
+        self._forwards = [layer.forward for layer in definition.layers]
+        self._hidden: Tensor | None = None
+        self._layers = range(0)
+        self._waiting: Iterator[Callable[..., Tensor]] = iter(())
+        for index, layer in enumerate(definition.layers):
+            layer.forward = partial(self._layer, index)
+        embedding = definition.modules[definition.embedding_name]
+        embedding.forward = partial(self._embed, embedding, embedding.forward)
+        embedding.padding_idx = None
+        definition.attend_with(SERVING, self._attend)
+        definition.fix_rope()
+
+    def run(self, layers: range, batch: Batch, hidden: Tensor | None) -> Tensor:
+        """Without `hidden`, the first layer gets the embeddings."""
+        self._waiting = (partial(each, batch) for n in layers for each in self._attentions[n])
+        try:
+            self._call(layers, hidden, batch.ids, batch.groups[0].rotary_positions)
+        except _StageEnds as ended:
+            return ended.args[0].flatten(1)  # type: ignore[no-any-return]
+        raise ValueError("it does not run every layer")
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        zeros = hidden.new_zeros(len(hidden), dtype=torch.int64)
+        return self._call(range(0), hidden, zeros, zeros)[:, 0]
+
+    def compile(self) -> None:
+        self._forwards = [torch.compile(each, dynamic=True) for each in self._forwards]
+        self._definition.attend_with(SERVING, torch.compiler.disable(self._attend))
+
+    def _call(self, layers: range, hidden: Tensor | None, ids: Tensor, positions: Tensor) -> Tensor:
+        self._layers = layers
+        self._hidden = None if hidden is None else hidden.view(-1, 1, *self._survey.hidden_shape)
+        ids, positions = ids.long()[:, None], positions.long()[:, None]
+        output = self._definition.model(
+            input_ids=ids, position_ids=positions, use_cache=False, return_dict=True
+        )
+        return output.logits  # type: ignore[no-any-return]
+
+    def _embed(self, module: Any, forward: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
+        """A subclass may scale the vectors, so it looks them up again in a table of just these."""
+        if self._hidden is not None:
+            return self._hidden.new_zeros(*ids.shape, module.embedding_dim)
+        assert self._look_up is not None
+        table = module._parameters["weight"]
+        module._parameters["weight"] = self._look_up(ids.flatten())
+        try:
+            return forward(torch.arange(len(ids), device=ids.device)[:, None])
+        finally:
+            module._parameters["weight"] = table
+
+    def _layer(self, index: int, x: Tensor, *arguments: Any, **settings: Any) -> Any:
+        results = self._survey.layers[index].results
+        if index not in self._layers:
+            x = x if self._hidden is None else self._hidden
+            return x if results is None else (x, *[None] * (results - 1))
+        if index == self._layers.start and self._hidden is not None:
+            x = self._hidden
+        result = self._forwards[index](x, *arguments, **settings)
+        if index == self._layers[-1]:
+            raise _StageEnds(result if results is None else result[0])
+        return result
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, *mask: Any, **settings: Any) -> Tensor:
+        return next(self._waiting)(q, k, v, settings)
