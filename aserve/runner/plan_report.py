@@ -30,7 +30,7 @@ def describe(query: PlanQuery) -> Iterator[str]:
     dtype = choose_dtype(
         options, config, torch.device("cpu" if options.device == "cpu" else "cuda")
     )
-    rooms, mesh = [], Mesh.of(options)
+    rooms, long_rooms, mesh = [], [], Mesh.of(options)
     yield from _layout(options, mesh)
     for rank in range(mesh.ranks):
         sharded = ShardedModel(config, options, rank, query.drafter)
@@ -45,6 +45,7 @@ def describe(query: PlanQuery) -> Iterator[str]:
         token = slot * len(layout.groups)
         left = max(memory * GIB * options.gpu_memory_utilization - size, 0)
         rooms.append(int(left // max(token, 1)))
+        long_rooms.append(int(left // max(slot * layout.windows.count(None), 1)))
         group = f"group {sharded.placement.group}, " * (mesh.dp > 1)
         place = f"{group}stage {sharded.placement.stage}"
         yield f"Rank {rank}: {place}, layers {layers[0]} to {layers[-1]}"
@@ -70,10 +71,11 @@ def describe(query: PlanQuery) -> Iterator[str]:
             f"{rooms.index(0)} leave no room for a cache. Raise {sharding} or --pp, or quantize."
         )
         return
+    more = f"up to {min(long_rooms):,}" if None in layout.windows else "more"
     yield (
         f"On devices of {memory:g} GiB the cache holds at most {min(rooms):,} tokens"
         + (f" for each of the {options.dp} groups" * (options.dp > 1))
-        + (" in every layer, and more as sliding windows free theirs" * any(layout.windows))
+        + (f" in every layer, and {more} as sliding windows free theirs" * any(layout.windows))
         + ". A step's working memory, which is measured at start-up, comes off that."
     )
 

@@ -46,13 +46,16 @@ def context_length(config: Any) -> int:
 
 
 def read_sizes(text: str) -> dict[str, int]:
-    config, keys = read_config(text), ("vocab_size", "num_hidden_layers", "num_attention_heads")
-    sizes = {key: getattr(config, key, None) for key in keys}
-    if missing := [key for key, size in sizes.items() if not isinstance(size, int)]:
-        raise StartupError(
-            f"The model type {config.model_type} is not supported: its config has no {missing[0]}."
-        )
-    return {**sizes, "context_length": context_length(config)}  # type: ignore[dict-item]
+    config, sizes = read_config(text), {}
+    for key in "vocab_size", "num_hidden_layers", "num_attention_heads":
+        try:
+            sizes[key] = int(getattr(config, key))
+        except Exception:  # transformers has an error of its own for a size that differs by layer
+            raise StartupError(
+                f"The model type {config.model_type} is not supported: its config does not give "
+                f"one {key}."
+            ) from None
+    return sizes | {"context_length": context_length(config)}
 
 
 if __name__ == "__main__":
