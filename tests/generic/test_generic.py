@@ -182,4 +182,6 @@ def test_compiled(small, device):
 def test_trained_models(name, tp):
     with LLM(name, device="cpu", dtype="float32", tp=tp, kv_cache_tokens=2048) as llm:
         reply = llm.generate(PROMPTS[0], temperature=0, max_tokens=16, logprobs=0).result()
-    oracle_of(name).check_greedy(PROMPTS[0], Reply(reply.token_ids, reply.logprobs))
+    oracle = oracle_of(name)
+    oracle.model.double()  # in float32, its own two attentions differ by 0.002 on Pythia
+    oracle.check_greedy(PROMPTS[0], Reply(reply.token_ids, reply.logprobs))
