@@ -92,6 +92,7 @@ def test_fused_weights_are_sharded_by_what_each_rank_reads(small):
     assert spans("gpt2", "c_attn.weight") == (range(32, 64), range(96, 128), range(160, 192))
     assert spans("gpt_neox", "query_key_value.weight") == (range(96, 192),)
     assert spans("phi3", "gate_up_proj.weight") == (range(48, 96), range(144, 192))
+    assert spans("falcon", "dense_h_to_4h.weight") == (range(48, 96),)  # a subclass of Linear
     olmo = shard(small("olmo2"), tp=2)  # it normalizes all heads together
     assert olmo.replicated == ["self_attn.q_proj", "self_attn.k_proj"]
     assert len([*olmo.model.find(NormPart)]) == 17

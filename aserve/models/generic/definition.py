@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -55,10 +57,10 @@ class Definition:
             raise ValueError("its LM head is not a plain linear")
 
     def linears(self) -> dict[str, tuple[int, int]]:
-        """Each one's inputs and outputs. A subclass with a `forward` of its own is none."""
+        """Each one's inputs and outputs."""
         sizes = {}
         for name, module in self.modules.items():
-            if type(module).forward is nn.Linear.forward:
+            if isinstance(module, nn.Linear) and _is_plain_linear(type(module).forward):
                 sizes[name] = module.in_features, module.out_features
             elif type(module).forward is Conv1D.forward:
                 sizes[name] = module.nx, module.nf
@@ -109,6 +111,17 @@ def refusing(model_type: str) -> Iterator[None]:
         if type(error) is not ValueError:
             reason = f"its definition fails with {type(error).__name__}: {reason}"
         raise StartupError(f"The model type {model_type} is not supported: {reason}.") from None
+
+
+@cache
+def _is_plain_linear(forward: Callable[..., Tensor]) -> bool:
+    """By its results. A subclass that needs more than a weight and a bias is not."""
+    x, weight, bias = torch.linspace(-50, 50, 27).sin().view(3, 3, 3) * 50
+    try:
+        result = forward(SimpleNamespace(weight=weight, bias=bias[0]), x)
+        return torch.allclose(result, x @ weight.T + bias[0], atol=0.01)
+    except Exception:
+        return False
 
 
 def _size(module: nn.Module) -> int:

@@ -4,6 +4,7 @@ How a model treats positions, masks and state does not depend on its weights. So
 these: in little memory, with no rounding to hide a fault, and before any weight has been fetched.
 """
 
+import math
 from functools import partial
 
 import torch
@@ -49,8 +50,9 @@ def _random_like(tensor: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def _linear(narrow: Tensor, widen: Tensor, x: Tensor) -> Tensor:
-    return x @ narrow * (2 * narrow.numel()) ** -0.5 @ widen.T
+    return (x @ narrow / math.sqrt(2 * narrow.numel())) @ widen.T
 
 
 def _experts(x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-    return ((x[:, None] + chosen[..., None]).sin() * weights[..., None]).mean(1)
+    """It depends on the routing, but gently: else rounding errors grow from layer to layer."""
+    return x.roll(1, -1).tanh() + (chosen.sin() * weights).mean(1, keepdim=True)
