@@ -85,6 +85,7 @@ def test_start_up_errors_are_one_clear_line(tmp_path):
     assert "safetensors" in refusal(folder, "--port", 0, *CPU)
     (folder / "generation_config.json").write_text('{"temperature": "hot"}')
     assert "Invalid temperature" in refusal(folder, "--port", 0)
+    (folder / "generation_config.json").unlink()
     edit(folder / "config.json", model_type="mamba")
     assert "mamba is not supported" in refusal(folder, "--port", 0)
 

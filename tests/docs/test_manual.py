@@ -36,7 +36,7 @@ def test_links_and_paths_lead_somewhere(page):
         assert not anchor or anchor in anchors(target)
     for path in re.findall(r"[` ]((?:aserve|benchmarks|examples|tests)/[\w./]*\w)", read(page)):
         assert (ROOT / path).exists()
-    for module in re.findall(r"-m ((?:benchmarks|tests)[a-z_.]*[a-z])", read(page)):
+    for module in re.findall(r"-m ((?:benchmarks|tests)[a-z0-9_.]*[a-z0-9])", read(page)):
         path = ROOT / module.replace(".", "/")
         assert path.is_dir() or path.with_suffix(".py").exists()
 

@@ -64,7 +64,8 @@ def test_both_replicas_give_the_replies_of_one_rank(llm, expected):
     assert [stream.result().token_ids for stream in submit(llm)] == expected
     status = llm.status()
     assert [(rank["rank"], rank["group"]) for rank in status["ranks"]] == [(0, 0), (1, 1)]
-    assert of_groups(llm, "generated_tokens") == [200, 200]
+    # The last request waits for its grammar, and others may end meanwhile.
+    assert sorted(of_groups(llm, "generated_tokens")) in ([200, 200], [100, 300])
     assert (status["cache_tokens"], status["generated_tokens"]) == (8192, 400)
 
 
