@@ -16,7 +16,7 @@ from aserve.models.generic.attention import PagedAttention
 from aserve.models.generic.parts import NormPart
 from aserve.models.sharded import ShardedModel
 from aserve.runner import executor, inputs, metadata, runner
-from tests.engine import Engine, Reply
+from tests.engine import Engine
 from tests.generic.small_models import (
     read_sizes_in_process,
     small_config,
@@ -183,6 +183,7 @@ def test_compiled(small, device):
 def test_trained_models(name, tp):
     with LLM(name, device="cpu", dtype="float32", tp=tp, kv_cache_tokens=2048) as llm:
         reply = llm.generate(PROMPTS[0], temperature=0, max_tokens=16, logprobs=0).result()
-    oracle = oracle_of(name)
-    oracle.model.double()  # in float32, its own two attentions differ by 0.002 on Pythia
-    oracle.check_greedy(PROMPTS[0], Reply(reply.token_ids, reply.logprobs))
+    best = oracle_of(name).logprobs(PROMPTS[0] + reply.token_ids)[-len(reply.token_ids) :].max(-1)
+    assert reply.token_ids == best.indices.tolist()
+    # On Pythia, transformers' own eager attention and SDPA differ by 0.002.
+    assert reply.logprobs == pytest.approx(best.values.tolist(), abs=0.005)
