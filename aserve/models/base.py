@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal
 
+import torch
 from torch import Tensor
 
 from aserve.core.placement import Placement
@@ -23,14 +24,17 @@ class Model(Module, ABC):
     hidden_size: int
     carry: dict[str, int]  # the width of each tensor of a `Carry`. The head reads "hidden"
     layers: list[Any]  # the modules that pipeline stages divide
+    _head: Module | None  # on the last stage
     last_together = 1  # how many of the last layers share a cache, and so must share a stage
 
     @abstractmethod
     def __init__(self, config: Any, partition: Partition) -> None: ...
 
-    @abstractmethod
     def head_cost(self) -> float:
         """The LM head's weights, in units of an average layer's."""
+        assert self._head is not None
+        layers = sum(layer.active_parameters() for layer in self.layers)
+        return float(self._head.active_parameters() * len(self.layers) / layers)
 
     def declared_name(self, stored: str) -> str:
         """The name that the modules give to a stored tensor, for makers that use several."""
@@ -55,8 +59,14 @@ class Model(Module, ABC):
     def load_stage(self, loader: Loader, on_layer: Callable[[int], None]) -> None:
         """Read the weights, and tell `on_layer` how many layers are done."""
 
+    def compile(self) -> None:
+        for module in self.find(Module):
+            if hasattr(module, "uncompiled"):
+                module.uncompiled = torch.compiler.disable(module.uncompiled)
+        self._compile_layers()
+
     @abstractmethod
-    def compile(self) -> None: ...
+    def _compile_layers(self) -> None: ...
 
     @abstractmethod
     def embed(self, ids: Tensor) -> Carry:

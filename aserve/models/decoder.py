@@ -205,11 +205,6 @@ class Decoder(Model, Generic[C]):
         stems = tuple(f"{self.layers_name}.{index}." for index in drafts)
         return tensor.startswith(stems) or super().is_draft_tensor(tensor)
 
-    def head_cost(self) -> float:
-        assert self._head is not None
-        layers = sum(layer.active_parameters() for layer in self.layers)
-        return float(self._head.active_parameters() * len(self.layers) / layers)
-
     def keep_stage(self, placement: Placement, layers: range) -> None:
         self.layers, self._held = self.layers[layers.start : layers.stop], layers
         if self.partial_sums:
@@ -237,9 +232,6 @@ class Decoder(Model, Generic[C]):
             if child in self.layers:
                 on_layer(self.layers.index(child) + 1)
 
-    def compile(self) -> None:
+    def _compile_layers(self) -> None:
         """Compile a layer at a time, so that one compilation serves them all."""
-        for module in self.find(Module):
-            if hasattr(module, "uncompiled"):
-                module.uncompiled = torch.compiler.disable(module.uncompiled)
         self._compiled = tuple(torch.compile(each.__call__, dynamic=True) for each in self.layers)

@@ -1,8 +1,8 @@
 """A pooling model on its rank. The rank's lifecycle drives it as it does a `Runner`."""
 
 import gc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -12,9 +12,12 @@ from aserve.core.messages import Load
 from aserve.core.pooling import InputSpan, PoolingPlan
 from aserve.core.pooling_files import ENCODERS
 from aserve.pooling.executor import PoolingExecutor
-from aserve.runner.device import choose_dtype
+from aserve.runner.device import choose_dtype, dtype_name, memory_errors
 
 _STEP_TOKENS = {"cpu": 2048, "cuda": 16384}
+_MEMORY_REMEDY = (
+    "Free some, lower max_model_len or max_num_batched_tokens, or raise gpu_memory_utilization."
+)
 
 
 class PoolingRunner:
@@ -27,10 +30,11 @@ class PoolingRunner:
     ) -> None:
         assert load.pooling is not None
         self._options, self._device, self._sharers = load.options, device, sharers
+        self._memory_errors = partial(memory_errors, device, _MEMORY_REMEDY)
         self._capacity = _capacity(load, device)
         self.layers = range(load.config.num_hidden_layers)
         dtype = _choose_dtype(load, device)
-        self.path = {"device": str(device), "dtype": str(dtype).removeprefix("torch.")}
+        self.path = {"device": str(device), "dtype": dtype_name(dtype)}
         self.path["task"] = load.pooling.task
         if load.pooling.modes:
             self.path["pooling"] = " + ".join(load.pooling.modes)
@@ -73,16 +77,6 @@ class PoolingRunner:
         self.executor.launch(
             PoolingPlan(number=0, tokens=[0] * inputs * length, spans=spans)
         ).wait()
-
-    @contextmanager
-    def _memory_errors(self, purpose: str) -> Iterator[None]:
-        try:
-            yield
-        except (torch.OutOfMemoryError, MemoryError):
-            raise StartupError(
-                f"Too little memory on {self._device} for {purpose}. Free some, lower "
-                "max_model_len or max_num_batched_tokens, or raise gpu_memory_utilization."
-            ) from None
 
 
 def _capacity(load: Load, device: torch.device) -> Capacity:

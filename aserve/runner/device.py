@@ -2,6 +2,8 @@
 
 import math
 import mmap
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -93,3 +95,16 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
 def download(tensor: Tensor) -> Tensor:
     """Queue a copy to the host, which may be read once the stream has passed this point."""
     return tensor.to("cpu", non_blocking=True, copy=True)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@contextmanager
+def memory_errors(device: torch.device, remedy: str, purpose: str) -> Iterator[None]:
+    """Report a lack of memory at start-up, with what the user can do about it."""
+    try:
+        yield
+    except (torch.OutOfMemoryError, MemoryError):
+        raise StartupError(f"Too little memory on {device} for {purpose}. {remedy}") from None

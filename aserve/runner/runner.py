@@ -1,8 +1,8 @@
 """One rank's share of a model, from loading its weights to freeing them."""
 
 import gc
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +14,6 @@ from aserve.comm.expert_group import ExpertGroup, ExpertParallelGroup
 from aserve.comm.tensor_group import TensorGroup
 from aserve.comm.tensor_parallel import TensorParallelGroup
 from aserve.core.capacity import CacheSizes, Capacity
-from aserve.core.errors import StartupError
 from aserve.core.host_memory import free_host_memory
 from aserve.core.messages import Load
 from aserve.kernels.suite import Kernels, choose_kernels
@@ -25,7 +24,13 @@ from aserve.models.sharded import ShardedModel
 from aserve.moe.backends import choose_backend, choose_dispatch
 from aserve.moe.block import MoEBlock
 from aserve.runner import memory
-from aserve.runner.device import check_capability, choose_cache_dtype, choose_dtype
+from aserve.runner.device import (
+    check_capability,
+    choose_cache_dtype,
+    choose_dtype,
+    dtype_name,
+    memory_errors,
+)
 from aserve.runner.drafter_setup import load_drafter
 from aserve.runner.executor import Executor
 from aserve.runner.link import StageLink
@@ -34,6 +39,10 @@ from aserve.runner.logprobs import SCORED_AT_ONCE
 from aserve.runner.states import state_bytes
 
 _UNUSED_SHOWN = 3
+_MEMORY_REMEDY = (
+    "Free some, lower max_num_seqs or max_num_batched_tokens, spread the model over more devices, "
+    "or use a smaller one."
+)
 
 
 class Runner:
@@ -57,6 +66,7 @@ class Runner:
         self.warnings: list[str] = []
         self._load = load
         self._device = device
+        self._memory_errors = partial(memory_errors, device, _MEMORY_REMEDY)
         self._link = link
         self._sharers = sharers
         self._progress = progress
@@ -132,7 +142,7 @@ class Runner:
             self._undo.callback(torch.cuda.set_stream, torch.cuda.current_stream())
             torch.cuda.set_stream(torch.cuda.Stream())
         kernels = self._base_kernels = choose_kernels(device, dtype, compiled=options.compile)
-        self.path |= {"dtype": _name(dtype), "kernels": kernels.name, "graphs": "0"}
+        self.path |= {"dtype": dtype_name(dtype), "kernels": kernels.name, "graphs": "0"}
         checkpoint = Checkpoint(Path(load.folder), device, dtype, sharded.model.declared_name)
         hidden = sharded.model.hidden_size
         blocks = self._wanted.verify_tokens * sharded.draft_work.block if sharded.draft_work else 0
@@ -191,7 +201,7 @@ class Runner:
             load_drafter(sharded.drafter, self._load.drafter, loader, self._base_kernels)
         self._name_drafter()
         self.path["weights"] = ", ".join(sorted(loader.bytes_by_format))
-        self.path["cache"] = _name(self._cache_dtype)
+        self.path["cache"] = dtype_name(self._cache_dtype)
         if sharded.placement.rank == 0 and (unused := sharded.unused_tensors(loader.checkpoint)):
             shown = ", ".join(sorted(unused)[:_UNUSED_SHOWN])
             self.warnings.append(
@@ -231,18 +241,3 @@ class Runner:
             torch.cuda.synchronize()
             torch._C._cuda_clearCublasWorkspaces()  # one for each stream that was ever used
             torch.cuda.empty_cache()
-
-    @contextmanager
-    def _memory_errors(self, purpose: str) -> Iterator[None]:
-        try:
-            yield
-        except (torch.OutOfMemoryError, MemoryError):
-            raise StartupError(
-                f"Too little memory on {self._device} for {purpose}. Free some, lower "
-                "max_num_seqs or max_num_batched_tokens, spread the model over more devices, or "
-                "use a smaller one."
-            ) from None
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

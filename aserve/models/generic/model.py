@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
 
-import torch
 from torch import Tensor
 
 from aserve.core.model_config import ModelConfig
@@ -59,9 +58,9 @@ class GenericModel(Model):
         taken_over = {*survey.called, *survey.norms} - {head}
         left = [name for name in definition.stored if name.rpartition(".")[0] not in taken_over]
         left = [name for name in left if name not in (table, head_weight)]
+        attentions = {n: s for layer in survey.layers for n, s in layer.attentions.items()}
 
         def gather(called: list[str], owns: Callable[[str], bool], partition: Partition) -> Parts:
-            attentions = {n: s for layer in survey.layers for n, s in layer.attentions.items()}
             parts: list[Module] = []
             for name in dict.fromkeys(called):
                 if name in attentions:
@@ -97,11 +96,6 @@ class GenericModel(Model):
         if definition.stored[head_weight].shape != definition.stored[table].shape:
             raise ValueError("its LM head and its embedding differ in shape")
         self._head: HeadPart | None = HeadPart(definition, embedding, tied=tied)
-
-    def head_cost(self) -> float:
-        assert self._head is not None
-        layers = sum(layer.active_parameters() for layer in self.layers)
-        return float(self._head.active_parameters() * len(self.layers) / layers)
 
     def declared_name(self, stored: str) -> str:
         return self._names.declared(stored)
@@ -140,10 +134,7 @@ class GenericModel(Model):
         by_layer = dict(zip(self._held, attentions, strict=True))
         self._driver = Driver(definition, self._survey, dict(by_layer), self._embedding)
 
-    def compile(self) -> None:
-        for module in self.find(Module):
-            if hasattr(module, "uncompiled"):
-                module.uncompiled = torch.compiler.disable(module.uncompiled)
+    def _compile_layers(self) -> None:
         self._driver.compile()
 
     def embed(self, ids: Tensor) -> Carry:
