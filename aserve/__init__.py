@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from aserve.llm.stream import Stream
     from aserve.workers.pool import Workers
 
+__version__ = "0.1.0"
 __all__ = [
     "LLM",
     "Completion",

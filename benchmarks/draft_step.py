@@ -24,6 +24,7 @@ from aserve.sched.draft_budget import DraftBudget
 from tests.engine import Engine
 
 PROMPT, TOKENS, ROUNDS = list(range(100, 228)), 128, 5
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DRAFTS = {"eagle3": 3, "dspark": 7}
 
 
@@ -43,7 +44,7 @@ def write_drafter(target, folder, config):
     (folder / "config.json").write_text(json.dumps(config))
     drafter = ShardedModel(read_model_config(target), Options(), 0, read_drafter(folder)).drafter
     tensors = {
-        each.name: torch.empty(each.shard.shape, dtype=torch.bfloat16).normal_(std=0.02)
+        each.name: (0.02 * torch.randn(each.shard.shape, device=DEVICE)).bfloat16().cpu()
         for each in drafter.weights()
     }
     if "d2t" in tensors:
@@ -71,7 +72,8 @@ if __name__ == "__main__":
     plain, _ = step_milliseconds(target)
     print(f"a plain step: {plain:.3f} ms")
     for kind, config in configs(json.loads((target / "config.json").read_text())).items():
-        write_drafter(target, drafters / kind, config)
+        if not (drafters / kind).exists():
+            write_drafter(target, drafters / kind, config)
         options = dict(draft_model=str(drafters / kind), num_speculative_tokens=DRAFTS[kind])
         took, drafts = step_milliseconds(target, **options)
         print(f"{kind} with {drafts:g} drafts: {took:.3f} ms, {took / plain:.3f} times that")

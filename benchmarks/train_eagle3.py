@@ -21,7 +21,8 @@ from aserve import LLM
 from benchmarks.speculation import MAX_TOKENS, read_chats
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-DRAFT_VOCABULARY, PASSES, BATCH, LEARNING_RATE = 3072, 3, 4, 1.5e-3
+DRAFT_VOCABULARY, PASSES = 4096, 3
+BATCH, LEARNING_RATE = (24, 2e-3) if DEVICE == "cuda" else (4, 1.5e-3)
 
 
 def linears(**sizes):
@@ -83,7 +84,7 @@ def write_texts(model, chats):
     """Each text is a prompt's tokens and its reply's."""
     tokenizer = AutoTokenizer.from_pretrained(model)
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
-    with LLM(model, max_model_len=1024) as llm:
+    with LLM(model, max_model_len=1024, kv_cache_tokens=100_000) as llm:
         streams = [llm.generate(ids, temperature=0, max_tokens=MAX_TOKENS) for ids in prompts]
         replies = zip(prompts, [stream.result() for stream in streams], strict=True)
     return [(ids, reply.token_ids) for ids, reply in replies if reply.finish_reason == "stop"]
@@ -111,8 +112,9 @@ def loss_of(head, target, target_head, tokens, replied, tapped, final):
         embedded = target.model.embed_tokens(tokens[:, following]).float()
         states = head.advance(states, embedded, rotation, keys, values)
         counts = replied[:, n + 2 : n + 2 + length] & replied[:, 1 : 1 + length]
-        logits = head.lm_head(head.norm(states[counts])).float()
-        loss += 0.8**n * F.cross_entropy(logits, wanted[:, following][counts])
+        logprobs = head.lm_head(head.norm(states)).float().log_softmax(-1)
+        # Weighed and not indexed, which would wait for the GPU.
+        loss -= 0.8**n * ((logprobs * wanted[:, following]).sum(-1) * counts).sum() / counts.sum()
     return loss
 
 

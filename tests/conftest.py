@@ -2,13 +2,13 @@ import gc
 import os
 import signal
 from collections import Counter
-from pathlib import Path
 
 import pytest
 import torch
 
 from aserve import Workers
-from tests.checkpoints import SMOLLM, write_checkpoint
+from tests.chat_model import fetch_chat_model
+from tests.checkpoints import write_checkpoint
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
@@ -83,11 +83,5 @@ def checkpoint(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def smollm():
-    """The folder of a real chat model. ASERVE_TEST_SMOLLM names a copy, for offline machines."""
-    from huggingface_hub import snapshot_download
-
-    files = ["*.json", "model.safetensors"]
-    return Path(
-        os.environ.get("ASERVE_TEST_SMOLLM") or snapshot_download(SMOLLM, allow_patterns=files)
-    )
+def smollm(tmp_path_factory):
+    return fetch_chat_model(tmp_path_factory.mktemp("smollm"))

@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
+from unittest import mock
 
 import torch
 
@@ -27,7 +28,7 @@ class Reply:
 
 
 class Engine:
-    def __init__(self, folder, tokenizer_size=None, **options):
+    def __init__(self, folder, tokenizer_size=None, images=None, **options):
         options = Options(**{"device": "cpu", "dtype": "float32"} | options)
         config = read_model_config(folder, options.model_impl)
         load = Load(
@@ -37,6 +38,7 @@ class Engine:
             options=options,
             tokenizer_size=tokenizer_size or config.vocab_size,
             drafter=find_drafter(options, folder, config),
+            images=images,
         )
         self.runner = Runner(load, 0, choose_device(options))
         try:
@@ -57,9 +59,10 @@ class Engine:
         return self.run([(prompt, sampling) for prompt in prompts])
 
     def run(self, requests):
-        for id, (prompt, sampling) in enumerate(requests):
+        """Each is a prompt, its sampling and, if it has images, those fields of its `Submit`."""
+        for id, (prompt, sampling, *more) in enumerate(requests):
             sampling = Sampling(**{"max_tokens": 12, "temperature": 0.0} | sampling)
-            self.scheduler.submit(Submit(id, list(prompt), len(prompt), sampling))
+            self.scheduler.submit(Submit(id, list(prompt), len(prompt), sampling, **dict(*more)))
         replies, pending = defaultdict(Reply), deque()
         while not self.scheduler.idle:
             while plan := self.scheduler.plan():
@@ -84,7 +87,10 @@ class Oracle:
     def __init__(self, folder, dtype=torch.float32, device="cpu"):
         from transformers import AutoModelForCausalLM
 
-        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
+        # Seeing a GPU, transformers would keep FP8 weights as they are, and download kernels.
+        with mock.patch("torch.cuda.is_available", return_value=False):
+            model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        self.model = model.to(device)
         if self.model.config.model_type == "gemma2":  # SDPA would leave out the soft cap
             self.model.set_attn_implementation("eager")
 

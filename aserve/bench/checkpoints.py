@@ -24,7 +24,11 @@ _TEMPLATE = "{{ messages | map(attribute='content') | join(' ') }}"
 _BLOCK = 1 << 18  # weights drawn at a time
 _ONE, _MINUS_FOUR = 0x3F80, 0xC080  # in BF16
 _EXPONENT = 127 - 8  # of every scale, which gives quantized weights about the size of the others
-_BYTES = {"U8": 1, "I8": 1, "F8_E4M3": 1, "F8_E8M0": 1, "BF16": 2, "F32": 4, "I64": 8}
+_BYTES = {"U8": 1, "I8": 1, "F8_E4M3": 1, "F8_E8M0": 1, "BF16": 2, "F32": 4, "I32": 4, "I64": 8}
+_INT4_STEP, _INT4_SPREAD = (
+    0x3C00,
+    2.56,
+)  # 2 ** -7 in BF16, and the ordinary weights' spread in those
 
 
 def write_checkpoint(config: dict[str, Any], folder: Path) -> None:
@@ -68,6 +72,8 @@ def _write_weights(folder: Path, files: dict[str, Tensors], config: dict[str, An
     codes = np.arange(65536, dtype="<u2")
     fp8 = _fp8(0.02 * 2.0 ** (127 - _EXPONENT) * bell)
     pairs = {"F8_E4M3": fp8 << 8 | np.random.default_rng(0).permutation(fp8)}  # two weights a draw
+    nibbles = (_INT4_SPREAD * bell + 8).round().clip(0, 15).astype("<u2")
+    quads = sum(np.random.default_rng(n).permutation(nibbles) << 4 * n for n in range(4))
     adds_one = config["model_type"] == "qwen3_5_text"  # its norms, but for DeltaNet's own
 
     def write(seed: int, file: str) -> None:
@@ -83,6 +89,13 @@ def _write_weights(folder: Path, files: dict[str, Tensors], config: dict[str, An
                     output.write(np.full(shape, _MINUS_FOUR, "<u2").data)
                 elif name.endswith(("_scales", ".scale")):
                     output.write(np.full(shape, _EXPONENT, np.uint8).data)
+                elif name.endswith("weight_packed"):
+                    _write_draws(output, rng, np.asarray(quads, "<u2"), 2 * math.prod(shape))
+                elif name.endswith("weight_scale"):
+                    output.write(np.full(shape, _INT4_STEP, "<u2").data)
+                elif name.endswith("weight_shape"):
+                    outputs, words = files[file][name.replace("_shape", "_packed")]
+                    output.write(np.array([outputs, 8 * words], "<i8").data)
                 elif _BYTES[dtype] == 1:
                     _write_draws(output, rng, pairs.get(dtype, codes), math.prod(shape) // 2)
                 elif dtype == "I64":  # each token's experts
@@ -135,6 +148,8 @@ def _bytes(name: str, shape: tuple[int, ...]) -> int:
 def _dtype(name: str) -> str:
     if name.endswith(("_blocks", "_scales")):
         return "U8"
+    if name.endswith(("weight_packed", "weight_shape")):
+        return "I32" if name.endswith("packed") else "I64"
     return "F32" if name.endswith("correction_bias") else deepseek_v4.stored_dtype(name) or "BF16"
 
 

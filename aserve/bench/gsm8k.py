@@ -6,10 +6,8 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from aserve.bench.load import at_concurrency
-from aserve.bench.progress import ProgressLine
-from aserve.bench.target import Outcome, Request, Target
-from aserve.core.errors import EngineError
+from aserve.bench.load import grade_all
+from aserve.bench.target import Request, Target
 
 SHOTS = 5
 SAMPLING = {"max_tokens": 256, "temperature": 0.0, "stop": ["Question:"]}
@@ -76,25 +74,20 @@ def pass_mark(reference: float, questions: int) -> float:
 async def ask(
     target: Target, shots: Sequence[Problem], problems: dict[str, Problem], streams: int
 ) -> list[Answer]:
-    """`problems` are keyed by where each was read. A failed request leaves no score to give."""
+    """`problems` are keyed by where each was read."""
     requests = [
         Request(build_prompt(shots, problem), None, SAMPLING, origin)
         for origin, problem in problems.items()
     ]
-    ordered, answers = [*problems.values()], dict[int, Answer]()
-    progress = ProgressLine("GSM8K", len(requests))
-
-    def on_end(index: int, outcome: Outcome) -> None:
-        if outcome.error:
-            raise EngineError(outcome.error)
-        answers[index] = grade(ordered[index], outcome.text)
-        progress.advance(f", score {score([*answers.values()]).score:.1f}")
-
-    try:
-        await at_concurrency(target, requests, streams, on_end)
-    except* EngineError as failures:
-        raise failures.exceptions[0] from None
-    return [answers[index] for index in range(len(requests))]
+    ordered = [*problems.values()]
+    return await grade_all(
+        "GSM8K",
+        target,
+        requests,
+        streams,
+        lambda index, text: grade(ordered[index], text),
+        lambda answers: score(answers).score,
+    )
 
 
 def _digits(number: str) -> str:

@@ -4,9 +4,13 @@ import asyncio
 import random
 import time
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
+from aserve.bench.progress import ProgressLine
 from aserve.bench.target import Outcome, Request, Target
+from aserve.core.errors import EngineError
 
+T = TypeVar("T")
 OnEnd = Callable[[int, Outcome], None]  # called with a request's index
 
 
@@ -27,6 +31,30 @@ async def at_concurrency(
         for _ in range(min(streams, len(requests))):
             group.create_task(stream())
     return outcomes
+
+
+async def grade_all(
+    task: str,
+    target: Target,
+    requests: Sequence[Request],
+    streams: int,
+    grade: Callable[[int, str], T],  # from a request's index and its reply
+    score: Callable[[list[T]], float],
+) -> list[T]:
+    """A failed request leaves no score to give, and so is an `EngineError`."""
+    answers, progress = dict[int, T](), ProgressLine(task, len(requests))
+
+    def on_end(index: int, outcome: Outcome) -> None:
+        if outcome.error:
+            raise EngineError(outcome.error)
+        answers[index] = grade(index, outcome.text)
+        progress.advance(f", score {score([*answers.values()]):.1f}")
+
+    try:
+        await at_concurrency(target, requests, streams, on_end)
+    except* EngineError as failures:
+        raise failures.exceptions[0] from None
+    return [answers[index] for index in range(len(requests))]
 
 
 async def at_rate(

@@ -29,7 +29,7 @@ class LocalTarget:
 
     async def send(self, request: Request, outcome: Outcome) -> None:
         try:
-            job = self._prepare(request)
+            job = await self._prepare(request)
         except RequestError as error:
             outcome.error, outcome.refused = str(error), True
             return
@@ -57,11 +57,13 @@ class LocalTarget:
         status = self._engine.status()
         return status["drafted_tokens"], status["accepted_tokens"]
 
-    def _prepare(self, request: Request) -> Job:
+    async def _prepare(self, request: Request) -> Job:
         preparer, params = self._engine.preparer, convert(request.sampling, Params)
-        if request.prompt is None:
-            return preparer.chat(convert({"messages": request.messages}, Chat), params)
-        return preparer.completion(request.prompt, params)
+        if request.prompt is not None:
+            return preparer.completion(request.prompt, params)
+        if (chat := convert({"messages": request.messages}, Chat)).has_images():
+            return await asyncio.to_thread(preparer.chat, chat, params)
+        return preparer.chat(chat, params)
 
 
 @contextlib.asynccontextmanager

@@ -226,6 +226,17 @@ CONFIGS = {
         },
     ),
 }
+INT4_GROUP = 128
+_W4A16 = dict(type="int", num_bits=4, symmetric=True, strategy="group", group_size=INT4_GROUP)
+CONFIGS["int4-8b"] = CONFIGS["dense-8b"] | {
+    "quantization_config": {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "quantization_status": "compressed",
+        "ignore": ["lm_head"],
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": _W4A16}},
+    }
+}
 
 
 def as_published(config: dict[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from aserve.bench.shapes import INT4_GROUP
+
 Tensors = dict[str, tuple[int, ...]]
 # The language model's prefix, and its embedding and final norm, where they are not Llama's.
 _NAMES = {
@@ -40,7 +42,18 @@ def _layer(config: dict[str, Any], index: int) -> Tensors:
         parts |= _under("mlp", _experts(config))
     else:
         parts |= _under("mlp", _gated(hidden, config["intermediate_size"]))
+    if config.get("quantization_config", {}).get("format") == "pack-quantized":
+        parts = _in_int4(parts)
     return parts | _weights(input_layernorm=(hidden,), post_attention_layernorm=(hidden,))
+
+
+def _in_int4(linears: Tensors) -> Tensors:
+    tensors: Tensors = {}
+    for name, (outputs, inputs) in linears.items():
+        tensors[f"{name}_packed"] = outputs, inputs // 8
+        tensors[f"{name}_scale"] = outputs, inputs // INT4_GROUP
+        tensors[f"{name}_shape"] = (2,)
+    return tensors
 
 
 def _nemotron_layer(config: dict[str, Any], index: int) -> Tensors:

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -44,14 +45,17 @@ class Style:
             return Request(None, given, sampling, origin)
         return Request(given, None, sampling, origin)
 
+    def tokens(self, count: int) -> list[Any]:
+        """Never seeded, or a second run against one server would measure its prefix cache."""
+        choices: Sequence[Any] = range(FIRST_ID, self.id_limit) if self.form == "ids" else _WORDS
+        return random.choices(choices, k=count)
+
+    def of_tokens(self, tokens: list[Any], output: int) -> Request:
+        prompt = tokens if self.form == "ids" else " ".join(tokens)
+        return self.request(prompt, output, f"A prompt of {len(tokens)} tokens")
+
     def made_up(self, length: int, output: int) -> Request:
-        # Never seeded, or a second run against one server would measure its prefix cache.
-        prompt: str | list[int]
-        if self.form == "ids":
-            prompt = random.choices(range(FIRST_ID, self.id_limit), k=length)
-        else:
-            prompt = " ".join(random.choices(_WORDS, k=length))
-        return self.request(prompt, output, f"A prompt of {length} tokens")
+        return self.of_tokens(self.tokens(length), output)
 
 
 @dataclass(frozen=True)
@@ -85,6 +89,26 @@ class Synthetic:
         return [style.made_up(self.input_len, output) for _ in range(count)]
 
 
+@dataclass(frozen=True)
+class Agents(Synthetic):
+    """Conversations under one system prompt. `input_len` is the length of a first turn's prompt."""
+
+    added: int = 300  # tokens that each turn brings, as a tool's result would
+    turns: int = 6
+
+    def requests(self, style: Style, count: int, seed: int) -> list[Request]:
+        system, requests = style.tokens(self.input_len - self.added), []
+        for index in range(count):
+            turn, agent = divmod(index, self.concurrency)
+            if turn % self.turns == agent == 0:
+                histories = [system] * self.concurrency
+            prompt = histories[agent] + style.tokens(self.added)
+            requests.append(style.of_tokens(prompt, self.output_len))
+            # Prompts are made before the clock starts, so they cannot hold the real replies.
+            histories[agent] = prompt + style.tokens(self.output_len)
+        return requests
+
+
 NAMED = {
     workload.name: workload
     for workload in (
@@ -92,6 +116,7 @@ NAMED = {
         Synthetic("chat", 1024, 256, concurrency=64, count=192),
         Synthetic("flood", 128, 128, concurrency=256, count=1024),
         Synthetic("long", 8000, 16, concurrency=4, count=16),
+        Agents("agents", 3300, 60, concurrency=32, count=192),
         Synthetic("cpu-single", 64, 64, concurrency=1, count=3),
         Synthetic("cpu-batch", 128, 64, concurrency=16, count=32),
         Synthetic("cpu-wide", 128, 64, concurrency=32, count=64),

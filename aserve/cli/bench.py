@@ -18,9 +18,9 @@ import msgspec
 from aserve.cli.flags import add_flags, read_flags
 from aserve.cli.serve import KEY_VARIABLE
 from aserve.cli.startup import StartupDisplay
-from aserve.core.checkpoint import fetch_checkpoint
 from aserve.core.errors import StartupError
 from aserve.core.options import Options
+from aserve.core.overrides import find_model
 from aserve.workers.external import join_launcher
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--workload",
         metavar="NAME,...",
-        help="single, chat, flood, long, cpu-single, cpu-batch or cpu-wide.",
+        help="single, chat, flood, long, agents, cpu-single, cpu-batch or cpu-wide.",
     )
     add("--dataset", type=Path, metavar="FILE", help="JSON lines, each a request.")
     deviation = bounded(float, 0, _MAX_COUNT)
@@ -71,7 +71,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rate", type=rates, metavar="X,...", help="Requests that arrive in a second.")
     add = group.add_argument
     add("--requests", type=count, metavar="N", help="How many to send under each load.")
-    add("--seed", type=int, default=0, metavar="N", help="Of lengths and arrivals. Default: 0.")
+    meaning = "Of lengths and arrivals. Default: 0."
+    add("--seed", dest="workload_seed", type=int, default=0, metavar="N", help=meaning)
 
     add = parser.add_argument_group("output").add_argument
     add("--json", type=Path, metavar="FILE", help="Write every figure. `-` is standard output.")
@@ -81,9 +82,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--write-checkpoint",
         metavar="SHAPE",
-        help="Only write dense-0.6b, dense-8b, moe-16b, oss-20b, delta-9b, mamba-9b or "
-        "sparse-114b, "
-        "to the folder TARGET.",
+        help="Only write dense-0.6b, dense-8b, int4-8b, moe-16b, oss-20b, delta-9b, mamba-9b or "
+        "sparse-114b, to the folder TARGET.",
     )
     add("--layers", type=bounded(int, 1, 1000), metavar="N", help="Give it this many layers.")
     add_target_arguments(parser)
@@ -158,7 +158,8 @@ def open_target(arguments: argparse.Namespace) -> contextlib.AbstractAsyncContex
     _refuse(arguments, _SERVER_FLAGS, "is for a URL, and the target is a model")
     options = read_flags(arguments, Options)
     join_launcher()
-    fetch_checkpoint(arguments.target)  # on the main thread, where Ctrl-C can end a download
+    # On the main thread, where Ctrl-C can end a download.
+    find_model(arguments.target, options)
     return _start_model(arguments.target, options)
 
 
@@ -177,7 +178,7 @@ count = bounded(int, 1, _MAX_COUNT)
 
 
 def check_writable(path: Path | None, *inputs: Path | None) -> None:
-    """Before a long run, and not after it."""
+    """Refuse a bad output path now, so that a long run's results are not lost at its end."""
     if path is None or str(path) == "-":
         return
     if path.is_dir() or not os.access(path if path.exists() else f"{path.parent}/.", os.W_OK):
@@ -206,7 +207,7 @@ async def _start_model(model: str, options: Options) -> AsyncIterator["Target"]:
     async with local_target(engine) as target:
         display.summarize(engine)
         target.description["options"] = options
-        gc.freeze()  # or every full collection would walk the imported modules again
+        gc.freeze()  # keeps full garbage collections from walking the imported modules
         yield target
 
 
@@ -228,7 +229,7 @@ def _read_sweep(arguments: argparse.Namespace) -> "Sweep":
         deviations = arguments.input_std or 0, arguments.output_std or 0
         workloads = [Synthetic("{} in, {} out".format(*means), *means, *deviations)]
     loads = arguments.concurrency or (), arguments.rate or ()
-    return Sweep(workloads, *loads, arguments.requests, arguments.seed)
+    return Sweep(workloads, *loads, arguments.requests, arguments.workload_seed)
 
 
 def _check_plot(path: Path | None) -> None:

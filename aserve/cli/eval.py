@@ -1,4 +1,4 @@
-"""Score a model or a server on GSM8K, and compare the score with a reference."""
+"""Score a model or a server on GSM8K or MMMU, and compare the score with a reference."""
 
 import argparse
 import sys
@@ -15,23 +15,25 @@ from aserve.cli.bench import (
     open_target,
     write_results,
 )
+from aserve.core.errors import StartupError
 
-USAGE = "gsm8k TARGET"
+USAGE = "{gsm8k,mmmu} TARGET"
 EXAMPLES = """
 aserve eval gsm8k HuggingFaceTB/SmolLM2-135M-Instruct --limit 20
 aserve eval gsm8k http://127.0.0.1:8000 --reference 74.2 --json answers.json
+aserve eval mmmu HuggingFaceTB/SmolVLM-256M-Instruct --limit 30
 """
 BELOW_REFERENCE = 3  # the exit status; 1 and 2 mean that there is no score
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("task", choices=["gsm8k"], help="The task: 5-shot grade-school arithmetic.")
+    add("task", choices=["gsm8k", "mmmu"], help="Grade-school arithmetic, or exams with images.")
     add(
         "--data",
         type=Path,
         metavar="PATH",
-        help="The questions as JSON lines, or a folder with test.jsonl. Default: a download.",
+        help="The questions or their folder: JSON lines, or Parquet for mmmu. Default: fetched.",
     )
     add(
         "--shots",
@@ -40,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="Examples. Default: shots.jsonl or train.jsonl beside the questions, or a download.",
     )
     add("--limit", type=count, metavar="N", help="Ask only the first N questions.")
+    add("--max-tokens", type=count, metavar="N", help="Of a reply, for mmmu. Default: 4096.")
     add("--concurrency", type=count, default=64, metavar="N", help="Open at once. Default: 64.")
     add(
         "--reference",
@@ -54,26 +57,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     import uvloop
 
-    from aserve.bench import gsm8k
-    from aserve.bench.gsm8k_files import read_task
+    from aserve.bench import gsm8k, gsm8k_files, mmmu, mmmu_files
 
     check_writable(arguments.json, arguments.data, arguments.shots)
-    shots, problems = read_task(arguments.data, arguments.shots, arguments.limit)
+    task: Any = mmmu if arguments.task == "mmmu" else gsm8k
+    streams = arguments.concurrency
+    questions: tuple[Any, ...]
+    if task is mmmu:
+        if arguments.shots:
+            raise StartupError("--shots is for gsm8k. MMMU is asked with no examples.")
+        problems = mmmu_files.read_problems(arguments.data, arguments.limit)
+        questions = problems, streams, arguments.max_tokens or mmmu.MAX_TOKENS
+    elif arguments.max_tokens:
+        raise StartupError("--max-tokens is for mmmu. GSM8K's replies have up to 256 tokens.")
+    else:
+        questions = (
+            *gsm8k_files.read_task(arguments.data, arguments.shots, arguments.limit),
+            streams,
+        )
     opening = open_target(arguments)
-    report: dict[str, Any] = {"task": arguments.task, "questions": len(problems)}
+    report: dict[str, Any] = {"task": arguments.task}
 
-    async def ask() -> list[gsm8k.Answer]:
+    async def ask() -> Any:
         async with opening as target:
             report.update(target.description)
-            return await gsm8k.ask(target, shots, problems, arguments.concurrency)
+            return await task.ask(target, *questions)
 
     answers = uvloop.run(ask())
-    score = gsm8k.score(answers)
-    report |= msgspec.structs.asdict(score)
-    text = (
-        f"GSM8K, {len(answers)} questions: {score.score:.1f}% "
-        f"(strict {score.strict:.1f}, flexible {score.flexible:.1f})"
-    )
+    score = task.score(answers)
+    report |= {"questions": len(answers)} | (figures := msgspec.structs.asdict(score))
+    others = ", ".join(f"{name} {value:.1f}" for name, value in figures.items() if name != "score")
+    text = f"{arguments.task.upper()}, {len(answers)} questions: {score.score:.1f}% ({others})"
     passed = True
     if (reference := arguments.reference) is not None:
         mark = gsm8k.pass_mark(reference, len(answers))

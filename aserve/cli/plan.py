@@ -8,13 +8,11 @@ from pydantic.dataclasses import dataclass
 
 from aserve.cli.flags import add_flags, read_flags
 from aserve.cli.startup import MODEL_HELP
-from aserve.core.checkpoint import fetch_checkpoint
 from aserve.core.drafter_files import find_drafter
 from aserve.core.errors import StartupError
-from aserve.core.model_config import read_model_config
 from aserve.core.options import OPTIONS_CONFIG, Options
+from aserve.core.overrides import find_model
 from aserve.core.plan_query import PlanQuery, ask_for_plan
-from aserve.core.pooling_files import read_pooling_model
 
 USAGE = "MODEL"
 EXAMPLES = """
@@ -37,8 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     options, device = read_flags(arguments, Options), read_flags(arguments, Device)
-    if read_pooling_model(folder := fetch_checkpoint(arguments.model, weights=False)):
+    if (found := find_model(arguments.model, options, weights=False)).pooling:
         raise StartupError("A model that embeds or reranks has no plan: each rank holds all of it.")
-    config = read_model_config(folder, options.model_impl)
-    drafter = find_drafter(options, folder, config, weights=False)
-    print(ask_for_plan(PlanQuery(config, options, device.memory, drafter)), end="")
+    drafter = find_drafter(options, found.frontend_folder, found.config, weights=False)
+    print(ask_for_plan(PlanQuery(found.config, options, device.memory, drafter)), end="")

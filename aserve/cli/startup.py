@@ -4,6 +4,7 @@ import sys
 import time
 from typing import TYPE_CHECKING, Any
 
+from aserve.core.logs import logs_json, say
 from aserve.core.messages import Progress
 
 if TYPE_CHECKING:
@@ -26,10 +27,10 @@ class StartupDisplay:
         if progress.phase != self._phase:
             self.clear()
             self._phase = progress.phase
-            if sys.stderr.isatty():
+            if sys.stderr.isatty() and not logs_json():
                 self._bar = _start_bar(progress.phase)
             else:
-                print(f"{progress.phase} ...", file=sys.stderr, flush=True)
+                say(f"{progress.phase} ...")
         if self._bar is not None:
             self._bar.update(self._bar.task_ids[0], completed=progress.done, total=progress.total)
             if progress.done == progress.total:  # new ranks after a failure have no summary
@@ -54,7 +55,8 @@ class StartupDisplay:
         )
         lines.append(f"Ready in {time.monotonic() - self._began:.1f} s: {phases}.")
         self.clear()
-        print(*lines, sep="\n", file=sys.stderr, flush=True)
+        for line in lines:
+            say(line)
 
 
 def _describe_rank(rank: dict[str, Any], groups: int) -> str:

@@ -59,12 +59,13 @@ class AllReduce:
         self._memory = SymmetricMemory(group, largest.device)
         self._library = "nccl" if largest.device.type == "cuda" else "gloo"
         strategy = options.allreduce
-        obstacle = None if strategy == "nccl" else self._memory.obstacle(check)
+        automatic = strategy == "auto"
+        obstacle = None if strategy == "nccl" else self._memory.obstacle(check, nvlink=automatic)
         if strategy == "symm_mem" and largest.dtype == torch.float16:
             obstacle = obstacle or "torch's symmetric memory does not add float16"
         if obstacle is None and strategy != "nccl":
             obstacle = self._map_memory(strategy, largest, options.stall_timeout / 2)
-        if obstacle and strategy != "auto":
+        if obstacle and not automatic:
             raise StartupError(f"allreduce={strategy} cannot run: {obstacle}. Use auto or nccl.")
         row_bytes = largest.width * largest.dtype.itemsize
         self._routes = choose_routes("nccl" if obstacle else strategy, group.size(), row_bytes)
@@ -115,7 +116,7 @@ class AllReduce:
         try:
             if strategy == "symm_mem":
                 size = largest.tokens * largest.width + _SYMM_MEM_GRAIN
-                self._staging = self._memory.allocate((size,), largest.dtype)
+                self._staging = self._memory.allocate((size,), largest.dtype, multicast=True)
             else:
                 processors = self._fewest_processors(largest.device)
                 shape = Workspace.inbox_shape(self._group.size(), processors, largest.width)

@@ -29,8 +29,7 @@ class Groups:
         self._store: TCPStore | None = None
         interface, own_address = choose_interface(hosts)
         self._default("GLOO_SOCKET_IFNAME", interface)
-        if interface == "lo":
-            self._default("NCCL_SOCKET_IFNAME", interface)
+        self._default("NCCL_SOCKET_IFNAME", f"={interface}")  # without `=` it is a prefix
         if rank == 0:
             self._serve_store(own_address)
 

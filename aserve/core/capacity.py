@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from aserve.core.images import EncoderSpec
+
 LONGEST_DRAFT = 31  # the kernel that accepts drafts compares this many
 _VERIFY_TOKENS = 64  # beyond this many in a step, further tokens are no longer nearly free
 
@@ -33,12 +35,16 @@ class Capacity(Struct, frozen=True, kw_only=True):
     page_size: int
     windows: tuple[int | None, ...] = (None,)  # by cache group
     asked_tokens: int | None = None  # the option `kv_cache_tokens`
+    idle_pages: int | None = None  # the most that only the prefix cache may hold, if not all
+    reuses_prefixes: bool = True
     # Only for a model with recurrent layers: how many states the prefix cache can keep, and how
     # many draft tokens a request's state can take back.
     snapshots: int | None = None
     rollback: int = 0
     asked_drafts: int | None = None  # by `num_speculative_tokens`, or by the drafter
     drafter: DrafterSpec | None = None
+    encoder: EncoderSpec | None = None  # of images. Only the first stage knows it
+    adapter_slots: int = 1  # LoRA adapters that can run at once
     pooling: bool = False  # the model embeds or reranks, and has no pages
 
     @property

@@ -1,6 +1,7 @@
 """Find a checkpoint on disk, or fetch it from the Hugging Face hub."""
 
 import json
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from aserve.core.errors import StartupError
+from aserve.core.logs import logs_json
 from aserve.core.model_config import read_model_config
 from aserve.core.options import Options
 from aserve.core.plan_query import PlanQuery, ask_for_plan
@@ -26,8 +28,18 @@ _UNSHARDED = "model.safetensors"
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
-def fetch_checkpoint(model: str, *, weights: bool = True) -> Path:
-    """The model's folder. If the hub's cache has all that is asked for, no network is used."""
+def fetch_checkpoint(
+    model: str,
+    *,
+    weights: bool = True,
+    model_impl: str = "auto",
+    revision: str | None = None,
+    vet: bool = True,
+) -> Path:
+    """The model's folder. If the hub's cache has all that is asked for, no network is used.
+
+    With `vet`, a model that could not be served is refused before its weights are fetched.
+    """
     path = Path(model).expanduser()
     if model and path.is_dir():
         return path.resolve()
@@ -35,7 +47,12 @@ def fetch_checkpoint(model: str, *, weights: bool = True) -> Path:
         raise StartupError(f"{model} is a file. Name the folder that holds config.json.")
     if not _HUB_NAME.fullmatch(model):
         raise StartupError(f"There is no folder {model!r}. Name a folder or a model on the hub.")
-    return _cached(model, weights) or _download(model, weights)
+    return _cached(model, weights, revision) or _download(model, weights, model_impl, revision, vet)
+
+
+def needs_download(model: str, revision: str | None) -> bool:
+    on_hub = _HUB_NAME.fullmatch(model) and not Path(model).exists()
+    return bool(on_hub) and not _cached(model, True, revision)
 
 
 def fetch_draft_head(model: str) -> Path:
@@ -54,6 +71,18 @@ def fetch_draft_head(model: str) -> Path:
             if not whole():
                 snapshot_download(model, revision=folder.name, allow_patterns=[PICKLED_FILE])
     return folder
+
+
+def fetch_files(name: str, files: list[str], revision: str | None = None) -> Path:
+    """A folder, or else those of these files that a repository on the hub has."""
+    if name and (path := Path(name).expanduser()).is_dir():
+        return path.resolve()
+    if not _HUB_NAME.fullmatch(name) or path.exists():
+        raise StartupError(f"There is no folder {name!r}.")
+    from huggingface_hub import snapshot_download
+
+    with _fetching(name):
+        return Path(snapshot_download(name, revision=revision, allow_patterns=files))
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -86,10 +115,10 @@ def _weight_files(folder: Path) -> list[str]:
     return sorted(set(index.get("weight_map", {}).values())) or [_UNSHARDED]
 
 
-def _cached(model: str, weights: bool) -> Path | None:
+def _cached(model: str, weights: bool, revision: str | None) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
-    config = try_to_load_from_cache(model, "config.json")
+    config = try_to_load_from_cache(model, "config.json", revision=revision)
     if not isinstance(config, str):
         return None
     folder = Path(config).parent
@@ -101,19 +130,21 @@ def _cached(model: str, weights: bool) -> Path | None:
     return folder if all((folder / name).exists() for name in needed) else None
 
 
-def _download(model: str, weights: bool) -> Path:
+def _download(model: str, weights: bool, model_impl: str, revision: str | None, vet: bool) -> Path:
     from huggingface_hub import snapshot_download
 
     with _fetching(model):
-        folder = Path(snapshot_download(model, allow_patterns=_DESCRIPTIONS, ignore_patterns="*/*"))
+        fetch = partial(snapshot_download, model, revision=revision)
+        folder = Path(fetch(allow_patterns=_DESCRIPTIONS, ignore_patterns="*/*"))
         if names := module_files(folder):
             snapshot_download(model, revision=folder.name, allow_patterns=names)
-        # Refuse an unsupported model before fetching gigabytes of it.
-        if weights and read_pooling_model(folder):
+        if weights and not vet:
+            _download_weights(model, folder, _TEMPLATES)
+        elif weights and read_pooling_model(folder):
             require_tokenizer(folder, model)
             _download_weights(model, folder)
         elif weights:
-            config = read_model_config(folder)
+            config = read_model_config(folder, model_impl)
             require_tokenizer(folder, model)
             ask_for_plan(PlanQuery(config, Options()))
             _download_weights(model, folder, _TEMPLATES)
@@ -134,8 +165,13 @@ def _download_weights(model: str, folder: Path, *first: str) -> None:
 
 @contextmanager
 def _fetching(model: str) -> Iterator[None]:
-    from huggingface_hub import errors
+    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    if logs_json():
+        disable_progress_bars()
+        logging.getLogger("huggingface_hub").handlers.clear()  # its records reach the root's too
+    (hub_logger := logging.getLogger(snapshot_download.__module__)).addFilter(_worth_logging)
     try:
         yield
     except StartupError:
@@ -150,3 +186,10 @@ def _fetching(model: str) -> Iterator[None]:
             f"{model} is not a folder and could not be fetched from the Hugging Face hub. Check "
             f"the name and the network; a private model needs HF_TOKEN. ({reason})"
         ) from None
+    finally:
+        hub_logger.removeFilter(_worth_logging)
+
+
+def _worth_logging(record: logging.LogRecord) -> bool:
+    """Some files that are asked for are optional, and the hub's client warns of their absence."""
+    return not record.getMessage().startswith("No files matched")

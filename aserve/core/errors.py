@@ -9,6 +9,10 @@ class EngineError(RuntimeError):
     """The ranks failed, or were closed, while a request needed them."""
 
 
+class Overloaded(EngineError):
+    """There will be room for the request once others have ended."""
+
+
 class RequestError(ValueError):
     """A request was refused before it reached a rank."""
 
@@ -32,5 +36,5 @@ class PromptTooLong(RequestError):
         self.limit = limit
 
     def __reduce__(self) -> tuple[type["PromptTooLong"], tuple[int, int]]:
-        """So that it can be pickled, as when it leaves a worker of `multiprocessing`."""
+        """Keep the error picklable, so that it can leave a `multiprocessing` worker."""
         return PromptTooLong, (self.tokens, self.limit)

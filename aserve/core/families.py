@@ -14,9 +14,13 @@ class Family(NamedTuple):
 
 # transformers' type, and those of the checkpoints that NVIDIA published with their own code.
 _NEMOTRON_WRAPPERS = "nemotron_h_omni", "NemotronH_Nano_Omni_Reasoning_V3", "NemotronH_Nano_VL_V2"
+_LLAMA_SIZES = (
+    ("vocab_size", 32000), ("hidden_size", 4096), ("intermediate_size", 11008),
+    ("num_hidden_layers", 32), ("num_attention_heads", 32),
+)  # fmt: skip
 
 FAMILIES = {
-    "llama": Family("LlamaForCausalLM", "llama", 2048),
+    "llama": Family("LlamaForCausalLM", "llama", 2048, ("idefics3", "smolvlm"), _LLAMA_SIZES),
     "mistral": Family("MistralForCausalLM", "mistral", 131072),
     "ministral": Family("MinistralForCausalLM", "mistral", 131072),
     "mixtral": Family("MixtralForCausalLM", "mistral", 131072),

@@ -4,8 +4,10 @@ from typing import Literal
 
 from msgspec import Struct
 
+from aserve.core.adapters import AdapterSource
 from aserve.core.capacity import Capacity
 from aserve.core.drafter_source import DrafterSource
+from aserve.core.images import Image, ImageSpan, ImageSupport
 from aserve.core.model_config import ModelConfig
 from aserve.core.options import Options
 from aserve.core.pooling import InputSpan, PoolingConfig
@@ -18,6 +20,7 @@ FinishReason = Literal["stop", "length"]
 class Load(Struct, tag=True, kw_only=True):
     model: str  # as the user named it
     folder: str  # where the frontend found or put its files
+    tokenizer: str | None = None  # the folder that has it, if that is another
     config: ModelConfig
     options: Options  # of one replica: its `dp` counts only the groups that share their experts
     tokenizer_size: int  # ids from here up are padding, and are never sampled
@@ -26,6 +29,11 @@ class Load(Struct, tag=True, kw_only=True):
     replicas: int = 1
     drafter: DrafterSource | None = None
     pooling: PoolingConfig | None = None  # for a model that embeds or reranks
+    images: ImageSupport | None = None  # for a model that is to take them
+    offline: bool = False  # for a batch file, whose length must not decide the memory in use
+    adapters: list[AdapterSource] = []
+    weights: str | None = None  # after an update: the folder whose weights replace `folder`'s
+    hurried: bool = False  # streams wait for these ranks, which put off what they can
 
 
 class Submit(Struct, tag=True):
@@ -35,6 +43,8 @@ class Submit(Struct, tag=True):
     sampling: Sampling
     group: int = 0  # the data-parallel group that is to run it, within the replica
     spans: list[InputSpan] = []  # for a pooling model: the inputs that `tokens` holds
+    images: dict[str, Image] = {}  # by digest
+    image_spans: list[ImageSpan] = []  # in order
 
 
 class Abort(Struct, tag=True):
@@ -42,6 +52,28 @@ class Abort(Struct, tag=True):
 
     id: int
     group: int = 0
+
+
+class Command(Struct, tag=True):
+    """A change to a model that serves. Every rank makes it between two steps, and says `Done`."""
+
+    action: Literal[
+        "settle",  # nothing, once the scheduler has no request and no step in flight
+        "forget prefixes",
+        "read adapters",  # into host memory. Nothing uses them before they are kept
+        "keep adapters",  # and free all others
+        "check weights",
+        "update weights",
+        "prepare to sleep",
+        "sleep",
+        "wake up",
+    ]
+    folder: str = ""
+    adapters: list[AdapterSource] = []
+
+
+class Done(Struct, tag=True):
+    refusal: str = ""  # why the rank has left everything as it was
 
 
 class Progress(Struct, tag=True):
@@ -73,7 +105,7 @@ class Counters(Struct, kw_only=True):
     preemptions: int = 0
     drafted_tokens: int = 0  # that were verified
     accepted_tokens: int = 0
-    busy_seconds: list[float] = []  # by rank, since the model was loaded
+    encoded_images: int = 0
 
 
 class Output(Struct, tag=True, kw_only=True):
@@ -84,6 +116,7 @@ class Output(Struct, tag=True, kw_only=True):
     tokens: list[int] = []
     logprobs: list[float] = []
     alternatives: dict[int, Alternatives] = {}  # by index into the lists above
+    admitted: list[int] = []  # the requests for which this was the first step
     # By request id. The first two arrive no later than the request's first token.
     cached_tokens: dict[int, int] = {}  # prompt tokens that the prefix cache supplied, if any
     prompt_scores: dict[int, PromptScores] = {}  # in order, and each position once
@@ -131,8 +164,8 @@ class Report(Struct, tag=True, kw_only=True):
     spans: list[Span] = []
 
 
-ToRanks = Load | Submit | Abort | Unload
-ToFrontend = Progress | Ready | Output | Report | Failed | Unloaded
+ToRanks = Load | Submit | Abort | Command | Unload
+ToFrontend = Progress | Ready | Output | Report | Failed | Done | Unloaded
 
 
 def report_period(options: Options) -> float:

@@ -35,6 +35,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     quantization: Quantization | None
     path: str  # of config.json, for error messages
     json: str  # all of config.json, or of its language model's part
+    has_vision: bool = False  # whether the checkpoint also has a vision tower
 
 
 def read_model_config(folder: Path, model_impl: str = "auto") -> ModelConfig:
@@ -45,10 +46,13 @@ def read_model_config(folder: Path, model_impl: str = "auto") -> ModelConfig:
         )
     with reading_config(path):
         written = msgspec.convert(json.loads(path.read_bytes()), dict[str, Any])
+        has_vision = bool(written.get("vision_config"))
+        if has_vision and (model_impl == "transformers" or _language_model(written) is written):
+            written = json.loads(_language_model_by_transformers(json.dumps(written)))
         if model_impl == "auto":
             model_impl = "aserve" if _family(_language_model(written)) else "transformers"
         parse = parse_model_config if model_impl == "aserve" else _parse_for_transformers
-        return parse(written, path)
+        return msgspec.structs.replace(parse(written, path), has_vision=has_vision)
 
 
 def parse_model_config(contents: object, path: Path) -> ModelConfig:
@@ -76,6 +80,11 @@ def _parse_for_transformers(written: dict[str, Any], path: Path) -> ModelConfig:
 def _sizes_by_transformers(text: str) -> str:
     """Only its config classes know each model's names for the sizes, and their defaults."""
     return ask_child("aserve.models.generic.config", text, "Reading config.json")
+
+
+@lru_cache(maxsize=4)
+def _language_model_by_transformers(text: str) -> str:
+    return ask_child("aserve.vision.config", text, "Reading config.json")
 
 
 def _with_weights(written: dict[str, Any], path: Path, **known: object) -> ModelConfig:
@@ -120,6 +129,8 @@ def _language_model(written: dict[str, Any]) -> dict[str, Any]:
             nested = nested_config(written)
             if nested is None:
                 raise ValueError("it has neither a text_config nor an llm_config")
+            if known == "llama" and nested.get("model_type", known) != known:
+                break  # SmolVLM's type allows any language model
             outer = {key: written[key] for key in _OUTER_KEYS if written.get(key) is not None}
             kind = {"model_type": known, "architectures": [family.architecture]}
             return dict(family.defaults) | nested | outer | kind

@@ -4,15 +4,25 @@ import logging
 import math
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field
 from pydantic.dataclasses import dataclass
 
+from aserve.core.image_options import check_domains, read_image_limit, read_object
 from aserve.core.speculative_config import read_speculative_config
 
 logger = logging.getLogger(__name__)
 OPTIONS_CONFIG = ConfigDict(strict=True, extra="forbid", defer_build=True)
 Count = Annotated[int, Field(ge=1)]
 Strategy = Literal["auto", "oneshot", "twoshot", "min_latency", "nccl", "symm_mem"]
+LogLevel = Annotated[
+    Literal["debug", "info", "warning", "error", "critical"],
+    BeforeValidator(lambda level: str(level).lower()),
+]
+JsonObject = str | dict[str, Any]
+_JSON_OBJECTS = (
+    "mm_processor_kwargs", "hf_overrides", "default_chat_template_kwargs",
+    "override_generation_config",
+)  # fmt: skip
 
 
 # A dataclass, because msgspec can send one to the ranks as it is.
@@ -75,6 +85,38 @@ class Options:
         Literal["auto", "aserve", "transformers"],
         Field(description="Whose definition of the model runs. auto: aserve's, if it has one."),
     ] = "auto"
+    revision: Annotated[
+        str | None, Field(description="The model's branch, tag or commit on the hub.")
+    ] = None
+    tokenizer: Annotated[
+        str | None, Field(description="A folder or hub name whose tokenizer and template to use.")
+    ] = None
+    tokenizer_revision: Annotated[
+        str | None, Field(description="The tokenizer's branch, tag or commit on the hub.")
+    ] = None
+    chat_template: Annotated[
+        str | None, Field(description="A Jinja template, or its file, in place of the model's.")
+    ] = None
+    default_chat_template_kwargs: Annotated[
+        JsonObject | None,
+        Field(description="The template's variables, unless a request sets them."),
+    ] = None
+    hf_overrides: Annotated[
+        JsonObject | None, Field(description="Changes to the model's config.json, as JSON.")
+    ] = None
+    generation_config: Annotated[
+        str | None,
+        Field(description="Whose sampling defaults hold: `auto`, `vllm` for none, or a folder's."),
+    ] = None
+    override_generation_config: Annotated[
+        JsonObject | None, Field(description="Changes to the sampling defaults, as JSON.")
+    ] = None
+    seed: Annotated[
+        int | None, Field(description="Seeds the requests that have no seed, in order of arrival.")
+    ] = None
+    enable_prefix_caching: Annotated[
+        bool, Field(description="Reuse what was computed for an earlier prompt's first tokens.")
+    ] = True
     speculative: Annotated[
         Literal["ngram", "mtp", "dspark", "eagle3", "draft"] | None,
         Field(description="What proposes draft tokens. Replies do not change."),
@@ -86,8 +128,30 @@ class Options:
         Count | None, Field(description="Most drafts for a request in a step. Default: by drafter.")
     ] = None
     speculative_config: Annotated[
-        str | dict[str, Any] | None, Field(description="The last three options as vLLM's JSON.")
+        JsonObject | None, Field(description="The last three options as vLLM's JSON.")
     ] = None
+    limit_mm_per_prompt: Annotated[
+        JsonObject | None,
+        Field(description='Most images in a request. Default: {"image": 100}. With 0, text alone.'),
+    ] = None
+    mm_processor_kwargs: Annotated[
+        JsonObject | None, Field(description="Settings of the image processor, as JSON.")
+    ] = None
+    allowed_media_domains: Annotated[
+        list[str] | None, Field(description="Hosts from which image URLs may be fetched.")
+    ] = None
+    lora_modules: Annotated[
+        dict[str, str] | None, Field(description="LoRA adapters: each one's name and PEFT folder.")
+    ] = None
+    max_loras: Annotated[
+        Count, Field(description="Most adapters that a group runs at once. Others wait their turn.")
+    ] = 8
+    hosts: Annotated[
+        str | None, Field(description="Where to start the ranks by ssh, and how many: a:8,b:8.")
+    ] = None
+    distributed_executor_backend: Annotated[
+        Literal["mpi", "ray"], Field(description="With `ray`, a Ray cluster places the ranks.")
+    ] = "mpi"
     share_gpu: Annotated[
         bool, Field(description="Let several ranks share a GPU, for development.")
     ] = False
@@ -97,6 +161,12 @@ class Options:
     trace: Annotated[
         str | None, Field(description="Write the ranks' timelines to this file, for Perfetto.")
     ] = None
+    log_level: Annotated[
+        LogLevel | None, Field(description="The least that is logged. `aserve serve` has `info`.")
+    ] = None
+    log_format: Annotated[
+        Literal["text", "json"], Field(description="`json` writes one object a line.")
+    ] = "text"
 
     def __post_init__(self) -> None:
         if self.tp == 1:
@@ -105,6 +175,12 @@ class Options:
             spanning = f", or be tp times a divisor of dp={self.dp}" if self.dp > 1 else ""
             raise ValueError(f"ep={self.ep} must divide tp={self.tp}{spanning}")
         self._settle_speculation()
+        if self.distributed_executor_backend == "ray" and (self.hosts or self.share_gpu):
+            raise ValueError("Ray chooses the hosts and their GPUs: leave out hosts and share_gpu")
+        read_image_limit(self.limit_mm_per_prompt)
+        for name in _JSON_OBJECTS:
+            read_object(name, getattr(self, name))
+        check_domains(self.allowed_media_domains or [])
 
     def _settle_speculation(self) -> None:
         if self.speculative_config is not None:
@@ -128,6 +204,11 @@ class Options:
     @property
     def speculates(self) -> bool:
         return self.speculative is not None or self.draft_model is not None
+
+    @property
+    def clustered(self) -> bool:
+        """Whether aserve is to start the ranks on hosts that it is given, by name or by Ray."""
+        return self.hosts is not None or self.distributed_executor_backend == "ray"
 
     @property
     def ranks(self) -> int:

@@ -18,7 +18,9 @@ Activation = Literal["Identity", "Sigmoid", "Tanh", "ReLU", "GELU", "SiLU"]  # c
 # Every other option is about generation, or about dividing a model among ranks.
 _OPTIONS = (
     "dp", "device", "dtype", "max_model_len", "max_num_seqs", "max_num_batched_tokens",
-    "gpu_memory_utilization", "enforce_eager", "share_gpu", "stall_timeout", "trace",
+    "gpu_memory_utilization", "enforce_eager", "share_gpu", "stall_timeout", "trace", "hosts",
+    "distributed_executor_backend", "revision", "tokenizer", "tokenizer_revision", "hf_overrides",
+    "generation_config", "seed", "enable_prefix_caching", "log_level", "log_format",
 )  # fmt: skip
 
 

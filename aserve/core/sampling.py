@@ -24,6 +24,12 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     allowed_token_ids: tuple[int, ...] = ()  # if there are any, no other token is sampled
     bad_words: tuple[tuple[int, ...], ...] = ()  # token sequences that the reply may not contain
     cache_salt: str | None = None  # requests share cached prefixes only if their salts are equal
+    adapter: int = 0  # the id of its LoRA adapter, or 0 for the base model
+
+    @property
+    def cache_root(self) -> tuple[int, str | None]:
+        """What, beside their tokens, two requests must have in common to share a prefix."""
+        return self.adapter, self.cache_salt
 
     @property
     def masked(self) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 
 _METHODS = {
     "ngram": "ngram",
+    "ngram_gpu": "ngram",
     "eagle3": "eagle3",
     "dspark": "dspark",
     "dflash": "dspark",
@@ -20,6 +21,11 @@ _TUNING = (
     "draft_tensor_parallel_size",
     "draft_sample_method",
     "max_model_len",
+    "enforce_eager",
+    "disable_padded_drafter_batch",
+    "attention_backend",
+    "moe_backend",
+    "use_local_argmax_reduction",
 )
 
 
@@ -32,10 +38,14 @@ def read_speculative_config(written: str | dict[str, Any]) -> tuple[dict[str, An
     if not isinstance(settings, dict):
         raise ValueError("speculative_config must be a JSON object")
     if unknown := sorted(settings.keys() - {*_KEYS, *_TUNING}):
-        raise ValueError(f"speculative_config has the key {unknown[0]!r}, which is not supported")
+        raise ValueError(
+            f"speculative_config has {unknown[0]!r}, which is not supported: remove it"
+        )
     method, model, count = map(settings.get, _KEYS)
-    if model == "ngram" and method in (None, "ngram"):
-        method, model = model, None
+    unused = [key for key in _TUNING if key in settings]
+    if method in ("ngram", "ngram_gpu") or (model == "ngram" and method is None):
+        unused += ["model"] if model not in (None, "ngram") else []  # vLLM loads none either
+        method, model = "ngram", None
     if isinstance(method, str) and method.endswith("_mtp"):  # such as deepseek_mtp
         method = "mtp"
     if method not in (None, *_METHODS) or not (method or model):
@@ -49,5 +59,4 @@ def read_speculative_config(written: str | dict[str, Any]) -> tuple[dict[str, An
         "draft_model": model,
         "num_speculative_tokens": count,
     }
-    unused = [key for key in _TUNING if key in settings]
     return {name: value for name, value in options.items() if value is not None}, unused

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from aserve.core.images import Encoding, ImageSpan
 from aserve.core.sampling import Sampling
 
 Alternatives = list[tuple[int, float]]  # (token, logprob), likeliest first
@@ -26,6 +27,8 @@ class RowAdmission(Struct, array_like=True):
     tokens: list[int]  # the prompt, then whatever has been generated
     prompt_length: int
     sampling: Sampling
+    adapter_slot: int = -1  # the place on the device for its adapter, if it has one
+    image_spans: list[ImageSpan] = []
 
 
 class StepPlan(Struct, tag=True, kw_only=True):
@@ -56,13 +59,18 @@ class StepPlan(Struct, tag=True, kw_only=True):
     # Where data-parallel groups share experts: the size of each group's part of this step, except
     # for idle groups. An idle group's plan has nothing else.
     group_sizes: list[StepSize] = []
+    # The first stage's work on images, which comes before the pieces. A step may have no other.
+    encodings: list[Encoding] = []
+    evicted_images: list[str] = []  # by digest: the embeddings to drop after the step
+    has_images: bool = False  # whether a piece begins before the end of its request's last image
 
     @property
     def size(self) -> StepSize:
         tokens = sum(self.counts)
         if self.drafts:
             return StepSize(tokens, "verify")
-        return StepSize(tokens, "decode" if tokens == len(self.counts) else "prefill")
+        plain = tokens == len(self.counts) and not self.has_images
+        return StepSize(max(tokens, 1), "decode" if plain else "prefill")
 
 
 class Vote(Struct, tag=True):

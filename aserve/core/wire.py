@@ -1,10 +1,16 @@
-"""Messages over the local socket between the frontend and rank 0: a length, then MessagePack."""
+"""Messages over the socket between the frontend and rank 0: a length, then MessagePack.
+
+A `PickleBuffer` in a message is an *attachment*. Its bytes follow the message, and no loop ever
+copies them all at once: an image's pixels can take a hundred megabytes.
+"""
 
 import asyncio
+import mmap
 import os
 import socket
 import struct
 from collections.abc import Callable
+from pickle import PickleBuffer
 from typing import Any, Self, cast
 
 from msgspec import Struct, msgpack
@@ -24,21 +30,34 @@ class Wire(asyncio.Protocol):
     def __init__(
         self, incoming: Any, on_message: Callable[[Any], None], on_lost: Callable[[], None]
     ) -> None:
-        self._decode = msgpack.Decoder(incoming).decode
+        self._decode = msgpack.Decoder(incoming, ext_hook=self._expect_attachment).decode
         self._on_message = on_message
         self._on_lost = on_lost
         self._unread = bytearray()
+        self._message: Any = None  # the latest to be decoded, until its attachments are whole
+        self._unfilled: list[memoryview] = []
 
     async def attach(self, connection: socket.socket) -> Self:
         """Use a copy of the socket, so that the connection can outlive this wire and its loop."""
         loop = asyncio.get_running_loop()
-        await loop.create_unix_connection(lambda: self, sock=connection.dup())
+        if connection.family == socket.AF_UNIX:
+            await loop.create_unix_connection(lambda: self, sock=connection.dup())
+        else:
+            await loop.create_connection(lambda: self, sock=connection.dup())
         return self
 
     def send(self, message: Struct) -> None:
+        attachments: list[memoryview] = []
+
+        def attach(buffer: PickleBuffer) -> msgpack.Ext:
+            attachments.append(buffer.raw())
+            return msgpack.Ext(0, len(attachments[-1]).to_bytes(_HEADER))
+
         if not self._transport.is_closing():
-            body = msgpack.encode(message)
+            body = msgpack.encode(message, enc_hook=attach)
             self._transport.write(len(body).to_bytes(_HEADER) + body)
+            for data in attachments:
+                self._transport.write(data)
 
     def detach(self) -> None:
         self._transport.abort()
@@ -49,10 +68,29 @@ class Wire(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         unread = self._unread
         unread += data
-        while len(unread) >= (end := _HEADER + int.from_bytes(unread[:_HEADER])):
-            message = self._decode(unread[_HEADER:end])
-            del unread[:end]
-            self._on_message(message)
+        while unread:
+            if self._unfilled:
+                self._fill_attachment()
+            elif len(unread) >= (end := _HEADER + int.from_bytes(unread[:_HEADER])):
+                self._message = self._decode(unread[_HEADER:end])
+                del unread[:end]
+            else:
+                return
+            if not self._unfilled:
+                message, self._message = self._message, None
+                self._on_message(message)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._on_lost()
+
+    def _expect_attachment(self, code: int, size: memoryview) -> memoryview:
+        """A mapping, unlike a bytearray, is not cleared first."""
+        self._unfilled.append(memoryview(mmap.mmap(-1, int.from_bytes(size), mmap.MAP_PRIVATE)))
+        return self._unfilled[-1]
+
+    def _fill_attachment(self) -> None:
+        rest = self._unfilled[0]
+        count = min(len(rest), len(self._unread))
+        rest[:count] = self._unread[:count]
+        del self._unread[:count]
+        self._unfilled[:1] = [rest[count:]] if count < len(rest) else []

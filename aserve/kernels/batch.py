@@ -49,6 +49,24 @@ class LatentWork:
     contexts: Tensor  # what to expand, TILE_TOKENS tokens each: (row, position, context's end)
 
 
+class Lookahead(NamedTuple):
+    """Where an image's tokens attend to each other both ways. One piece holds all that are new."""
+
+    tokens: Tensor  # by token: how many of those after it it sees
+    windowed_only: bool  # whether layers without a window stay causal
+
+
+class Overlay(NamedTuple):
+    """Embeddings from an image encoder, which take the place of some tokens' own."""
+
+    chosen: Tensor  # by token
+    vectors: Tensor
+    added: tuple[Tensor, ...] = ()  # to those tokens after each of the first layers, as in Qwen3-VL
+
+    def over(self, embeddings: Tensor) -> Tensor:
+        return self.vectors.where(self.chosen[:, None], embeddings)
+
+
 @dataclass(slots=True)
 class AttentionMetadata:
     """For the layers of one cache group. A layer's cache is [slots, 2, KV heads, head size]."""
@@ -61,8 +79,15 @@ class AttentionMetadata:
     pieces: list[Piece] = field(default_factory=list)
     work: WorkLists | None = None
     decodes: list[tuple[Tensor, Tensor, Tensor]] | None = None  # the reference groups them once
+    decode_slots: tuple[Tensor, Tensor] | None = None  # for Numba: (token, begin, end), and slots
     latent_work: LatentWork | None = None
     rows: Tensor | None = None  # by token, for the kernels that take no work lists. It has a stride
+    lookahead: Lookahead | None = None
+
+    def seen_ahead(self, window: int | None) -> Tensor | None:
+        """By token, in a layer with this window. None if the layer is causal."""
+        ahead = self.lookahead
+        return None if ahead is None or (ahead.windowed_only and window is None) else ahead.tokens
 
 
 class StateCache(NamedTuple):
@@ -99,3 +124,4 @@ class Batch:
     state: StateMetadata | None = None
     # If given, the only tokens whose final hidden states are read. The last MLP skips the others.
     needed: Tensor | None = None
+    overlay: Overlay | None = None  # on the first stage

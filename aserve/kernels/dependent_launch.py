@@ -1,17 +1,18 @@
 """Programmatic dependent launch: a kernel is set up while the one before it still runs."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from aserve.kernels.hardware import capability
 
 SINCE = (9, 0)  # compute capability
 
 
 def dependent_launch(operand: Tensor) -> dict[str, bool]:
     """Launch options for a kernel that starts with `await_previous`."""
-    early = operand.is_cuda and torch.cuda.get_device_capability(operand.device) >= SINCE
+    early = capability(operand.device) >= SINCE
     return {"PDL": early, "launch_pdl": early}
 
 

@@ -18,10 +18,11 @@ from aserve.kernels.convolution.reference import Convolution
 from aserve.kernels.drafts.reference import Samples
 from aserve.kernels.experts import reference as experts
 from aserve.kernels.gated_norm.reference import GatedNorm
-from aserve.kernels.gemm.cpu import WideningLinear, pack, packed_linear
+from aserve.kernels.gemm.cpu import WideningLinear
 from aserve.kernels.gemm.reference import GemmInput, Matrix
 from aserve.kernels.hyper_connection.reference import Mixing
 from aserve.kernels.latent_attention.reference import Latent
+from aserve.kernels.lora.reference import LoraStacks, LoraWork
 from aserve.kernels.norm import reference as norm
 from aserve.kernels.recurrence.reference import Recurrence
 from aserve.kernels.rope.reference import HeadNorms
@@ -34,15 +35,17 @@ from aserve.kernels.vector_cache.reference import Transform, VectorCache
 _OPERATIONS = {
     "activation": ("activate", "activate_fp8", "sigmoid_gate"),
     "attention": ("attend",),
+    "block_diagonal": ("multiply_by_group",),
     "compressor": ("compress",),
     "convolution": ("convolve",),
-    "drafts": ("accept_drafts", "propose_ngrams"),
+    "drafts": ("accept_drafts", "propose_ngrams", "add_markov_bias"),
     "experts": ("mix_experts",),
     "gated_norm": ("gated_norm",),
     "gemm": ("multiply",),
     "hyper_connection": ("collapse_streams", "expand_streams"),
     "indexer": ("choose_entries",),
     "latent_attention": ("attend_latent",),
+    "lora": ("lora_shrink", "lora_expand"),
     "norm": ("add_norm",),
     "recurrence": ("recur",),
     "rope": ("rope_write", "rope_queries"),
@@ -57,15 +60,19 @@ _OPERATIONS = {
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Kernels:
     name: str
+    decode: str | None = None  # the kernels of small steps, if they are others
     lay_out_step: Callable[[Tensor, Tensor, RowTables, StepLayout], None]
     linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]  # with unquantized weights
     multiply: Callable[[GemmInput, Matrix, Tensor | None], Tensor]  # with weights of any format
+    multiply_by_group: Callable[[Tensor, Matrix], Tensor]
+    lora_shrink: Callable[[GemmInput, LoraStacks, LoraWork], Tensor]
+    lora_expand: Callable[[Tensor, Tensor, LoraStacks, LoraWork, Activation | None], Tensor]
     add_norm: Callable[[Tensor, Tensor | None, norm.Norm], norm.Normed]
     activate: Callable[[Tensor, Activation], Tensor]
     activate_fp8: Callable[[Tensor, Activation], tuple[Tensor, Tensor]]
     sigmoid_gate: Callable[[Tensor, Tensor], Tensor]
     rope_write: Callable[
-        [Tensor, Tensor, Tensor | None, HeadNorms | None, AttentionMetadata], Tensor
+        [Tensor, Tensor, Tensor | None, HeadNorms | None, AttentionMetadata, Tensor | None], Tensor
     ]
     rope_queries: Callable[[Tensor, Tensor, HeadNorms, AttentionMetadata], Tensor]
     attend: Callable[[Tensor, Tensor, float, int | None, AttentionMetadata, Softmax | None], Tensor]
@@ -86,7 +93,9 @@ class Kernels:
     sample: Callable[[Tensor, Tensor, Tensor, SamplingState, Tensor], None]
     accept_drafts: Callable[[Samples, Tensor, Tensor, RowTables], None]
     propose_ngrams: Callable[[Samples, Tensor, RowTables, Tensor, Tensor], None]
+    add_markov_bias: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
     activated_linear: Callable[[Tensor, Tensor, Activation], Tensor] | None = None  # the two fused
+    activated_packed: Callable[[Tensor, Matrix, Activation], Tensor] | None = None
     pack: Callable[[Tensor], Tensor] = lambda weight: weight  # prepares a weight for `linear`
     needs_tile_scales: bool = False  # whether the GEMMs read `Matrix.tiles`
     # Set for Mega MoE, whose `mix_experts` also dispatches: it rearranges the two expert stacks.
@@ -101,6 +110,7 @@ def choose_kernels(device: torch.device, dtype: torch.dtype, *, compiled: bool) 
             name=f"{kernels.name}+inductor",
             linear=F.linear,
             activated_linear=None,
+            activated_packed=None,
             add_norm=norm.add_norm,
             activate=activation.activate,
             activate_fp8=activation.activate_fp8,
@@ -109,11 +119,38 @@ def choose_kernels(device: torch.device, dtype: torch.dtype, *, compiled: bool) 
         )
     if device.type == "cuda" or dtype == torch.float32:
         return kernels
-    if dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported():
-        return replace(kernels, name="torch+onednn", linear=packed_linear, pack=pack)
+    if dtype == torch.bfloat16:
+        return _numba_kernels(kernels)
     linear = WideningLinear()
     mix_experts = partial(experts.mix_experts, linear=linear)
     return replace(kernels, name="torch+widening", linear=linear, mix_experts=mix_experts)
+
+
+def _numba_kernels(kernels: Kernels) -> Kernels:
+    """For BF16 on a CPU. The name is that of the GEMMs of many tokens."""
+    from aserve.kernels.activation.numba import activate
+    from aserve.kernels.attention.numba import attend
+    from aserve.kernels.gemm.numba import PackedLinear, few_tokens_or
+    from aserve.kernels.norm.numba import add_norm
+    from aserve.kernels.rope.numba import rope_write
+    from aserve.kernels.sampling.numba import sample
+
+    if torch.cpu._is_avx512_bf16_supported():
+        packed, unpacked = PackedLinear(), few_tokens_or(F.linear, 8)
+        kernels = replace(kernels, name="torch+onednn", linear=packed, pack=packed.pack)
+    else:
+        unpacked = few_tokens_or(WideningLinear(), 16)
+        kernels = replace(kernels, name="torch+widening", linear=unpacked)
+    return replace(
+        kernels,
+        decode="numba",
+        mix_experts=partial(experts.mix_experts, linear=unpacked),
+        activate=activate,
+        add_norm=add_norm,
+        rope_write=rope_write,
+        attend=attend,
+        sample=sample,
+    )
 
 
 def torch_kernels() -> Kernels:
@@ -121,9 +158,10 @@ def torch_kernels() -> Kernels:
 
 
 def triton_kernels() -> Kernels:
-    from aserve.kernels.gemm.unquantized import activated_linear, linear
+    from aserve.kernels.gemm.unquantized import activated_linear, activated_packed, linear
 
     shared = _implementations("triton")
+    shared["activated_packed"] = activated_packed
     return Kernels(name="triton", linear=linear, activated_linear=activated_linear, **shared)
 
 

@@ -11,6 +11,7 @@ from aserve.kernels.attention.reference import Softmax
 from aserve.kernels.batch import AttentionMetadata, Batch
 from aserve.kernels.gemm.reference import GemmInput
 from aserve.kernels.rope.reference import HeadNorms
+from aserve.layers.cache_scales import read_cache_scales
 from aserve.layers.linear import ColumnParallelLinear, Outputs, RowParallelLinear
 from aserve.layers.loader import Loader
 from aserve.layers.mixer import Mixer
@@ -21,6 +22,8 @@ from aserve.layers.rotary import Rotary
 
 
 class Attention(Mixer):
+    cache_scales: Tensor | None = None
+
     def __init__(
         self,
         name: str,
@@ -69,7 +72,8 @@ class Attention(Mixer):
         self._scale = scale or size**-0.5
         self._value_norm, self._soft_cap = value_norm, soft_cap
         self._sinks = Weight(f"{name}.sinks", Shard((heads,), 0, (own_heads,))) if sinks else None
-        self.query_outputs = queries
+        self._name, self._fp8_cache = name, partition.fp8_cache
+        self.query_outputs, self.key_value_outputs = queries, keys_values
 
     def weights(self) -> Iterator[Weight]:
         yield from super().weights()
@@ -85,10 +89,13 @@ class Attention(Mixer):
             query, key = self._qk_norms
             ones = torch.ones_like(key.weight) if self._value_norm else None
             self._head_norms = HeadNorms(query.weight, key.weight, query.eps, ones)
-        self._softmax = Softmax(cap=self._soft_cap) if self._soft_cap else None
+        scales = read_cache_scales(loader.checkpoint, self._name) if self._fp8_cache else None
+        self.cache_scales, sinks = scales, None
         if self._sinks is not None:
             sinks = loader.checkpoint.read_as(self._sinks.name, self._sinks.shard, torch.float32)
-            self._softmax = Softmax(sinks, self._soft_cap)
+        self._softmax = None
+        if self._soft_cap or sinks is not None or scales is not None:
+            self._softmax = Softmax(sinks, self._soft_cap or None, scales)
 
     def __call__(self, x: GemmInput, batch: Batch) -> Tensor:
         qkv = self._qkv(x)
@@ -100,16 +107,12 @@ class Attention(Mixer):
 
     def uncompiled(self, qkv: Tensor, batch: Batch) -> Tensor:
         """Rotate, write the cache and attend."""
-        metadata, norms = batch.groups[self._group], self._head_norms
-        queries = self._kernels.rope_write(qkv, self._cache, self._angles, norms, metadata)
-        return self._attend(queries, metadata)
-
-    def write_cache(self, x: GemmInput, batch: Batch) -> None:
-        """Store these inputs' keys and values, and attend to nothing."""
         metadata = batch.groups[self._group]
-        self._kernels.rope_write(
-            self._qkv(x), self._cache, self._angles, self._head_norms, metadata
-        )
+        return self._attend(self._rope_write(qkv, metadata), metadata)
+
+    def write_cache(self, keys_values: Tensor, batch: Batch) -> None:
+        """Store what `key_value_outputs` gave for some inputs, and attend to nothing."""
+        self._rope_write(keys_values, batch.groups[self._group])
 
     def attend_again(self, queries: Tensor, norm: RMSNorm, batch: Batch) -> Tensor:
         """Attend with a later layer's queries, to the cache as this step has left it."""
@@ -118,6 +121,11 @@ class Attention(Mixer):
         heads = queries.unflatten(1, (-1, self._cache.shape[-1]))
         return self._attend(
             self._kernels.rope_queries(heads, self._angles, norms, metadata), metadata
+        )
+
+    def _rope_write(self, qkv: Tensor, metadata: AttentionMetadata) -> Tensor:
+        return self._kernels.rope_write(
+            qkv, self._cache, self._angles, self._head_norms, metadata, self.cache_scales
         )
 
     def _attend(self, queries: Tensor, metadata: AttentionMetadata) -> Tensor:

@@ -1,5 +1,6 @@
 """A checkpoint's tensors, read one at a time straight into their place on the device."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -20,6 +21,7 @@ from aserve.layers.module import Weight
 # Files are unmapped after this many bytes are read, so that host memory never holds a second copy
 # of the model. Unmapping after every tensor would parse a file's long header again each time.
 _MAPPED_BYTES = 128 << 20
+_NESTING = re.compile(r"(?:language|text)_model\.")
 # Makers store packed codes and bare exponents under any of these types.
 RAW_BYTES = torch.uint8, torch.int8, torch.float8_e8m0fnu
 
@@ -33,13 +35,16 @@ class Checkpoint:
         declared_name: Callable[[str], str] = str,  # the model's method of that name
         *,
         pickled: bool = False,  # whether to fall back on a pickle of tensors, as for drafters
+        towers: bool = False,  # whether it is every tensor that is wanted, by its stored name
     ) -> None:
         self.device = device
         self.dtype = dtype  # of the model's activations and unquantized weights
         self._folder = folder
         self._files = _locate_tensors(folder, pickled)
-        names = language_model_names(self._files).items()
-        self._stored_names = {declared_name(plain): stored for plain, stored in names}
+        names = (
+            {name: name for name in self._files} if towers else language_model_names(self._files)
+        )
+        self._stored_names = {declared_name(plain): stored for plain, stored in names.items()}
         self._transposed: dict[str, int] = {}
         self._open: dict[Path, Any] = {}
         self._unmap = ExitStack()
@@ -94,6 +99,13 @@ class Checkpoint:
     def _stored(self, name: str, *, touched: bool = True) -> Tensor:
         """A view of the file, of which only the pages that are used get read."""
         if name not in self:
+            if name.endswith(".weight") and f"{name.removesuffix('weight')}qweight" in self:
+                raise StartupError(
+                    f"The checkpoint in {self._folder} stores {name} as a qweight, in a format "
+                    "that config.json does not declare. If it is GPTQ or AWQ, give config.json a "
+                    "quantization_config with quant_method, bits and group_size, and for GPTQ "
+                    "desc_act. Older tools left them in quantize_config.json or quant_config.json."
+                )
             raise StartupError(
                 f"The checkpoint in {self._folder} lacks the tensor {name}. Download it again, "
                 "or check that config.json belongs to these weights."
@@ -114,7 +126,7 @@ class Checkpoint:
         return self._unmap.enter_context(safe_open(path, "pt")).get_tensor
 
     def _copy(self, name: str, shard: Shard, place: Tensor) -> None:
-        stored = self._stored(name)
+        stored = whole = self._stored(name)
         if stored.shape != shard.shape or _kind(stored.dtype) != _kind(place.dtype):
             name = self._stored_names[name]
             raise StartupError(
@@ -128,7 +140,11 @@ class Checkpoint:
             stored = stored[shard.stack.start : shard.stack.stop]
         spans = shard.spans or (range(shard.shape[shard.axis]),)
         for span, part in zip(spans, place.split([*map(len, spans)], shard.axis), strict=True):
-            part.copy_(stored.narrow(shard.axis, span.start, len(span)))
+            self._move(name, whole, stored.narrow(shard.axis, span.start, len(span)), part)
+
+    def _move(self, name: str, stored: Tensor, source: Tensor, target: Tensor) -> None:
+        """`source` is a view of `stored`, which is all of the tensor."""
+        target.copy_(source)
 
 
 def _kind(dtype: torch.dtype) -> str:
@@ -143,10 +159,10 @@ def _kind(dtype: torch.dtype) -> str:
 def language_model_names(stored: Iterable[str]) -> dict[str, str]:
     """The language model's stored names, by the names that a text-only checkpoint would give them.
 
-    Multimodal checkpoints write `model.language_model.layers` or `language_model.model.layers`.
-    Their other tensors are vision and audio towers, which are left out.
+    Multimodal checkpoints write `model.language_model.layers`, `language_model.model.layers` or
+    `model.text_model.layers`. Their other tensors are vision and audio towers, which are left out.
     """
-    names = {name.replace("language_model.", "", 1): name for name in stored}
+    names = {_NESTING.sub("", name, 1): name for name in stored if not name.startswith("visual.")}
     if any(plain != name for plain, name in names.items()):
         outer = "lm_head.", "mtp."
         names = {plain: n for plain, n in names.items() if plain != n or plain.startswith(outer)}

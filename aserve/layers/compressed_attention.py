@@ -7,12 +7,11 @@ rotated back. The output then passes through a low-rank projection for each grou
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from aserve.core.sharding import Shard, scaled, split_heads
 from aserve.kernels.batch import Batch
-from aserve.kernels.gemm.reference import GemmInput
+from aserve.kernels.gemm.reference import FP8, GemmInput, Matrix, dequantize
 from aserve.kernels.sparse_attention.reference import Context
 from aserve.kernels.vector_cache.reference import Transform
 from aserve.layers.compressor import Compressor
@@ -72,7 +71,7 @@ class CompressedAttention(Module):
         self._compressor, self._indexer = compressor, indexer
         self._sinks = SmallTensor(f"{name}.attn_sink", Shard((heads,), 0, (own_heads,)))
         grouped = Shard((groups * rank, heads // groups * size), 0, (own_ranks,))
-        self._grouped = GroupedLinear(Weight(f"{name}.wo_a.weight", grouped), len(own))
+        self._grouped = GroupedLinear(Weight(f"{name}.wo_a.weight", grouped, True), len(own))
         self._output = RowParallelLinear(
             f"{name}.wo_b", groups * rank, projected, hidden, bias=False
         )
@@ -120,7 +119,7 @@ class CompressedAttention(Module):
 
 
 class GroupedLinear(Module):
-    """A block-diagonal linear. As in the makers' code, its weights are held unquantized."""
+    """A block-diagonal linear. As in the makers' code, its inputs are never quantized."""
 
     def __init__(self, weight: Weight, groups: int) -> None:
         self._declared, self._groups = weight, groups
@@ -129,9 +128,13 @@ class GroupedLinear(Module):
         yield self._declared
 
     def load(self, loader: Loader) -> None:
-        self._weight = loader.read_dequantized(self._declared).unflatten(0, (self._groups, -1))
+        matrix = loader.read_matrix(self._declared)
+        if matrix.values.dtype != FP8:  # its kernels take no other quantized format
+            matrix = Matrix.plain(dequantize(matrix).to(matrix.dtype))
+        self._kernels, self._matrix = loader.kernels, loader.finish(matrix)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return torch.einsum("tgi,goi->tgo", x.view(len(x), self._groups, -1), self._weight).flatten(
-            1
-        )
+        return self.uncompiled(x.view(len(x), self._groups, -1))
+
+    def uncompiled(self, x: Tensor) -> Tensor:
+        return self._kernels.multiply_by_group(x, self._matrix)

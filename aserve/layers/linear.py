@@ -13,6 +13,7 @@ from aserve.kernels.gemm.reference import GemmInput, Matrix
 from aserve.kernels.norm.reference import InputForm
 from aserve.layers.formats import FORMATS
 from aserve.layers.loader import Loader
+from aserve.layers.lora import Lora
 from aserve.layers.module import Module, Weight
 from aserve.layers.partition import Partition
 
@@ -22,20 +23,21 @@ class Linear(Module):
 
     takes: InputForm  # known once the weights are loaded
     float32_output = False  # then the sums of an unquantized weight's products are not rounded
+    lora: Lora | None = None  # the runner sets it for the length of a step that has adapters
 
     def __init__(self, matrices: Sequence[Weight], biases: Sequence[Weight] = ()) -> None:
-        self._declared = tuple(matrices)
+        self.matrices = tuple(matrices)
         self._declared_biases = tuple(biases)
 
     def weights(self) -> Iterator[Weight]:
-        yield from self._declared
+        yield from self.matrices
         yield from self._declared_biases
 
     def load(self, loader: Loader) -> None:
-        if self._declared[0].quantizable:
-            matrix = loader.finish(loader.read_fused(self._declared))
+        if self.matrices[0].quantizable:
+            matrix = loader.finish(loader.read_fused(self.matrices))
         else:
-            parts = [loader.read_dequantized(weight) for weight in self._declared]
+            parts = [loader.read_dequantized(weight) for weight in self.matrices]
             matrix = Matrix.plain(torch.cat(parts) if parts[1:] else parts[0])
         biases = self._declared_biases
         self._bias = loader.checkpoint.read(*biases) if biases else None
@@ -48,6 +50,9 @@ class Linear(Module):
         self.takes = "fp8" if matrix.fp8_inputs else "plain"
 
     def __call__(self, x: GemmInput) -> Tensor:
+        return self._gemm(x) if self.lora is None else self.lora.around(self._gemm, x, None)
+
+    def _gemm(self, x: GemmInput) -> Tensor:
         if self.float32_output:
             return self._kernels.multiply(x, self._matrix, self._bias)
         return self._format.multiply(self._kernels, x, self._matrix, self._bias)
@@ -154,11 +159,15 @@ class ActivatedLinear(ColumnParallelLinear):
 
     def activated(self, x: GemmInput, activation: Activation) -> Tensor:
         """The activation runs inside the GEMM where there is a kernel for that."""
-        fused = self._kernels.activated_linear
-        if fused is None or self._matrix.format != "plain" or self._bias is not None:
-            return self._kernels.activate(self(x), activation)
-        assert x.plain is not None
-        return fused(x.plain, self._matrix.values, activation)
+        if self.lora is not None:
+            return self.lora.around(self._gemm, x, activation)
+        kernels, matrix = self._kernels, self._matrix
+        if self._bias is None and x.plain is not None:
+            if kernels.activated_linear and matrix.format == "plain":
+                return kernels.activated_linear(x.plain, matrix.values, activation)
+            if kernels.activated_packed and matrix.packed:
+                return kernels.activated_packed(x.plain, matrix, activation)
+        return kernels.activate(self(x), activation)
 
 
 def common_form(*forms: InputForm) -> InputForm:

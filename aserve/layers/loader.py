@@ -32,7 +32,7 @@ class Loader:
         if declared is None:
             return Matrix.plain(checkpoint.read(weight))
         stored = next(f for f in FORMATS.values() if f.recognizes(checkpoint, weight, declared))
-        return stored.read(checkpoint, weight, fp8_inputs=declared.fp8_inputs)
+        return stored.read(checkpoint, weight, declared)
 
     def read_fused(self, weights: Sequence[Weight]) -> Matrix:
         """Linears of the same input, as one matrix."""
@@ -54,23 +54,27 @@ class Loader:
             else:  # one expert at a time, since all of them in float32 may not fit
                 experts = [quantize(each, blockwise=tiled) for each in matrix.values]
                 matrix = join(experts, torch.stack)
-        tensors = matrix.values, matrix.scales, matrix.blocks
+        tensors = matrix.values, matrix.scales, matrix.blocks, matrix.order
         self.bytes_by_format[matrix.format] += sum(t.nbytes for t in tensors if t is not None)
         matrix = matrix.apply(lambda part: Parameter(part.contiguous(), requires_grad=False))
         return matrix._replace(tiles=_tile_scales(matrix)) if tiled else matrix
 
 
 def join(matrices: Sequence[Matrix], how: Callable[[list[Tensor]], Tensor]) -> Matrix:
-    """Concatenate or stack matrices. If their formats differ, the result is unquantized."""
-    first = matrices[0]
-    if any(matrix.format != first.format for matrix in matrices):
+    """Concatenate or stack matrices. If no one format can hold them, the result is unquantized."""
+    stacked, alike = how is torch.stack, []
+    if len({matrix.format for matrix in matrices}) == 1:
+        alike = FORMATS[matrices[0].format].conform(matrices, stacked=stacked)
+    if not alike:
         return Matrix.plain(how([dequantize(matrix).to(matrix.dtype) for matrix in matrices]))
-    scales = [matrix.scales for matrix in matrices if matrix.scales is not None]
-    blocks = [matrix.blocks for matrix in matrices if matrix.blocks is not None]
-    return first._replace(
-        values=how([matrix.values for matrix in matrices]),
+    scales = [matrix.scales for matrix in alike if matrix.scales is not None]
+    blocks = [matrix.blocks for matrix in alike if matrix.blocks is not None]
+    orders = [matrix.order for matrix in alike if matrix.order is not None]
+    return alike[0]._replace(
+        values=how([matrix.values for matrix in alike]),
         scales=how(scales) if scales else None,
         blocks=how(blocks) if blocks else None,
+        order=how(orders) if orders and stacked else alike[0].order,
     )
 
 

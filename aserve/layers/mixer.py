@@ -23,6 +23,10 @@ class PagedCache(Module):
         self._group = group
         self._angles = self._rotary.table(max_positions, cache.device) if self._rotary else None
 
+    @property
+    def angles(self) -> Tensor | None:
+        return self._angles
+
 
 class Mixer(PagedCache):
     takes: InputForm

@@ -10,21 +10,22 @@ from aserve.llm.triage import Triage
 
 
 class Dispatcher:
-    """A request waits here only while no replica serves, or while it is a suspect."""
+    """A request waits here only while no replica serves, while it is a suspect or is held."""
 
     def __init__(self, replicas: int) -> None:
         self.ledger = Ledger(self._release)
         self.error: EngineError | None = None  # once set, every request ends with it
-        self._supervisors: list[Supervisor] = []
+        self.supervisors: list[Supervisor] = []
         self._owners: list[Supervisor] = []  # by group
         self._accepting: list[int] = []  # the groups that take any request
         self._router: Router | None = None  # one group needs none
         self._triage = Triage(replicas)
         self._on_trial: dict[Supervisor, Generation] = {}
+        self._held: set[Generation] | None = None  # a set while requests are being held
 
     def begin(self, supervisors: list[Supervisor]) -> None:
         """Every replica has started."""
-        self._supervisors = supervisors
+        self.supervisors = supervisors
         self._owners = [each for each in supervisors for _ in each.groups]
         if len(self._owners) > 1:
             self._router = Router([each.ready.capacity for each in self._owners])
@@ -37,10 +38,35 @@ class Dispatcher:
 
     def submit(self, generation: Generation) -> None:
         self.ledger.open[generation] = None
-        if self._accepting:
-            self._send(generation, self._accepting)
-        elif self.error:
+        if self.error:
             self.ledger.end(generation, error=self.error)
+        elif self._held is not None:
+            self._held.add(generation)
+        elif self._accepting:
+            self._send(generation, self._accepting)
+
+    def refuse(self, generation: Generation, error: EngineError) -> None:
+        self.ledger.open[generation] = None
+        self.ledger.end(generation, error=error)
+
+    def hold(self, *, open_ones: bool) -> None:
+        """Keep new requests from the ranks until `resume`, and take back the `open_ones` too."""
+        self._held = set(self.ledger.open if open_ones else ())
+        for generation in self._held:
+            self.ledger.release(generation, abort=True)
+
+    @property
+    def drained(self) -> bool:
+        """Whether every open request is held."""
+        return self.ledger.open.keys() <= (self._held or set())
+
+    def resume(self) -> None:
+        self._held = None
+        self.dispatch()
+
+    def forget_prefixes(self) -> None:
+        for group in self._router.groups if self._router else ():
+            group.prefixes.forget_idle()
 
     def abort(self, generation: Generation) -> None:
         """Harmless for a request that has ended."""
@@ -83,7 +109,7 @@ class Dispatcher:
         """Send each suspect that is due to its replica, and all other requests to the rest."""
         ledger, previous = self.ledger, self._on_trial
         self._on_trial, self._accepting = {}, []
-        for supervisor in self._supervisors:
+        for supervisor in self.supervisors:
             if supervisor.state != "ready" or self.error:
                 continue
             if (suspect := self._triage.on_trial(supervisor.load.replica)) is None:
@@ -114,6 +140,8 @@ class Dispatcher:
             self._send(generation, self._accepting)
 
     def _send(self, generation: Generation, candidates: list[int]) -> None:
+        if self._held and generation in self._held:
+            return
         group = self._router.place(generation, candidates) if self._router else 0
         self.ledger.assign(generation, group)
         owner = self._owners[group]

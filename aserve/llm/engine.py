@@ -12,16 +12,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from aserve.core.checkpoint import fetch_checkpoint
 from aserve.core.drafter_files import find_drafter
 from aserve.core.drafter_source import DrafterSource
-from aserve.core.errors import EngineError
+from aserve.core.errors import EngineError, StartupError
 from aserve.core.messages import Load, Progress
-from aserve.core.model_config import ModelConfig, read_model_config
+from aserve.core.model_config import ModelConfig
 from aserve.core.options import Options
+from aserve.core.overrides import FoundModel, find_model
 from aserve.core.placement import check_layout
 from aserve.core.pooling import PoolingConfig, check_pooling_options
-from aserve.core.pooling_files import read_pooling_model
+from aserve.llm.admin import Admin
 from aserve.llm.dispatch import Dispatcher
 from aserve.llm.pooling import PoolingPreparer
 from aserve.llm.prepare import Preparer
@@ -40,6 +40,8 @@ class Engine:
         options: Options,
         workers: Workers | None = None,
         on_progress: Callable[[Progress], None] = lambda progress: None,
+        *,
+        offline: bool = False,
     ) -> None:
         self.model = model
         self.preparer: Preparer
@@ -47,12 +49,14 @@ class Engine:
         self.supervisors: list[Supervisor] = []  # one for each replica
         self._dispatcher = dispatcher = Dispatcher(options.replicas)
         self.ledger, self.open = dispatcher.ledger, dispatcher.ledger.open
-        self.submit, self.abort = dispatcher.submit, dispatcher.abort
+        self.admin = Admin(dispatcher)
+        self.submit, self.abort = self.admin.submit, dispatcher.abort
         self._options = options
+        self._offline = offline
         self._workers = workers
         self._own_workers: Workers | None = None
         self._on_progress = on_progress
-        self._checkpoint: tuple[Path, ModelConfig] | None = None
+        self.checkpoint: FoundModel | None = None
         self._drafter: DrafterSource | None = None
         self._trace: TraceFile | None = None
         self._started = False
@@ -63,11 +67,19 @@ class Engine:
         """`ready` as long as any replica serves."""
         if self._ending or not self._started:
             return self._ending or "starting"
+        if self.admin.asleep:
+            return "sleeping"
         return "ready" if any(each.state == "ready" for each in self.supervisors) else "restarting"
+
+    @property
+    def may_take_images(self) -> bool:
+        """Known from config.json, so it holds for requests that arrive during start-up too."""
+        return bool(self.checkpoint and self.checkpoint.config.has_vision)
 
     def status(self) -> dict[str, Any]:
         described = describe(self.ledger, self.supervisors if self._started else [])
-        impl = self._checkpoint[1].model_impl if self._checkpoint else None
+        described["adapters"] = [*self.admin.adapters.named]
+        impl = self.checkpoint.config.model_impl if self.checkpoint else None
         return {"model": self.model, "model_impl": impl, "state": self.state, **described}
 
     def launch(self) -> None:
@@ -75,18 +87,25 @@ class Engine:
         self._find_checkpoint()
         if self._workers is None:
             self._workers = self._own_workers = launch_workers(self._options)
+        elif self._options.clustered and not self._own_workers:
+            raise StartupError("A pool's ranks are already placed: leave out hosts and Ray, or it.")
 
     async def start(self) -> None:
         """Returns when every replica would serve at once. Call `close` whatever happens."""
         folder, config = await asyncio.to_thread(self._find_checkpoint)
         self.launch()
-        kind = partial(PoolingPreparer, pooling=self.pooling) if self.pooling else Preparer
+        kind: Callable[[Path, int], Preparer] = partial(Preparer, options=self._options)
+        if self.pooling:
+            kind = partial(PoolingPreparer, pooling=self.pooling)
         self.preparer = await asyncio.to_thread(kind, folder, config.vocab_size)
+        if not self.pooling:
+            await asyncio.to_thread(self.preparer.images.start, folder, config, self._options)
+        self.preparer.adapters = adapters = self.admin.adapters
+        if self._options.lora_modules:
+            await asyncio.to_thread(adapters.start_with, self._options.lora_modules)
         if self._options.trace is not None:
             self._trace = TraceFile(self._options.trace, self._options.ranks)
-        self.supervisors = [
-            self._supervisor(replica, folder, config) for replica in range(self._options.replicas)
-        ]
+        self.supervisors = [*map(self._supervisor, range(self._options.replicas))]
         try:
             async with asyncio.TaskGroup() as tasks:
                 for supervisor in self.supervisors:
@@ -112,6 +131,7 @@ class Engine:
             self._dispatcher.error or EngineError("The model has been closed.")
         )
         try:
+            await self.admin.close()
             async with asyncio.TaskGroup() as tasks:
                 for supervisor in self.supervisors:
                     supervisor.state = self._ending
@@ -125,25 +145,24 @@ class Engine:
                 self._own_workers.close()
 
     def _find_checkpoint(self) -> tuple[Path, ModelConfig]:
-        if self._checkpoint:
-            return self._checkpoint
-        folder = fetch_checkpoint(self.model)
-        if pooling_model := read_pooling_model(folder):
-            config, self.pooling = pooling_model
-            check_pooling_options(self.pooling, self._options)
-        else:
-            config = read_model_config(folder, self._options.model_impl)
-            check_layout(config, self._options)
-            self._drafter = find_drafter(self._options, folder, config)
-        self._checkpoint = folder, config
-        return self._checkpoint
+        """The folder that the frontend reads, and the config, both with the overrides applied."""
+        if self.checkpoint is None:
+            found = find_model(self.model, self._options)
+            if found.pooling:
+                check_pooling_options(found.pooling, self._options)
+            else:
+                check_layout(found.config, self._options)
+                self._drafter = find_drafter(self._options, found.frontend_folder, found.config)
+            self.checkpoint, self.pooling = found, found.pooling
+        return self.checkpoint.frontend_folder, self.checkpoint.config
 
-    def _supervisor(self, replica: int, folder: Path, config: ModelConfig) -> Supervisor:
-        assert self._workers
-        options = self._options
+    def _supervisor(self, replica: int) -> Supervisor:
+        assert self._workers and self.checkpoint
+        options, config = self._options, self.checkpoint.config
         load = Load(
             model=self.model,
-            folder=str(folder),
+            folder=str(self.checkpoint.folder),
+            tokenizer=str(self.checkpoint.tokenizer),
             config=config,
             options=dataclasses.replace(options, dp=options.dp // options.replicas),
             tokenizer_size=min(self.preparer.tokenizer.size, config.vocab_size),
@@ -151,6 +170,9 @@ class Engine:
             replicas=options.replicas,
             drafter=self._drafter,
             pooling=self.pooling,
+            images=None if self.pooling else self.preparer.images.support,
+            adapters=[*self.admin.adapters.named.values()],
+            offline=self._offline,
         )
         on_progress = partial(self._show_progress, replica)
         return Supervisor(load, self._workers, self._trace, self._dispatcher.take, on_progress)
@@ -196,6 +218,7 @@ class Engine:
             while True:
                 failure = await supervisor.failure()
                 convicted = dispatcher.evacuate(supervisor, failure)
+                await self.admin.postpone_recovery(supervisor)
                 await supervisor.replace(failure, dispatcher.waiting, probe=convicted)
                 dispatcher.rejoin(supervisor)
         except Exception as error:

@@ -22,10 +22,10 @@ class Generation:
     """
 
     __slots__ = (
-        "_detokenizer", "_min_tokens", "_scanner", "_stop_ids", "alternatives", "began",
-        "cached_tokens", "ended", "error", "final_length", "finish_reason", "first_token_at",
-        "group", "id", "job", "logprobs", "prompt_alternatives", "prompt_logprobs", "stop_string",
-        "texts", "tokens", "wake",
+        "_detokenizer", "_min_tokens", "_scanner", "_stop_ids", "admitted_at", "alternatives",
+        "assigned_at", "began", "cached_tokens", "ended", "error", "final_length", "finish_reason",
+        "first_token_at", "group", "id", "job", "last_token_at", "logprobs", "prompt_alternatives",
+        "prompt_logprobs", "stop_string", "texts", "tokens", "wake",
     )  # fmt: skip
 
     def __init__(self, job: Job, tokenizer: Tokenizer, wake: Callable[[], object]) -> None:
@@ -41,7 +41,8 @@ class Generation:
         self.prompt_logprobs: list[float | None] = [None]
         self.prompt_alternatives = PackedAlternatives([[]])
         self.cached_tokens = 0
-        self.began = self.first_token_at = time.monotonic()
+        self.began = self.assigned_at = self.first_token_at = self.last_token_at = time.monotonic()
+        self.admitted_at = 0.0  # when its first step began. Known once that step has ended
         self.ended = False
         self.finish_reason: FinishReason | None = None  # stays None if it was aborted, or failed
         self.final_length: int | None = None  # set before the last token is
@@ -57,7 +58,11 @@ class Generation:
         job, sampling = self.job, self.job.sampling
         if self.tokens:
             sampling = msgspec.structs.replace(sampling, prompt_logprobs=None)
-        return Submit(self.id, job.prompt + self.tokens, len(job.prompt), sampling, group)
+        submit = Submit(self.id, job.prompt + self.tokens, len(job.prompt), sampling, group)
+        if job.images:
+            submit.images = {each.image.digest: each.image for each in job.images}
+            submit.image_spans = [*job.image_spans]
+        return submit
 
     def add(self, token: int, logprob: float, finish: FinishReason | None) -> FinishReason | None:
         """Take in a token. Returns why the reply ends with it, which a stop string may decide."""

@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
@@ -17,7 +18,8 @@ from aserve.llm.futures import pending
 class EngineHost:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self.started: Future[None] = pending()
+        self._started: Future[None] = pending()
+        self._pid = os.getpid()
         self._loop = uvloop.new_event_loop()
         self._closing = asyncio.Event()
         self._closed = False
@@ -25,8 +27,22 @@ class EngineHost:
         self._thread = threading.Thread(target=self._run, name="aserve-engine", daemon=True)
         self._thread.start()
 
+    @property
+    def started(self) -> Future[None]:
+        self.refuse_fork()
+        return self._started
+
+    def refuse_fork(self) -> None:
+        if os.getpid() != self._pid:
+            raise EngineError(
+                "This LLM belongs to the process that made it: its engine runs on a thread, which "
+                "a fork does not copy. Use threads, or make an LLM in a spawned process."
+            )
+
     def call(self, function: Callable[..., object], *arguments: object) -> bool:
         """Have the engine's loop call a function soon. False if the engine is closed."""
+        if os.getpid() != self._pid:
+            return False
         with self._lock:
             if not self._closed:
                 self._loop.call_soon_threadsafe(function, *arguments)
@@ -34,6 +50,7 @@ class EngineHost:
 
     def spawn(self, function: Callable[[], Coroutine[None, None, None]]) -> Future[None]:
         """Run a coroutine on the engine's loop. It must end when the engine's requests do."""
+        self.refuse_fork()
         with self._lock:
             if self._closed:
                 raise EngineError("The model has been closed.")
@@ -41,6 +58,8 @@ class EngineHost:
 
     def close(self) -> None:
         atexit.unregister(self.close)
+        if os.getpid() != self._pid:
+            return
         with self._lock:
             self.call(self._closing.set)
             self._closed = True

@@ -2,7 +2,9 @@
 
 import itertools
 import time
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 
 from aserve.core.errors import EngineError
 from aserve.core.messages import FinishReason, Output
@@ -14,6 +16,8 @@ from aserve.llm.waker import Waker
 class Ledger:
     def __init__(self, on_release: Callable[[Generation, bool], None]) -> None:
         """`on_release` is told when a request leaves its group, and whether to abort it there."""
+        self.on_first_token: Callable[[Generation], None] = lambda generation: None
+        self.on_gaps: Callable[[float, int], None] = lambda seconds, tokens: None
         self.on_end: Callable[[Generation], None] = lambda generation: None
         self.open: dict[Generation, None] = {}  # in order of arrival
         self.submitted: dict[int, Generation] = {}  # the open requests that some group holds
@@ -21,9 +25,11 @@ class Ledger:
         self._on_release = on_release
         self._ids = itertools.count()
         self._waker = Waker()
+        self._steps: dict[int, tuple[int, float]] = {}  # by group: how many, and the last one's end
 
     def assign(self, generation: Generation, group: int) -> None:
         generation.id, generation.group = next(self._ids), group
+        generation.assigned_at = time.monotonic()
         self.submitted[generation.id] = generation
 
     def release(self, generation: Generation, *, abort: bool) -> None:
@@ -41,12 +47,20 @@ class Ledger:
         if self.submitted.pop(generation.id, None):
             self._on_release(generation, False)
         generation.finish_reason, generation.error = reason, error
+        if generation.job.images:  # a caller may keep the reply for much longer than the pixels
+            generation.job = replace(generation.job, images=())
         generation.ended = True
         generation.wake()
         self.on_end(generation)
 
     def take(self, output: Output) -> None:
-        submitted, finished = self.submitted, output.finished
+        submitted, finished, now = self.submitted, output.finished, time.monotonic()
+        steps, step_began = self._steps.get(output.group, (0, 0.0))
+        if output.counters.steps != steps:
+            self._steps[output.group] = output.counters.steps, now
+        for id in (*output.admitted, *output.vectors):
+            if generation := submitted.get(id):
+                _admit(generation, step_began)
         for id, count in output.cached_tokens.items():
             if (generation := submitted.get(id)) and not generation.tokens:
                 generation.cached_tokens = count
@@ -54,11 +68,16 @@ class Ledger:
             if generation := submitted.get(id):
                 generation.add_prompt_scores(scores)
         last = {id: index for index, id in enumerate(output.ids)} if finished else {}
+        previous_tokens: dict[float, int] = defaultdict(int)  # counts, by the time of their arrival
         for index, id in enumerate(output.ids):
             if (generation := submitted.get(id)) is None:
                 continue
-            if not generation.tokens:
-                self._count_first_token(generation)
+            if generation.tokens:
+                previous_tokens[generation.last_token_at] += 1
+            else:
+                _admit(generation, step_began)
+                self._count_first_token(generation, now)
+            generation.last_token_at = now
             if index in output.alternatives:
                 generation.alternatives.append(output.alternatives[index])
             finish = finished[id] if id in finished and index == last[id] else None
@@ -68,6 +87,8 @@ class Ledger:
                 self.end(generation, finish)
             else:
                 self._waker.due[generation.wake] = None
+        for arrival, count in previous_tokens.items():
+            self.on_gaps(now - arrival, count)
         for id, vectors in output.vectors.items():
             if isinstance(pack := submitted.get(id), Pack):
                 pack.vectors = vectors
@@ -78,8 +99,14 @@ class Ledger:
                 self.end(generation, error=EngineError(reason))
         self._waker.release()
 
-    def _count_first_token(self, generation: Generation) -> None:
-        generation.first_token_at = time.monotonic()
+    def _count_first_token(self, generation: Generation, now: float) -> None:
+        generation.first_token_at = now
         self.prompt_tokens += len(generation.job.prompt)
         self.cached_tokens += generation.cached_tokens
         self._waker.urgent.append(generation.wake)
+        self.on_first_token(generation)
+
+
+def _admit(generation: Generation, step_began: float) -> None:
+    """A step begins when the one before it ends or, on an idle device, when a request arrives."""
+    generation.admitted_at = generation.admitted_at or max(step_began, generation.assigned_at)

@@ -58,6 +58,7 @@ class Params(ModelDefaults):
     truncate_prompt_tokens: Annotated[int, Field(ge=-1)] = 0  # 0 cuts nothing
     truncation_side: Literal["left", "right"] = "left"
     cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
+    adapter: str | None = None
 
     @field_validator("logit_bias", mode="before")
     @classmethod

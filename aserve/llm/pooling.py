@@ -83,7 +83,7 @@ class PoolingPreparer(Preparer):
         self.pooling, self.vocab_size, self.window = pooling, vocab_size, 0
 
     def close(self) -> None:
-        """It has started no grammar compiler."""
+        """Nothing to close: a pooling model starts no grammar compiler."""
 
     def settle(self, capacity: Capacity) -> None:
         self._limits = PackLimits(capacity.rows, capacity.step_tokens)
@@ -91,7 +91,7 @@ class PoolingPreparer(Preparer):
     def refuse_generation(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise RequestError(f"{_USES[self.pooling.task]}: it cannot chat or generate.", "model")
 
-    chat = completions = refuse_generation
+    chat = completions = render = refuse_generation
     chat_format = property(refuse_generation)  # type: ignore[assignment]
 
     def embed(
@@ -197,7 +197,7 @@ class PoolingPreparer(Preparer):
         return Input(ids, InputSpan(len(ids), first_type, min(unpooled, len(ids) - 1)))
 
     def _room(self, params: PoolingParams, special: int) -> int:
-        """For the tokens of an input's texts."""
+        """How many tokens an input's texts may have, beside its `special` tokens."""
         wanted = params.truncate_prompt_tokens or -1
         if (limit := self.window if wanted == -1 else min(wanted, self.window)) <= special:
             raise RequestError(

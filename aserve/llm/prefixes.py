@@ -10,7 +10,7 @@ from collections import OrderedDict
 _BLOCKS_PER_DOUBLING = 32
 _SAMPLES_PER_BLOCK = 64
 
-Block = tuple[int, int]  # a hash of the salt and of all that precedes its end, and its tokens
+Block = tuple[int, int]  # a hash of the root and of all that precedes its end, and its tokens
 
 
 class BlockChain:
@@ -18,12 +18,12 @@ class BlockChain:
 
     __slots__ = ("_hash", "_rest", "_size", "blocks", "end", "length")
 
-    def __init__(self, page_size: int, salt: str | None) -> None:
+    def __init__(self, page_size: int, root: object) -> None:
         self.blocks: list[Block] = []
         self.length = 0
         self._size = page_size  # of the next block
         self.end = 0  # of the last block
-        self._hash = hash(salt)
+        self._hash = hash(root)
         self._rest: list[int] = []  # the tokens after the last block
 
     def extend(self, tokens: list[int]) -> None:
@@ -86,6 +86,10 @@ class PrefixIndex:
                 self._idle[block] = None
                 self._idle_tokens += block[1]
         self._evict()
+
+    def forget_idle(self) -> None:
+        self._idle.clear()
+        self._idle_tokens = 0
 
     def _evict(self) -> None:
         while self._idle and self._idle_tokens + self.used_tokens > self.cache_tokens:

@@ -1,6 +1,6 @@
 """Turn what a user asked for into a job that the ranks can trust."""
 
-import secrets
+import random
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,8 +11,14 @@ import msgspec
 from aserve.core.checkpoint import read_settings
 from aserve.core.convert import convert
 from aserve.core.errors import PromptTooLong, RequestError, StartupError
+from aserve.core.image_options import read_object
+from aserve.core.images import ImageSpan
 from aserve.core.model_config import nested_config
+from aserve.core.options import Count, Options
 from aserve.core.sampling import Sampling
+from aserve.llm.adapters import AdapterRegistry
+from aserve.llm.image_workers import Processed
+from aserve.llm.images import ChatPrompt, Images
 from aserve.llm.params import ModelDefaults, Params
 from aserve.llm.restrictions import restrict
 from aserve.llm.truncation import truncate
@@ -26,6 +32,7 @@ from aserve.text.template import read_special_tokens
 from aserve.text.tokenizer import Tokenizer
 
 _DEFAULTED = tuple(ModelDefaults.model_fields)
+_Limit: Any = Count | None
 _SEEDS = 1 << 64
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # so that the choices of seeds 7 and 8 share no sample
 
@@ -43,6 +50,15 @@ class Job:
     opens_turn: bool = False  # the reply begins a text, so no space comes before its first word
     logprobs: bool = False
     prompt_only: bool = False  # ranks always sample, so one token is made and dropped
+    images: tuple[Processed, ...] = ()
+    image_spans: tuple[ImageSpan, ...] = ()
+
+    def distinct_prompt(self) -> list[int]:
+        """With other numbers for each image's tokens, as the prefix cache tells them apart."""
+        prompt = [*self.prompt] if self.image_spans else self.prompt
+        for span in self.image_spans:
+            prompt[span.start : span.end] = [hash(span.digest)] * (span.end - span.start)
+        return prompt
 
     def choice(self, index: int) -> "Job":
         """The same job with another sample. Only the first choice scores the prompt."""
@@ -54,12 +70,19 @@ class Job:
 class Preparer:
     """Its methods may run on any thread, and raise `RequestError` for whatever ranks could not."""
 
-    def __init__(self, folder: Path, vocab_size: int) -> None:
+    def __init__(self, folder: Path, vocab_size: int, options: Options | None = None) -> None:
+        options = options or Options()
         self.tokenizer = Tokenizer(folder)
-        self.chat_format = ChatFormat(folder, self.tokenizer.special_texts)
+        variables = read_object("chat_template_kwargs", options.default_chat_template_kwargs)
+        self.chat_format = ChatFormat(folder, self.tokenizer.special_texts, variables)
+        if options.chat_template and self.chat_format.fault:
+            raise StartupError(self.chat_format.fault)
+        self._seeds = random.Random(options.seed)
+        self.images = Images(self.chat_format, self.tokenizer)
         self._grammars = GrammarCompiler(folder, vocab_size)
         self.vocab_size = vocab_size
         self.window = 0  # known once the ranks have sized their cache
+        self.adapters = AdapterRegistry()  # the engine gives it its own
         settings = read_settings(folder / "generation_config.json")
         try:
             defaults = convert(settings, ModelDefaults, strict=False)
@@ -67,11 +90,16 @@ class Preparer:
             if settings.get("do_sample") is False:
                 self.defaults["temperature"] = 0.0
             self._ends = self._read_ends(folder, settings)
+            # A checkpoint's own limit is meant for transformers, and holds only on request.
+            asked = options.generation_config or options.override_generation_config
+            limit = settings.get("max_new_tokens") if asked else None
+            self._longest_reply = convert(limit, _Limit, "max_new_tokens", strict=False)
         except RequestError as error:
             raise StartupError(f"The generation settings in {folder} are faulty. {error}") from None
 
     def close(self) -> None:
         self._grammars.close()
+        self.images.close()
 
     def completion(self, prompt: str | list[int], params: Params) -> Job:
         return self.completions([prompt], params)[0]
@@ -87,15 +115,31 @@ class Preparer:
             jobs.append(job)
         return jobs
 
+    def render(
+        self, chat: Chat, schema: dict[str, Any] | None, limit: int, salt: str | None = None
+    ) -> ChatPrompt:
+        """With images it waits for other processes, so no event loop may call it then."""
+        if chat.has_images():
+            return self.images.render(chat, schema, salt, limit)
+        return ChatPrompt(*self.chat_format.render(chat, schema))
+
     def chat(self, chat: Chat, params: Params) -> Job:
-        text, markup = self.chat_format.render(chat, json_schema_of(params.response_format))
+        if params.truncate_prompt_tokens and chat.has_images():
+            raise RequestError("A prompt with images cannot be cut.", "truncate_prompt_tokens")
+        schema = json_schema_of(params.response_format)
+        rendered = self.render(chat, schema, self.window, params.cache_salt)
+        text, markup = rendered.text, rendered.markup
         # By default the template writes whatever special tokens the model expects.
         prompt = self._prompt_ids(text, params, params.add_special_tokens is True)
         grammar = None
         if markup.forced or not isinstance(params.response_format, TextFormat):
             grammar, markup = self._chat_grammar(chat, markup, params.response_format)
         opens_turn = not (grammar or markup.continued)
-        return self._job(prompt, params, grammar, None if markup.is_plain else markup, opens_turn)
+        job = self._job(prompt, params, grammar, None if markup.is_plain else markup, opens_turn)
+        if not rendered.images:
+            return job
+        spans = self.images.locate(rendered, prompt)
+        return replace(job, images=rendered.images, image_spans=spans)
 
     def _chat_grammar(
         self, chat: Chat, markup: Markup, wanted: ResponseFormat
@@ -158,7 +202,7 @@ class Preparer:
 
     def _like(self, job: Job, prompt: list[int], params: Params) -> Job:
         """A job for another prompt. It shares `job`'s lists of tokens, which may be long."""
-        own = _lengths_and_seed(params, self.window - len(prompt))
+        own = self._lengths_and_seed(params, self.window - len(prompt))
         return replace(job, prompt=prompt, sampling=msgspec.structs.replace(job.sampling, **own))
 
     def _sampling(self, params: Params, room: int, grammar: str | None) -> Sampling:
@@ -189,13 +233,21 @@ class Preparer:
             prompt_logprobs=None if scores is False else 0 if scores is True else scores,
             grammar=grammar,
             cache_salt=params.cache_salt,
+            adapter=self.adapters.id_of(params.adapter),
             **chosen,
-            **_lengths_and_seed(params, room),
+            **self._lengths_and_seed(params, room),
         )
         if params.allowed_token_ids or params.bad_words:
             self.check_ids(params.allowed_token_ids, "allowed_token_ids")
             return restrict(sampling, params, self.tokenizer)
         return sampling
+
+    def _lengths_and_seed(self, params: Params, room: int) -> dict[str, Any]:
+        """The fields of `Sampling` that may differ between the prompts of one request."""
+        room = min(room, self._longest_reply or room)
+        max_tokens = room if params.max_tokens is None else min(max(params.max_tokens, 1), room)
+        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed % _SEEDS
+        return dict(max_tokens=max_tokens, min_tokens=min(params.min_tokens, max_tokens), seed=seed)
 
     def _hidden(self, markup: Markup | None, stops: list[str]) -> frozenset[int]:
         """The special tokens, less those that the parser or a stop string has to see."""
@@ -216,10 +268,3 @@ class Preparer:
         if token := read_special_tokens(folder).get("eos_token"):
             ends.append(self.tokenizer.id_of(token))
         return frozenset(id for id in ends if id is not None and 0 <= id < self.vocab_size)
-
-
-def _lengths_and_seed(params: Params, room: int) -> dict[str, Any]:
-    """The fields of `Sampling` that may differ between the prompts of one request."""
-    max_tokens = room if params.max_tokens is None else min(max(params.max_tokens, 1), room)
-    seed = secrets.randbits(64) if params.seed is None else params.seed % _SEEDS
-    return dict(max_tokens=max_tokens, min_tokens=min(params.min_tokens, max_tokens), seed=seed)

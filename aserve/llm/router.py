@@ -44,6 +44,7 @@ class Router:
     def __init__(self, capacities: Sequence[Capacity]) -> None:
         self.groups = [Group(capacity) for capacity in capacities]
         self._page_size = capacities[0].page_size
+        self._reuses_prefixes = capacities[0].reuses_prefixes
         self._choices = itertools.count(1)
 
     def reset(self, group: int, capacity: Capacity) -> None:
@@ -52,8 +53,9 @@ class Router:
 
     def place(self, generation: Generation, candidates: Sequence[int]) -> int:
         """A group in which it can run at once comes first. Equal groups take turns."""
-        chain = BlockChain(self._page_size, generation.job.sampling.cache_salt)
-        chain.extend(generation.job.prompt)
+        root = generation.job.sampling.cache_root if self._reuses_prefixes else generation.began
+        chain = BlockChain(self._page_size, root)
+        chain.extend(generation.job.distinct_prompt())
         if generation.tokens:
             chain.extend(generation.tokens)
         *_, chosen, cached_blocks = min(self._offer(index, chain) for index in candidates)

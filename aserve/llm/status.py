@@ -33,6 +33,8 @@ def describe(ledger: Ledger, supervisors: list[Supervisor]) -> dict[str, Any]:
         "preemptions": sum(each.preemptions for each in supervisors),
         "drafted_tokens": sum(each.drafted_tokens for each in supervisors),
         "accepted_tokens": sum(each.accepted_tokens for each in supervisors),
+        "takes_images": any(each.load.images for each in supervisors),
+        "encoded_images": sum(each.encoded_images for each in supervisors),
     }
 
 
@@ -58,7 +60,8 @@ def _groups(supervisor: Supervisor) -> list[dict[str, Any]]:
 def _ranks(supervisor: Supervisor) -> list[dict[str, Any]]:
     options = supervisor.load.options
     first = supervisor.load.replica * options.ranks
-    busy = itertools.chain(supervisor.busy_seconds, itertools.repeat(0.0))
+    deployment = supervisor.deployment
+    busy = itertools.chain(deployment.busy_seconds if deployment else (), itertools.repeat(0.0))
     return [
         msgspec.structs.asdict(rank)
         | {

@@ -40,6 +40,8 @@ class Ticket:
         self.reply.add_done_callback(self._abort)
 
     def when(self, condition: Callable[[], bool]) -> Future[None]:
+        if not condition():
+            self._host.refuse_fork()
         future: Future[None] = pending()
         with self._lock:
             self._waiters.append((condition, future))

@@ -14,7 +14,7 @@ from aserve.workers.pool import Workers
 from aserve.workers.trace import TraceFile
 
 logger = logging.getLogger(__name__)
-State = Literal["starting", "ready", "restarting", "failed", "closed"]
+State = Literal["starting", "ready", "sleeping", "restarting", "failed", "closed"]
 
 FAILURES_TO_GIVE_UP = 8
 _PROBE_ID = 1 << 62  # above that of any request
@@ -38,13 +38,13 @@ class Supervisor:
         self.deployment: Deployment | None = None
         self.loading = False
         self.counters = [Counters()] * size
-        self.busy_seconds: list[float] = []
         self.generated_tokens = [0] * size
         self.restarts = self.preemptions = self.drafted_tokens = self.accepted_tokens = 0
+        self.encoded_images = 0
         self._workers, self._trace = workers, trace
         self._on_output, self._on_progress = on_output, on_progress
         self._fruitless = 0  # failures since these ranks last delivered a token
-        self._probed = asyncio.Event()
+        self._probed: asyncio.Future[str] | None = None  # the probe's error, empty if it had none
 
     async def start(self) -> None:
         await self._deploy()
@@ -58,7 +58,7 @@ class Supervisor:
             raise EngineError(f"{failure} Only their launcher can start them again.")
         self.state = "restarting"
         self._fruitless += 1
-        self.counters, self.busy_seconds = [Counters()] * len(self.groups), []
+        self.counters = [Counters(free_pages=self.ready.capacity.pages)] * len(self.groups)
         return failure
 
     async def replace(self, failure: Exception, waiting: Callable[[], int], probe: bool) -> None:
@@ -76,7 +76,7 @@ class Supervisor:
             logger.error("%s Starting new ranks%s.", failure, purpose)
             self.restarts += 1
             try:
-                deployment = await self._deploy()
+                deployment = await self._deploy(hurried=count == 1 and waiting() > 0)
                 if probe or not waiting():
                     await self._probe(deployment)
             except (StartupError, EngineError) as error:
@@ -92,8 +92,8 @@ class Supervisor:
             await self.deployment.close()
             self.deployment = None
 
-    async def _deploy(self) -> Deployment:
-        self.loading = True
+    async def _deploy(self, *, hurried: bool = False) -> Deployment:
+        self.loading, self.load.hurried = True, hurried
         try:
             self.deployment = await Deployment.start(
                 self.load,
@@ -110,23 +110,28 @@ class Supervisor:
 
     async def _probe(self, deployment: Deployment) -> None:
         """Let new ranks show that they work, so that past failures stop counting against them."""
-        self._probed.clear()
+        answer = self._probed = asyncio.get_running_loop().create_future()
+        seconds = 2 * self.load.options.stall_timeout  # a stall is diagnosed first, and better
         deployment.send(Submit(_PROBE_ID, [0], 1, Sampling(max_tokens=1)))
-        answer = asyncio.create_task(self._probed.wait())
         failure = asyncio.create_task(deployment.failure())
         try:
-            await asyncio.wait([answer, failure], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(
+                [answer, failure], timeout=seconds, return_when=asyncio.FIRST_COMPLETED
+            )
         finally:
-            answer.cancel()
+            self._probed = None
             failure.cancel()
         if failure.done():
             raise failure.result()
+        if error := (answer.result() if answer.done() else f"It got no token in {seconds:g} s."):
+            raise EngineError(f"{deployment.label}The new ranks failed a test request. {error}")
         self._fruitless = 0
 
     def _take(self, output: Output) -> None:
         if self.state != "ready":
-            if output.ids or output.vectors:
-                self._probed.set()
+            error = output.failed.get(_PROBE_ID, "")
+            if self._probed and not self._probed.done() and (error or output.ids or output.vectors):
+                self._probed.set_result(error)
             return
         counters, group = output.counters, output.group
         if output.ids or output.vectors:
@@ -136,5 +141,6 @@ class Supervisor:
         self.preemptions += counters.preemptions - before.preemptions
         self.drafted_tokens += counters.drafted_tokens - before.drafted_tokens
         self.accepted_tokens += counters.accepted_tokens - before.accepted_tokens
-        self.counters[group], self.busy_seconds = counters, counters.busy_seconds
+        self.encoded_images += counters.encoded_images - before.encoded_images
+        self.counters[group] = counters
         self._on_output(output)

@@ -13,8 +13,10 @@ import traceback
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, NoReturn
 
+from msgspec.structs import replace
+
 from aserve.core.errors import RequestError, StartupError
-from aserve.core.messages import Abort, Failed, Load, Output, Submit, Unload
+from aserve.core.messages import Abort, Command, Failed, Load, Output, Submit, Unload
 from aserve.core.steps import StepPlan, StepResult
 from aserve.loop.heartbeat import Heartbeat
 from aserve.loop.leaders import Leader, make_leader
@@ -97,10 +99,16 @@ async def _lead(
     heartbeat.watch(leader.awaited)
     outputs: list[Output] = []
     refused: dict[int, str] = {}
+    command: Command | None = None  # the frontend sends one at a time
     while True:
         while plan := scheduler.plan():
             launched.put_nowait(launcher.launch(plan))
-            mailbox.send(followers, plan)
+            if plan.encodings:  # only the first stage has a use for the pixels
+                peers = launcher.placement.mesh.tp - 1
+                mailbox.send(followers[:peers], plan)
+                mailbox.send(followers[peers:], replace(plan, encodings=[]))
+            else:
+                mailbox.send(followers, plan)
         mailbox.pace.awaits_result = leader.waits
         mailbox.wake_pump()
         if refused or not outputs:
@@ -109,6 +117,10 @@ async def _lead(
             outputs[-1].counters = scheduler.counters()
         leader.publish(outputs)
         outputs, refused = [], {}
+        if command is not None and leader.accept(command):
+            mailbox.send(followers, command)
+            await _obey(command, launcher, mailbox, launched)
+            command = None
         for message in await leader.take_all():  # requests that come together are planned together
             match message:
                 case StepResult():
@@ -120,6 +132,8 @@ async def _lead(
                         refused[message.id] = str(error)
                 case Abort():
                     scheduler.abort(message.id)
+                case Command():
+                    command = message
                 case Unload():
                     mailbox.pace.awaits_result = False
                     return
@@ -130,7 +144,20 @@ async def _follow(
 ) -> NoReturn:
     heartbeat.watch(lambda: "")
     while True:
-        launched.put_nowait(launcher.launch(await mailbox.expect(StepPlan)))
+        match await mailbox.expect(StepPlan, Command):
+            case StepPlan() as plan:
+                launched.put_nowait(launcher.launch(plan))
+            case Command() as command:
+                await _obey(command, launcher, mailbox, launched)
+
+
+async def _obey(
+    command: Command, launcher: StepLauncher, mailbox: Mailbox, launched: Launched
+) -> None:
+    """Commands travel among the plans, so a group's ranks all obey between the same two steps."""
+    mailbox.wake_pump()
+    await launched.join()
+    mailbox.outbox.put_nowait(await launcher.obey(command))
 
 
 async def relay_samples(mailbox: Mailbox, launched: Launched) -> NoReturn:

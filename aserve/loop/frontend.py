@@ -1,13 +1,47 @@
-"""Rank 0's ways to its frontend."""
+"""A rank's way to the other ranks, and rank 0's to its frontend."""
 
+import faulthandler
+import os
 import signal
 import socket
 import subprocess
+from typing import TYPE_CHECKING
 
-from aserve.core.launchers import RANKS_VARIABLE, without_launcher
+from aserve.comm.world import join_world
+from aserve.core.launchers import RANKS_VARIABLE, SECRET_VARIABLE, die_with_parent, without_launcher
 from aserve.core.wire import same_user
 
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_JOIN_SECONDS = 100
+
+
+def join_ranks(
+    way: str, arguments: tuple[str, ...]
+) -> "tuple[MPI.Comm | None, socket.socket | None, subprocess.Popen[bytes] | None]":
+    """The world, and on rank 0 the connection to the frontend, and its process if it starts one."""
+    # A service manager signals every process, and the frontend needs its ranks while it drains.
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)
+    if way == "inherit":
+        connection = socket.socket(fileno=int(arguments[0]))
+        connection.set_inheritable(False)
+        return None, connection, None
+    if way == "call":
+        die_with_parent()
+    faulthandler.dump_traceback_later(_JOIN_SECONDS, exit=True)  # MPI_Init has no deadline
+    try:
+        world = join_world(size := int(arguments[0]))
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+    if world.Get_rank():
+        return world, None, None
+    if way == "start":
+        return world, *start_frontend(list(arguments[1:]), size)
+    reach = dial_frontend if way == "dial" else call_frontend
+    return world, reach(*arguments[1:]), None
 
 
 def dial_frontend(name: str) -> socket.socket | None:
@@ -19,6 +53,13 @@ def dial_frontend(name: str) -> socket.socket | None:
         return None
     if not same_user(connection):
         raise PermissionError(f"Another user holds the socket {name}.")
+    return connection
+
+
+def call_frontend(address: str, port: str) -> socket.socket:
+    """The frontend may be on another host."""
+    connection = socket.create_connection((address, int(port)))
+    connection.sendall(os.environ[SECRET_VARIABLE].encode())
     return connection
 
 

@@ -5,7 +5,7 @@ from functools import partial
 from msgspec import Struct
 
 from aserve.core.capacity import Capacity
-from aserve.core.messages import Abort, Output, Submit, Unload
+from aserve.core.messages import Abort, Command, Output, Submit, Unload
 from aserve.core.placement import Placement
 from aserve.core.steps import Vote, Withdrawal
 from aserve.loop.mailbox import Mailbox
@@ -27,13 +27,20 @@ class Leader:
         return self.scheduler.oldest_in_flight is not None
 
     def awaited(self) -> str:
-        """For stall reports."""
+        """What the scheduler is waiting for, in the words of a stall report."""
         step = self.scheduler.oldest_in_flight
         return "" if step is None else f"wait for the last stage's result of step {step}"
 
     async def take_all(self) -> list[Struct]:
         """The next messages for the scheduler. Call it only once that has no plan to give."""
         return await self._mailbox.take_all()
+
+    def accept(self, command: Command) -> bool:
+        """Do the scheduler's part of a command. False if it has to wait for more steps."""
+        assert isinstance(self.scheduler, Scheduler)
+        if command.action == "forget prefixes":
+            self.scheduler.forget_prefixes()
+        return command.action != "settle" or self.scheduler.idle
 
     def publish(self, outputs: list[Output]) -> None:
         for output in outputs:
@@ -65,11 +72,14 @@ class LockstepLeader(Leader):
         # unload takes effect only once every group's last vote is in, and has been acted on.
         if self.scheduler.ended:
             return [Unload()]
-        own = []
+        own: list[Struct] = []
         for message in await super().take_all():
             match message:
                 case Submit() | Abort() if message.group != self._group:
                     self._mailbox.send_to(self._leaders[message.group], message)
+                case Command() if self._group == 0:
+                    self._mailbox.send(self._leaders[1:], message)
+                    own.append(message)
                 case Vote() | Withdrawal():
                     self.scheduler.hear(message)
                 case Unload():

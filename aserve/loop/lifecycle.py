@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from aserve.comm.hosts import local_host_info
 from aserve.core.capacity import CacheSizes, Capacity
 from aserve.core.errors import StartupError
+from aserve.core.logs import configure_logs
 from aserve.core.messages import Load, Progress, RankInfo, Ready, Unload, Unloaded
 from aserve.loop import heap
 from aserve.loop.heartbeat import Heartbeat
@@ -29,6 +30,7 @@ class Started(NamedTuple):
 
 class ModelLifecycle:
     def __init__(self, load: Load, mailbox: Mailbox, threads: RankThreads) -> None:
+        configure_logs(load.options.log_level, load.options.log_format, rank=mailbox.rank)
         self._load = load
         self._mailbox = mailbox
         self._threads = threads
@@ -52,7 +54,8 @@ class ModelLifecycle:
         began = time.monotonic()
         stage_type = await asyncio.shield(imported)
         self._phase_seconds["import"] = time.monotonic() - began
-        hosts = await mailbox.gather(local_host_info())
+        gpus = load.options.ranks > 1 and load.options.device != "cpu"
+        hosts = await mailbox.gather(await self._threads.device.call(local_host_info, gpus))
         stage = self._stage = stage_type(load, mailbox.rank, hosts, self._timeline)
         addresses = await mailbox.gather(await self._phase("device", stage.open))
         if len(hosts) > 1:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, TypeVar
 from msgspec import Raw, Struct, msgpack
 
 from aserve.comm.pace import RELAXED, Pace
-from aserve.core.messages import Failed, Load, Output, Report, ToFrontend, ToRanks, Unload
+from aserve.core.messages import Done, Failed, Load, Output, Report, ToFrontend, ToRanks, Unload
 from aserve.core.wire import Wire
 from aserve.pp.relay import Arrived, BetweenRanks, Exit, Gathered
 
@@ -84,9 +84,9 @@ class Mailbox:
             *(self.inbox.get_nowait() for _ in range(self.inbox.qsize())),
         ]
 
-    async def expect(self, kind: type[T]) -> T:
-        """The next message of this kind. Earlier ones were for a model that is closing."""
-        while not isinstance(message := await self.inbox.get(), kind):
+    async def expect(self, *kinds: type[T]) -> T:
+        """The next message of such a kind. Earlier ones were for a model that is closing."""
+        while not isinstance(message := await self.inbox.get(), kinds):
             if isinstance(message, Unload):
                 raise Unloading
         return message
@@ -137,7 +137,7 @@ class Mailbox:
             self.dismissed.set()
         elif isinstance(message, Arrived):
             self._arrivals.release()
-        elif isinstance(message, Report | Failed | Output):
+        elif isinstance(message, Report | Failed | Output | Done):
             self.outbox.put_nowait(message)
         else:
             if isinstance(message, Load | Unload):

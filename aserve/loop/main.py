@@ -2,6 +2,7 @@
 
 inherit DESCRIPTOR      a lone rank, which never loads MPI
 dial SIZE NAME          under a launcher that the frontend started
+call SIZE ADDRESS PORT  the same, on any host
 start SIZE COMMAND...   under the user's launcher; rank 0 starts the frontend
 """
 
@@ -9,7 +10,6 @@ import faulthandler
 import logging
 import os
 import signal
-import socket
 import sys
 import traceback
 from collections.abc import Callable
@@ -17,28 +17,27 @@ from typing import TYPE_CHECKING, NoReturn
 
 import uvloop
 
-from aserve.comm.world import join_world, leave_world
+from aserve.comm.world import leave_world
 from aserve.core.errors import StartupError
 from aserve.loop import heap
 from aserve.loop.coroutines import run_rank
-from aserve.loop.frontend import STOP_SIGNALS, dial_frontend, start_frontend
+from aserve.loop.frontend import join_ranks
 from aserve.loop.mailbox import Mailbox
 from aserve.loop.steps import RankThreads
 from aserve.loop.threads import JobThread
 
 if TYPE_CHECKING:
-    from mpi4py import MPI
-
     from aserve.pp.stage import Stage
 
 SWITCH_SECONDS = 0.001  # the longest that either thread's Python keeps the other out
-_JOIN_SECONDS = 100
 _LEAVE_SECONDS = 2
 
 
 def import_stage() -> "type[Stage]":
+    from aserve.kernels.preload import preload_triton
     from aserve.pp.stage import Stage
 
+    preload_triton()
     return Stage
 
 
@@ -63,20 +62,9 @@ def _live(stage_type: "Callable[[], type[Stage]]", way: str, *arguments: str) ->
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR2)  # stacks on demand, even while the GIL is held
     sys.setswitchinterval(SWITCH_SECONDS)
-    # A service manager signals every process, and the frontend needs its ranks while it drains.
-    for number in STOP_SIGNALS:
-        signal.signal(number, lambda *_: None)
-    connection = frontend = None
-    world = None if way == "inherit" else _join(int(arguments[0]))
+    world, connection, frontend = join_ranks(way, arguments)
     rank = 0 if world is None else world.Get_rank()
     logging.basicConfig(format=f"%(levelname)s aserve rank {rank}: %(message)s")
-    if way == "inherit":
-        connection = socket.socket(fileno=int(arguments[0]))
-        connection.set_inheritable(False)
-    elif way == "dial" and rank == 0:
-        connection = dial_frontend(arguments[1])
-    elif rank == 0:
-        connection, frontend = start_frontend(list(arguments[1:]), int(arguments[0]))
 
     async def serve() -> bool:
         threads = RankThreads(JobThread("device"), JobThread("GPU waiter"))
@@ -94,14 +82,6 @@ def _live(stage_type: "Callable[[], type[Stage]]", way: str, *arguments: str) ->
         world.Abort(status if status > 0 else 128 - status)
     if not parted:  # finalizing would wait for the rank that did not answer
         os._exit(1)
-    if way == "dial":
+    if way != "start":
         faulthandler.dump_traceback_later(_LEAVE_SECONDS, exit=True)
     leave_world()
-
-
-def _join(size: int) -> "MPI.Comm":
-    faulthandler.dump_traceback_later(_JOIN_SECONDS, exit=True)  # MPI_Init has no deadline
-    try:
-        return join_world(size)
-    finally:
-        faulthandler.cancel_dump_traceback_later()

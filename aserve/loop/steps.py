@@ -6,10 +6,11 @@ The second thread only waits for CUDA events, so that no launch queues behind a 
 import asyncio
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from aserve.comm.pace import Pace
 from aserve.core.errors import EngineError
+from aserve.core.messages import Command, Done
 from aserve.core.placement import Placement
 from aserve.core.steps import StepPlan, StepResult
 from aserve.loop.threads import JobThread
@@ -72,6 +73,19 @@ class StepLauncher:
         if self.placement.embeds:
             self._pace.plan_likely_since = time.monotonic()
         return result
+
+    async def obey(self, command: Command) -> Done:
+        """Call it only once every step that was launched has finished."""
+        runner, timeline = cast("Runner", self._runner), self._timeline
+
+        def advance() -> None:
+            timeline.advances += 1
+
+        def run() -> Done:
+            with timeline.doing(command.action, "setup"):
+                return runner.commands.run(command, advance)
+
+        return await self._threads.device.call(run)
 
     def _compute(self, plan: StepPlan) -> StepResult:
         with self._timeline.doing("compute", "cpu", plan.number):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from aserve.core.placement import Placement
 from aserve.core.safetensors_files import in_draft_layers
-from aserve.kernels.batch import Batch
+from aserve.kernels.batch import Batch, Overlay
 from aserve.layers.loader import Loader
 from aserve.layers.module import Module
 from aserve.layers.partition import Partition
@@ -35,6 +35,11 @@ class Model(Module, ABC):
         assert self._head is not None
         layers = sum(layer.active_parameters() for layer in self.layers)
         return float(self._head.active_parameters() * len(self.layers) / layers)
+
+    @property
+    def path(self) -> dict[str, str]:
+        """What the status should say of how this stage runs."""
+        return {}
 
     def declared_name(self, stored: str) -> str:
         """The name that the modules give to a stored tensor, for makers that use several."""
@@ -71,6 +76,9 @@ class Model(Module, ABC):
     @abstractmethod
     def embed(self, ids: Tensor) -> Carry:
         """On the first stage."""
+
+    def embed_with_images(self, ids: Tensor, overlay: Overlay) -> Carry:
+        return {"hidden": overlay.over(self.embed(ids)["hidden"])}
 
     @abstractmethod
     def forward(self, carry: Carry, batch: Batch, out: Carry) -> None:

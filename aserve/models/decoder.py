@@ -159,6 +159,8 @@ class Decoder(Model, Generic[C]):
             x, residual = layer(
                 x, residual, batch, batch.needed if index == self._held[-1] else None
             )
+            if (images := batch.overlay) is not None and index < len(images.added):
+                residual = residual + images.added[index].where(images.chosen[:, None], 0)
             if (tap := f"tap {index + 1}") in out:
                 whole = self._group.reduce(x.clone(), _TAP) if self.partial_sums else x
                 torch.add(whole, residual, out=out[tap])
@@ -180,7 +182,7 @@ class Decoder(Model, Generic[C]):
 
     @property
     def vocabulary(self) -> tuple[Embedding, LMHead]:
-        """Before `keep_stage`."""
+        """The embedding and the LM head. Call this before `keep_stage`, which may drop them."""
         assert self._embedding is not None and self._head is not None
         return self._embedding, self._head
 

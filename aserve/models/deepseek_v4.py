@@ -40,6 +40,13 @@ _RENAMES = [
         r"\.hc_head\.hc_": ".hc_head_",
         r"\.attn\.norm\.": ".attn.kv_norm.",
         r"\.gate\.bias$": ".gate.e_score_correction_bias",
+        # The names of transformers' linears, which LoRA adapters use.
+        r"\.self_attn\.": ".attn.",
+        r"\.mlp\.": ".ffn.",
+        r"compressor\.indexer\.(?=kv_proj|gate_proj)": "indexer.compressor.",
+        r"compressor\.indexer\.(scorer\.)?": "indexer.",
+        r"compressor\.gate_proj": "compressor.wgate",
+        r"\.([qo]_[ab]|kv)_proj\.": r".w\1.",
     }.items()
 ]
 

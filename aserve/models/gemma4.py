@@ -14,7 +14,7 @@ from torch import Tensor
 from aserve.core.placement import Placement
 from aserve.core.rope_config import Count, RopeConfig, Size
 from aserve.kernels.activation.reference import GEGLU
-from aserve.kernels.batch import Batch
+from aserve.kernels.batch import Batch, Overlay
 from aserve.kernels.experts.reference import Routing
 from aserve.layers.attention import Attention, CacheSharingAttention
 from aserve.layers.mlp import MLP
@@ -51,6 +51,7 @@ class Gemma4Config(GemmaConfig, frozen=True, kw_only=True):
     use_double_wide_mlp: bool = False
     hidden_size_per_layer_input: Count | None = 256
     vocab_size_per_layer_input: Count = 262144
+    pad_token_id: Count = 0
     enable_moe_block: bool = False
     num_experts: Size | None = None
     top_k_experts: Size | None = None
@@ -164,6 +165,15 @@ class Gemma4ForCausalLM(GemmaDecoder[Gemma4Config]):
         looked_up = self._per_layer.look_up(ids)
         carry = super().embed(ids)
         return carry | {"per_layer": self._per_layer.mix(looked_up, carry["hidden"])}
+
+    def embed_with_images(self, ids: Tensor, overlay: Overlay) -> Carry:
+        if self._per_layer is None:
+            return super().embed_with_images(ids, overlay)
+        looked_up = self._per_layer.look_up(
+            ids.masked_fill(overlay.chosen, self.config.pad_token_id)
+        )
+        hidden = overlay.over(super().embed(ids)["hidden"])
+        return {"hidden": hidden, "per_layer": self._per_layer.mix(looked_up, hidden)}
 
     def layer_calls(self, carry: Carry) -> Sequence[LayerCall]:
         calls: Sequence[Callable[..., Any]] = super().layer_calls(carry)

@@ -5,6 +5,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from aserve.core.rope_config import Positive, Size
+from aserve.kernels.batch import Overlay
 from aserve.kernels.experts.reference import Routing
 from aserve.layers.attention import Attention
 from aserve.layers.mlp import MLP
@@ -52,6 +53,10 @@ class GraniteForCausalLM(Decoder[GraniteConfig]):
 
     def embed(self, ids: Tensor) -> Carry:
         return {"hidden": super().embed(ids)["hidden"] * self.config.embedding_multiplier}
+
+    def embed_with_images(self, ids: Tensor, overlay: Overlay) -> Carry:
+        vectors = overlay.vectors * self.config.embedding_multiplier
+        return super().embed_with_images(ids, overlay._replace(vectors=vectors))
 
     def logits(self, hidden: Tensor) -> Tensor:
         return super().logits(hidden) / self.config.logits_scaling

@@ -28,6 +28,7 @@ from aserve.moe.stacks import ExpertStacks
 # Stored beside a linear's weight by quantization tools, or by old releases of transformers.
 _COMPANIONS = ("scale", "_scale_inv", "_scale_2", "_packed", "_shape", "_zero_point", "inv_freq")
 _MXFP4_STACKS = ("_proj_blocks", "_proj_scales")
+_INT4 = (".qweight", ".qzeros", ".scales", "g_idx")
 
 
 class ShardedModel:
@@ -101,7 +102,7 @@ class ShardedModel:
             stacks.follow_layout(stored)
         used = {weight.name for weight in whole.weights()}
         used |= {head.declared.name for head in whole.find(LMHead)}
-        endings = _COMPANIONS + _MXFP4_STACKS
+        endings = _COMPANIONS + _MXFP4_STACKS + _INT4
         unread = (name for name in stored if name not in used and not name.endswith(endings))
         return [
             name for name in unread if not whole.ignores(name) and not whole.is_draft_tensor(name)

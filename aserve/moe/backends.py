@@ -56,7 +56,11 @@ def choose_backend(
         compiled = load.options.compile
         multiply = torch.compiler.disable(gemms.multiply) if compiled else gemms.multiply
         kernels = replace(
-            kernels, multiply=multiply, mix_experts=gemms.mix_experts, needs_tile_scales=True
+            kernels,
+            multiply=multiply,
+            mix_experts=gemms.mix_experts,
+            choose_entries=gemms.choose_entries,
+            needs_tile_scales=True,
         )
         description = "deep_gemm, with triton for small steps" + " and MXFP4 experts" * packed
     else:
@@ -65,7 +69,7 @@ def choose_backend(
         return kernels, description
     obstacle = _mega_obstacle(load, block, library) or group.memory_obstacle()
     if asked == "auto" and load.options.ep == 1:
-        obstacle = "it gains only with ep"
+        obstacle = "without ep it speeds up batches, but slows a single stream"
     if not obstacle and hopper and packed:
         crowded = None if fp8_fits() else "in FP8, the experts would leave too little memory"
         obstacle = group.first_objection(crowded, "sizing its experts")

@@ -102,16 +102,18 @@ class MoEBlock(Module):
         self, x: GemmInput, router_input: GemmInput | None = None, ids: Tensor | None = None
     ) -> Tensor:
         logits = self._router(x if router_input is None else router_input)
+        # First, because its weights are known early: they are fetched while small kernels run.
+        shared = None if self._shared is None else self._shared(x)
         if self._latent:
             narrow, widen = self._latent
             out = widen(GemmInput(self.uncompiled(GemmInput(narrow(x)), logits, ids)))
         else:
             out = self.uncompiled(x, logits, ids)
-        if self._shared is None:
+        if shared is None:
             return out
         if self._shared_gate is None:
-            return out + self._shared(x)
-        return out + self._kernels.sigmoid_gate(self._shared(x), self._shared_gate(x))
+            return out + shared
+        return out + self._kernels.sigmoid_gate(shared, self._shared_gate(x))
 
     def uncompiled(self, x: GemmInput, logits: Tensor, ids: Tensor | None) -> Tensor:
         """Route, and return this rank's partial sum over the chosen experts."""

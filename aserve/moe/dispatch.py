@@ -9,7 +9,7 @@ from torch import Tensor
 
 from aserve.comm.expert_group import ExpertParallelGroup
 from aserve.core.collective import Collective
-from aserve.kernels.experts.reference import Choices
+from aserve.kernels.experts.reference import Choices, Routing
 from aserve.kernels.gemm.reference import GemmInput
 from aserve.moe.share import ExpertShare
 
@@ -97,6 +97,26 @@ class MegaDispatch(Dispatch):
 
     def exchange(self, rows: Tensor, choices: Choices, experts: Experts) -> Tensor:
         return experts(GemmInput(rows), choices)
+
+
+def random_trial(
+    form: Tensor, routing: Routing, share: ExpertShare, device: torch.device
+) -> tuple[Tensor, Choices, Experts]:
+    """Random tokens, some of them padding, and experts that each multiply by their own number."""
+    generator = torch.Generator().manual_seed(share.ep_rank)
+    rows = torch.rand(form.shape, generator=generator).to(device, form.dtype)
+    shares, chosen = torch.rand(len(rows), routing.count, generator=generator).topk(
+        routing.per_token
+    )
+    chosen[1::4] = -1
+
+    def experts(x: GemmInput, choices: Choices) -> Tensor:
+        assert x.plain is not None
+        numbers = (choices.experts + share.own.start + 1) / routing.count
+        factors = torch.where(choices.experts >= 0, numbers * choices.shares, 0.0)
+        return (x.plain * factors.sum(1, keepdim=True)).to(form.dtype)
+
+    return rows, Choices(chosen.to(device, torch.int32), shares.to(device)), experts
 
 
 def _numbered_within(held: range, chosen: Tensor) -> Tensor:

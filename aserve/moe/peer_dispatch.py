@@ -10,7 +10,7 @@ from aserve.core.errors import EngineError, StartupError
 from aserve.kernels.dispatch import triton as kernels
 from aserve.kernels.experts.reference import Choices, Routing
 from aserve.kernels.gemm.reference import GemmInput
-from aserve.moe.dispatch import Dispatch, Experts, FixedAllToAll
+from aserve.moe.dispatch import Dispatch, Experts, FixedAllToAll, random_trial
 from aserve.moe.share import ExpertShare
 
 _CHECKED_ROWS = (64, 1, 17)  # in turn, so that what one exchange leaves behind would spoil the next
@@ -76,29 +76,9 @@ def open_peer_dispatch(
     dispatch, reference = PeerDispatch(group, share, space), FixedAllToAll(group, share)
     agreements = []
     for rows in _CHECKED_ROWS:
-        trial = _trial(largest[:rows], routing, share, group.device)
+        trial = random_trial(largest[:rows], routing, share, group.device)
         wanted, found = (each.exchange(*trial) for each in (reference, dispatch))
         agreements.append(torch.allclose(found, wanted, rtol=_TOLERANCE, atol=0))
     if not all(agreements) or space.fault.item():
         failure = "peer memory failed its start-up check against the all-to-all"
     return group.first_objection(failure, "checking peer memory") or dispatch
-
-
-def _trial(
-    form: Tensor, routing: Routing, share: ExpertShare, device: torch.device
-) -> tuple[Tensor, Choices, Experts]:
-    """Random tokens, some of them padding, and experts that each multiply by their own number."""
-    generator = torch.Generator().manual_seed(share.ep_rank)
-    rows = torch.rand(form.shape, generator=generator).to(device, form.dtype)
-    shares, chosen = torch.rand(len(rows), routing.count, generator=generator).topk(
-        routing.per_token
-    )
-    chosen[1::4] = -1
-
-    def experts(x: GemmInput, choices: Choices) -> Tensor:
-        assert x.plain is not None
-        numbers = (choices.experts + share.own.start + 1) / routing.count
-        factors = torch.where(choices.experts >= 0, numbers * choices.shares, 0.0)
-        return (x.plain * factors.sum(1, keepdim=True)).to(form.dtype)
-
-    return rows, Choices(chosen.to(device, torch.int32), shares.to(device)), experts

@@ -13,7 +13,7 @@ from aserve.layers.loader import Loader, join
 from aserve.layers.mlp import usual_projections
 from aserve.layers.module import Module, Weight
 
-_CODES = "weight", "weight_packed"  # the latter is compressed-tensors' name for FP4 codes
+_CODES = "weight", "weight_packed", "qweight"  # compressed-tensors', and AWQ's and GPTQ's
 
 
 class ExpertNames(NamedTuple):
@@ -84,6 +84,10 @@ class ExpertStacks(Module):
         if self._stacks:  # shared experts follow
             parts[0] = parts[0].apply(lambda part: part.flatten(0, 1))
         experts = len(self._sizes.own) + self._sizes.fused_shared
+        if any(part.order is not None for part in parts):  # each expert sorts its own inputs
+            each = len(parts) // experts
+            fused = [join(parts[at : at + each], torch.cat) for at in range(0, len(parts), each)]
+            return join(fused, torch.stack)
         return join(parts, torch.cat).apply(lambda part: part.unflatten(0, (experts, -1)))
 
     def _declare(self) -> tuple[list[Weight], list[Weight]]:

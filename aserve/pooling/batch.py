@@ -23,13 +23,14 @@ class PackedBatch:
     def __init__(self, tokens: list[int], spans: list[InputSpan], device: torch.device) -> None:
         self.device = device
         self.lengths = lengths = np.array([span.length for span in spans])
-        self.starts = starts = lengths.cumsum() - lengths
+        starts = lengths.cumsum() - lengths
         first_types = np.array([span.first_type for span in spans])
         unpooled = np.array([span.unpooled for span in spans])
         owners = np.repeat(np.arange(len(spans)), lengths)
         positions = np.arange(len(tokens)) - starts[owners]
         types, pooled = positions >= first_types[owners], positions >= unpooled[owners]
-        by_token = upload(np.stack([np.array(tokens), owners, positions, types, pooled]), device)
+        ids = np.fromiter(tokens, np.int64, len(tokens))
+        by_token = upload(np.stack([ids, owners, positions, types, pooled]), device)
         self.ids, self.owners, self.positions, self.types, self.pooled = by_token
         by_input = upload(np.stack([starts, starts + unpooled, starts + lengths - 1]), device)
         self.firsts, self.first_pooled, self.lasts = by_input

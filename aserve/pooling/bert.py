@@ -7,7 +7,8 @@ from msgspec import Struct
 from torch import Tensor
 
 from aserve.core.rope_config import Count, Positive, Size
-from aserve.pooling.attention import PackedAttention, Pattern
+from aserve.kernels.packed_attention.reference import Pattern
+from aserve.pooling.attention import PackedAttention
 from aserve.pooling.base import Encoder, Weights, activation
 from aserve.pooling.batch import PackedBatch
 
@@ -88,7 +89,7 @@ class Bert(Encoder):
         if self._types is not None:
             x = x + self._types[batch.types]
         x = self._norm(x + self._positions[self.position_ids(batch)])
-        attend = PackedAttention(batch, Pattern(), x.dtype, self.score_bias)
+        attend = PackedAttention(batch, Pattern(), self.score_bias)
         for layer in self._layers:
             x = layer(x, attend)
         return x

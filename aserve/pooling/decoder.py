@@ -5,12 +5,13 @@ from typing import ClassVar
 import torch.nn.functional as F
 from torch import Tensor
 
+from aserve.kernels.packed_attention.reference import Pattern
 from aserve.layers.rotary import angle_table
 from aserve.models.decoder import DecoderConfig
 from aserve.models.llama import LlamaConfig
 from aserve.models.mistral import MistralConfig
 from aserve.models.qwen import Qwen2Config, Qwen3Config
-from aserve.pooling.attention import PackedAttention, Pattern
+from aserve.pooling.attention import PackedAttention
 from aserve.pooling.base import Backbone, Weights, rotate
 from aserve.pooling.batch import PackedBatch
 
@@ -61,7 +62,7 @@ class Llama(Backbone):
     def __call__(self, batch: PackedBatch) -> Tensor:
         x, angles = self._words[batch.ids], self._angles[batch.positions]
         patterns = {layer.pattern for layer in self._layers}
-        attention = {pattern: PackedAttention(batch, pattern, x.dtype) for pattern in patterns}
+        attention = {pattern: PackedAttention(batch, pattern) for pattern in patterns}
         for layer in self._layers:
             x = layer(x, attention[layer.pattern], angles)
         return self._norm(x)

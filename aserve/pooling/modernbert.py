@@ -7,8 +7,9 @@ from msgspec import Struct
 from torch import Tensor
 
 from aserve.core.rope_config import PositionSettings, Positive, RopeConfig, Size
+from aserve.kernels.packed_attention.reference import Pattern
 from aserve.layers.rotary import angle_table
-from aserve.pooling.attention import PackedAttention, Pattern
+from aserve.pooling.attention import PackedAttention
 from aserve.pooling.base import Encoder, Function, Weights, activation, rotate
 from aserve.pooling.batch import PackedBatch
 from aserve.pooling.head import pool
@@ -109,7 +110,7 @@ class ModernBert(Encoder):
     def __call__(self, batch: PackedBatch) -> Tensor:
         x = self._first_norm(self._words[batch.ids])
         by_kind = {
-            kind: (PackedAttention(batch, pattern, x.dtype), self._angles[kind][batch.positions])
+            kind: (PackedAttention(batch, pattern), self._angles[kind][batch.positions])
             for kind, pattern in self._patterns.items()
         }
         for layer in self._layers:

@@ -32,7 +32,7 @@ class MPNet(Roberta):
         super().__init__(config, weights, positions)
         shape = config.relative_attention_num_buckets, config.num_attention_heads
         table = weights.tensor("encoder.relative_attention_bias.weight", *shape)
-        # Attention may round an input's length up, at most to the next multiple of 128.
+        # The GPU's attention reads whole tiles, which divide 128.
         buckets = _buckets(-(-positions // 128) * 128).to(table.device)
         self.score_bias = table.T[:, buckets].contiguous()
 

@@ -1,6 +1,5 @@
 """A pooling model on its rank. The rank's lifecycle drives it as it does a `Runner`."""
 
-import gc
 from collections.abc import Callable
 from functools import partial
 
@@ -12,7 +11,7 @@ from aserve.core.messages import Load
 from aserve.core.pooling import InputSpan, PoolingPlan
 from aserve.core.pooling_files import ENCODERS
 from aserve.pooling.executor import PoolingExecutor
-from aserve.runner.device import choose_dtype, dtype_name, memory_errors
+from aserve.runner.device import choose_dtype, dtype_name, memory_errors, return_memory
 
 _STEP_TOKENS = {"cpu": 2048, "cuda": 16384}
 _MEMORY_REMEDY = (
@@ -67,10 +66,7 @@ class PoolingRunner:
 
     def close(self) -> None:
         vars(self).pop("executor", None)
-        gc.collect()
-        if self._device.type == "cuda":
-            torch.cuda.synchronize()
-            torch.cuda.empty_cache()
+        return_memory(self._device)
 
     def _run_dummy_step(self, inputs: int, length: int) -> None:
         spans = [InputSpan(length, length)] * inputs

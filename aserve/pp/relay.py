@@ -2,7 +2,18 @@
 
 from msgspec import Raw, Struct
 
-from aserve.core.messages import Abort, Failed, Load, Output, Report, Submit, Unload, Unloaded
+from aserve.core.messages import (
+    Abort,
+    Command,
+    Done,
+    Failed,
+    Load,
+    Output,
+    Report,
+    Submit,
+    Unload,
+    Unloaded,
+)
 from aserve.core.steps import StepPlan, StepResult, Vote, Withdrawal
 
 
@@ -20,7 +31,7 @@ class Exit(Struct, tag=True):
     """From rank 0, the order to exit. To rank 0, the last message that a rank sends."""
 
 
-WithRankZero = Load | Gathered | Arrived | Report | Failed | Unload | Unloaded | Exit
-WithinGroup = StepPlan | StepResult
+WithRankZero = Load | Gathered | Arrived | Report | Failed | Done | Unload | Unloaded | Exit
+WithinGroup = StepPlan | StepResult | Command
 BetweenLeaders = Submit | Abort | Output | Vote | Withdrawal
 BetweenRanks = WithRankZero | WithinGroup | BetweenLeaders

@@ -12,6 +12,7 @@ import torch
 
 from aserve.comm.groups import Groups
 from aserve.comm.hosts import HostInfo, thread_share
+from aserve.core.launchers import place_on_host
 from aserve.core.messages import Load
 from aserve.core.placement import Mesh
 from aserve.pooling.runner import PoolingRunner
@@ -45,13 +46,13 @@ class Stage:
     def open(self) -> RankAddress:
         """Take a device and a share of the cores. Replicas take a host's GPUs one after another."""
         rank, load, near = self.placement.rank, self._load, len(self._near)
-        local_rank, local_ranks = load.replica * near + self._near.index(rank), load.replicas * near
-        self._device = choose_device(load.options, local_rank, local_ranks)
+        first, local_ranks = place_on_host(load.replica, load.replicas, near)
+        self._device = choose_device(load.options, first + self._near.index(rank), local_ranks)
         self._sharers = count_sharers(self._device, local_ranks)
         if "OMP_NUM_THREADS" not in os.environ:
             threads = torch.get_num_threads()
             self._undo.callback(torch.set_num_threads, threads)
-            torch.set_num_threads(thread_share(self._hosts, rank, threads, load.replicas))
+            torch.set_num_threads(thread_share(self._hosts, rank, threads, local_ranks // near))
         self.path["threads"] = str(torch.get_num_threads())
         if len(self._hosts) == 1:
             return RankAddress(str(self._device), "")

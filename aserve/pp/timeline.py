@@ -25,7 +25,7 @@ class Timeline:
 
     def __init__(self, traced: bool) -> None:
         self.advances = 0
-        self.busy_seconds = 0.0  # in which either thread had a step, and was not waiting for a peer
+        self._busy_seconds = 0.0  # until the last change
         self._activities: list[Activity | None] = [None, None]  # the device thread's, the waiter's
         self._changed_at = 0.0
         self._lock = threading.Lock()
@@ -36,6 +36,12 @@ class Timeline:
     @property
     def current(self) -> Activity | None:
         return self._activities[0] or self._activities[1]
+
+    @property
+    def busy_seconds(self) -> float:
+        """In which either thread had a step and was not waiting for a peer, up to this moment."""
+        with self._lock:
+            return self._busy_seconds + self._busy_since_change(time.monotonic())
 
     @contextmanager
     def doing(
@@ -59,7 +65,10 @@ class Timeline:
 
     def _change(self, thread: int, activity: Activity | None) -> None:
         with self._lock:
-            now, (device, waiter) = time.monotonic(), self._activities
-            if waiter or (device and device.kind in ("cpu", "gpu")):
-                self.busy_seconds += now - self._changed_at
+            self._busy_seconds += self._busy_since_change(now := time.monotonic())
             self._activities[thread], self._changed_at = activity, now
+
+    def _busy_since_change(self, now: float) -> float:
+        device, waiter = self._activities
+        busy = waiter or (device and device.kind in ("cpu", "gpu"))
+        return now - self._changed_at if busy else 0.0

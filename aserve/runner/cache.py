@@ -9,8 +9,12 @@ from aserve.runner.device import lazy_zeros
 
 
 def allocate_cache(
-    sharded: ShardedModel, capacity: Capacity, dtype: torch.dtype, device: torch.device
-) -> None:
+    sharded: ShardedModel,
+    capacity: Capacity,
+    dtype: torch.dtype,
+    device: torch.device,
+    spare_positions: int = 0,
+) -> list[torch.Tensor]:
     layout, size, pages = sharded.cache_layout, capacity.page_size, capacity.pages + 1
     tensors = [
         lazy_zeros(pages, size * layout.width, dtype=dtype, device=device)
@@ -26,4 +30,5 @@ def allocate_cache(
             cache = tensors[tensor][:, start : start + shape[0] * shape[1]].unflatten(1, shape)
         else:
             cache = tensors[tensor].view(-1, *layout.groups[group].slot)[packed * size :]
-        owner.attach(cache, group, capacity.max_model_len)
+        owner.attach(cache, group, capacity.max_model_len + spare_positions)
+    return tensors

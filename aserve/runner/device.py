@@ -1,5 +1,6 @@
 """Which device and number type a rank uses, and how tensors get on and off it."""
 
+import gc
 import math
 import mmap
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from aserve.core.cache_layout import CacheLayout
 from aserve.core.errors import StartupError
 from aserve.core.model_config import ModelConfig
 from aserve.core.options import Options
+from aserve.kernels.hardware import FP8_SINCE
 
 
 def choose_device(options: Options, local_rank: int = 0, local_ranks: int = 1) -> torch.device:
@@ -46,10 +48,13 @@ def check_capability(
     options: Options, config: ModelConfig, layout: CacheLayout, capability: tuple[int, int]
 ) -> None:
     """Refuse before the weights are read what Triton would fail to compile after it."""
-    narrow = config.quantization or options.quantization or options.kv_cache_dtype == "fp8"
+    formats = set(config.quantization.formats if config.quantization else ())
+    fp8 = formats & {"fp8", "block fp8"}
     for used, feature, least in (
-        (any(group.kind != "gqa" for group in layout.groups), "Latent attention", (9, 0)),
-        (narrow, "FP8 or NVFP4", (8, 9)),
+        (fp8 or options.quantization, "A GEMM with FP8 weights", FP8_SINCE),
+        (options.kv_cache_dtype == "fp8", "kv_cache_dtype=fp8", FP8_SINCE),
+        (formats - fp8, "A GEMM with 4-bit weights", (8, 0)),
+        (any(group.kind != "gqa" for group in layout.groups), "Latent attention", (8, 0)),
     ):
         if used and capability < least:
             raise StartupError(
@@ -99,6 +104,15 @@ def download(tensor: Tensor) -> Tensor:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def return_memory(device: torch.device) -> None:
+    """Give back what a closed model held."""
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+        torch._C._cuda_clearCublasWorkspaces()  # one for each stream that was ever used
+        torch.cuda.empty_cache()
 
 
 @contextmanager

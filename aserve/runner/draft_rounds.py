@@ -93,8 +93,11 @@ class Round:
         offsets = torch.arange(reach, dtype=rows.dtype, device=rows.device)[:, None]
         fits = lengths + offsets < limits
         # [offsets, requests, (row, offset)], as a step lists its tokens.
-        self._tokens = torch.stack([torch.where(fits, rows, spare), offsets * fits], dim=2)
-        self._positions = (lengths + offsets) * fits
+        own = torch.where(fits, rows, spare)
+        self._tokens = torch.stack([own, offsets * fits], dim=2)
+        # [(rows, positions), offsets, requests]. Triton compiles anew for an unaligned pointer.
+        sampled = torch.stack([own, (lengths + offsets) * fits])
+        self._sampled = F.pad(sampled, (0, -len(rows) % 4))[..., : len(rows)]
         self._shape = Shape(len(rows) * rounds.width, "decode")
 
     def batch(self, offset: int) -> Batch:
@@ -104,7 +107,7 @@ class Round:
         inputs, width = self._rounds.inputs, self._rounds.width
         tokens = self._tokens[:width].transpose(0, 1)
         own = inputs.lay_out(self._shape, tokens.flatten(0, 1).contiguous())
-        ids, positions = own.ids.clone(), own.groups[0].positions.clone()
+        ids, positions = own.ids.clone(), own.groups[0].rotary_positions.clone()
         slots = [group.slots.clone() for group in own.groups]
         # Each token attends as the block's last one does, but keeps its own slot and rotation.
         last = torch.stack([tokens[:, 0, 0], tokens[..., 1].amax(1)], dim=1)
@@ -119,8 +122,8 @@ class Round:
         state = self._rounds.tables.sampling
         if (missing := state.vocabulary - logits.shape[1]) > 0:
             logits = F.pad(logits, (0, missing), value=-torch.inf)
-        picks = self._positions.new_empty(2, len(logits))
-        rows, positions = self._tokens[offset, :, 0].contiguous(), self._positions[offset].clone()
+        picks = self._sampled.new_empty(2, len(logits))
+        rows, positions = self._sampled[:, offset]
         self._rounds.sample(logits, rows, positions, state, picks)
         self.drafts.append(picks[0])
         return picks[0]

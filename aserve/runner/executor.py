@@ -11,12 +11,16 @@ from aserve.core.steps import StepPlan
 from aserve.layers.loader import Loader
 from aserve.layers.recurrent import RecurrentMixer
 from aserve.models.sharded import ShardedModel
+from aserve.runner.adapters import Adapters
 from aserve.runner.cache import allocate_cache
+from aserve.runner.deferred_graphs import DeferredGraphs
 from aserve.runner.device import choose_cache_dtype, lazy_zeros
 from aserve.runner.draft_rounds import DraftRounds
 from aserve.runner.drafter_proposer import DrafterProposer
 from aserve.runner.forward import Forward
 from aserve.runner.graphs import Graphs
+from aserve.runner.image_encoder import ImageEncoder
+from aserve.runner.image_layout import ImageLayout
 from aserve.runner.inputs import StepInputs
 from aserve.runner.link import StageLink
 from aserve.runner.masks import TokenMasks
@@ -27,6 +31,7 @@ from aserve.runner.shapes import Shape, Shapes
 from aserve.runner.states import RecurrentStates
 from aserve.runner.tables import Tables
 from aserve.runner.tail import SamplingTail
+from aserve.vision.tower import Tower
 
 
 class Executor:
@@ -37,7 +42,9 @@ class Executor:
         loader: Loader,
         capacity: Capacity,
         experts: ExpertGroup,
+        adapters: Adapters,
         link: StageLink | None = None,
+        tower: Tower | None = None,  # on the first stage of a model that takes images
     ) -> None:
         options, model, placement = load.options, sharded.model, sharded.placement
         device, dtype = loader.checkpoint.device, loader.checkpoint.dtype
@@ -46,11 +53,16 @@ class Executor:
         self._sharded, self._group, self._experts = sharded, loader.group, experts
         self._compiled = options.compile
         self._deep_gemm = loader.kernels.needs_tile_scales or bool(loader.kernels.arrange_mega)
-        allocate_cache(sharded, capacity, choose_cache_dtype(options, dtype), device)
+        spare = ImageLayout.spare_positions(load.images, capacity)
+        self.adapters, cached = adapters, choose_cache_dtype(options, dtype)
+        self.caches = allocate_cache(sharded, capacity, cached, device, spare)
         vocabulary = min(load.tokenizer_size, load.config.vocab_size) if placement.samples else 0
         self._tables = tables = Tables(capacity, vocabulary, device, sharded.cache_layout.packs)
+        if load.images is not None:
+            tables.images = ImageLayout(load.images, sharded, capacity, dtype, device)
         mixers = [*model.find(RecurrentMixer)]
         self._states = states = RecurrentStates(mixers, capacity, dtype, device) if mixers else None
+        self.caches += states.caches if states else []
         self._inputs = inputs = StepInputs(capacity, sharded.cache_layout, tables, loader, states)
         self._carry = carry = {
             name: lazy_zeros(capacity.step_tokens, width, dtype=dtype, device=device)
@@ -60,10 +72,16 @@ class Executor:
         self._shapes = shapes = Shapes(
             capacity, padded=self.asynchronous, verifies=options.speculates
         )
-        self.graphs = graphs = Graphs() if self.asynchronous and not options.enforce_eager else None
-        self._forward = Forward(sharded, inputs, carry, shapes, graphs, compiled=options.compile)
+        # A capture must depend on no host state but its shape, and must keep no peer waiting.
+        deferred = load.hurried and options.ranks == 1 and not (sharded.drafter or tower)
+        kind = DeferredGraphs if deferred else Graphs
+        self.graphs = graphs = kind() if self.asynchronous and not options.enforce_eager else None
+        self._encoder = None if tower is None else ImageEncoder(tower, graphs)
+        self._forward = Forward(
+            sharded, inputs, carry, shapes, graphs, adapters, compiled=options.compile
+        )
         self._masks = masks = TokenMasks(
-            load.folder,
+            load.tokenizer or load.folder,
             vocabulary,
             tables.sampling.allowed,
             loader.group,
@@ -91,7 +109,10 @@ class Executor:
     @torch.no_grad()
     def launch(self, plan: StepPlan) -> PendingStep:
         step = PendingStep(plan.number)
-        self._run(plan, step)
+        if self._tables.images is None:
+            self._run(plan, step)
+        else:
+            self._run_with_images(self._tables.images, plan, step)
         if self.asynchronous:
             step.fault = self._watch()
             step.done = torch.cuda.Event()
@@ -104,6 +125,8 @@ class Executor:
         tokens, samples = self._shapes.tokens.largest, self._shapes.samples.largest
         if not largest:
             tokens, samples = min(tokens, 4), 1
+        if self._encoder is not None:
+            self._encoder.run_dummy_image()
         for shape in Shape(tokens, "prefill"), Shape(1, "decode"):
             self._pad(shape)
             with self._group.checked(), self._experts.checked():
@@ -136,28 +159,55 @@ class Executor:
                 (tail.capture if graphed else tail.run_eagerly)(shape.tokens)
             if self._proposer is not None:
                 self._proposer.prepare(shape)
+        if self._encoder is not None and graphed:
+            self._encoder.capture(progress)
+        self.capture_adapted(progress)
+
+    @torch.no_grad()
+    def capture_adapted(self, progress: Callable[[str, int, int], None]) -> None:
+        """Steps with adapters have graphs of their own, so that the others lose no speed."""
+        shapes = self._shapes.all() if self.graphs is not None and self.adapters.stacks else []
+        for done, shape in enumerate(sorted(shapes, reverse=True), 1):
+            self._forward.capture(shape._replace(adapted=True))
+            progress("graphs", done, len(shapes))
+        self.adapters.has_graphs = True
 
     def close(self) -> None:
         self._masks.close()
 
+    def _run_with_images(self, layout: ImageLayout, plan: StepPlan, step: PendingStep) -> None:
+        embeddings = {} if self._encoder is None else self._encoder.run(plan.encodings)
+        layout.admit(plan)
+        layout.write(plan, embeddings)
+        for digest in plan.evicted_images:
+            embeddings.pop(digest, None)
+        if not plan.rows:  # its request may be admitted, and wait for the encoder
+            self._update_tables(plan)
+        self._run(plan, step)
+
     def _run(self, plan: StepPlan, step: PendingStep) -> None:
-        self._run_as(self._shapes.of(plan), plan, step)
+        if plan.rows:
+            self._run_as(self._shapes.of(plan), plan, step)
+
+    def _update_tables(self, plan: StepPlan) -> None:
+        self._tables.apply(plan)
+        self.adapters.admit(plan.admissions)
+        if self._states is not None and plan.state_restores:
+            self._states.restore(plan.state_restores)
+        if self._tail is not None and plan.admissions:
+            self._tail.admit(plan.admissions)
 
     def _run_as(
         self, shape: Shape, plan: StepPlan, step: PendingStep, *, eager: bool = False
     ) -> None:
         link = self._link
-        self._tables.apply(plan)
-        if self._states is not None and plan.state_restores:
-            self._states.restore(plan.state_restores)
+        self._update_tables(plan)
         self._inputs.write(plan, shape)
-        if self._tail is not None and plan.admissions:
-            self._tail.admit(plan.admissions)
         if link is not None and not self._embeds:
             for buffer in self._carry.values():
                 link.receive(buffer[: sum(plan.counts)])
         forward = self._forward.run_eagerly if eager else self._forward
-        forward(shape, every_token=bool(plan.scored))
+        forward(self.adapters.write(plan, shape), every_token=bool(plan.scored))
         if self._tail is not None:
             self._tail(plan, step)
             if self._proposer is not None:
@@ -169,7 +219,8 @@ class Executor:
     def _watch(self) -> Callable[[], None] | None:
         return self._group.watch()
 
-    def _pad(self, shape: Shape) -> None:
+    def _pad(self, shape: Shape) -> Shape:
         count = 1 if self._shapes.padded else shape.tokens  # the torch kernels take no padding
         plan = StepPlan(number=-1, rows=[self._tables.spare_row], starts=[0], counts=[count])
         self._inputs.write(plan, shape)
+        return self.adapters.write(plan, shape)

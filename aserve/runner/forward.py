@@ -4,6 +4,7 @@ from functools import partial
 
 from aserve.models.base import Carry
 from aserve.models.sharded import ShardedModel
+from aserve.runner.adapters import Adapters
 from aserve.runner.graphs import Graphs
 from aserve.runner.inputs import StepInputs
 from aserve.runner.shapes import Shape, Shapes
@@ -21,6 +22,7 @@ class Forward:
         carry: Carry,
         shapes: Shapes,
         graphs: Graphs | None,
+        adapters: Adapters,
         *,
         compiled: bool,
     ) -> None:
@@ -29,6 +31,7 @@ class Forward:
         self._inputs = inputs
         self._carry = carry
         self._graphs = graphs
+        self._adapters = adapters
         self._most_samples = shapes.samples.largest
         # Groups that share experts must all bring an MoE block the same shape in the same graph,
         # and a drafter may read every token's last hidden state.
@@ -51,9 +54,13 @@ class Forward:
         if self._is_trimmed(shape) and not every_token:
             batch.needed = self._inputs.samples(self._most_samples).tokens
         carry = out = {name: buffer[: shape.tokens] for name, buffer in self._carry.items()}
-        if self._embeds:
-            carry = self._model.embed(self._inputs.ids[: shape.tokens])
-        self._model.forward(carry, batch, out)
+        with self._adapters.applied(shape):
+            if batch.overlay is not None:
+                carry = self._model.embed_with_images(batch.ids, batch.overlay)
+            elif self._embeds:
+                carry = self._model.embed(self._inputs.ids[: shape.tokens])
+            self._model.forward(carry, batch, out)
 
     def _is_trimmed(self, shape: Shape) -> bool:
-        return self._trims and shape.tokens >= max(2 * self._most_samples, _TRIMMED_FROM)
+        large = shape.tokens >= max(2 * self._most_samples, _TRIMMED_FROM)
+        return self._trims and large and not shape.adapted  # adapters' work lists name all tokens

@@ -86,6 +86,8 @@ class StepInputs:
         )
         self._lay_out_step(tokens, self._samples[2:], tables, self._layout)
         batch = self.batch(shape, tokens)
+        if self._tables.images is not None:
+            batch.overlay = self._tables.images.overlay(shape)
         if self._states is not None:
             positions = self._layout.positions[: shape.tokens]
             batch.state = self._states.advance(self._state_work, tokens, positions, tables, shape)
@@ -95,6 +97,7 @@ class StepInputs:
         """The step as it was last laid out, for the attention layers."""
         layout, tables, count = self._layout, self._tables.rows, shape.tokens
         positions, groups = layout.positions[:count], []
+        rows = (self._tokens if tokens is None else tokens)[:count, 0]
         for index, spec in enumerate(self._groups):
             metadata = AttentionMetadata(
                 positions=positions,
@@ -102,11 +105,14 @@ class StepInputs:
                 slots=layout.slots[index, :count],
                 page_table=tables.pages[:, index],
                 page_size=tables.page_size,
-                rows=(self._tokens if tokens is None else tokens)[:count, 0],
+                rows=rows,
             )
             self._builders[spec].fill(metadata, self._work[spec], shape)
             groups.append(metadata)
-        return Batch(groups, layout.ids[:count])
+        batch = Batch(groups, layout.ids[:count])
+        if self._tables.images is not None:
+            self._tables.images.annotate(batch, shape, rows)
+        return batch
 
     def next_ids(self, shape: Shape) -> Tensor:
         """The token after each of the step's, once the tail has sampled."""

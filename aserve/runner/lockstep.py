@@ -60,8 +60,7 @@ class LockstepExecutor(Executor):
         if plan.rows:
             self._run_as(shape, plan, step)
         else:
-            self._pad(shape)
-            self._forward(shape, every_token=False)
+            self._forward(self._pad(shape), every_token=False)
 
     def _serve_peers(self) -> None:
         for block in self._blocks:

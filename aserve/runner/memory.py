@@ -14,6 +14,7 @@ from aserve.runner.drafter_setup import describe_drafter
 
 GIB = 1 << 30
 _PAGE_SIZE = {"cpu": 16, "cuda": 128}  # on a GPU, a block of the attention kernels
+_OFFLINE_IDLE_PAGES = 2048
 _STEP_TOKENS = {"cpu": 512, "cuda": 4096}
 _CPU_CACHE = 4 * GIB  # unless a single request needs more
 _ROLLBACK = 7  # draft tokens; each costs every recurrent layer a little memory for every request
@@ -28,25 +29,32 @@ def wanted_capacity(load: Load, device: torch.device, sharded: ShardedModel) -> 
     if (options.max_model_len or 0) > limit:
         raise StartupError(
             f"max_model_len={options.max_model_len} is more than the {limit} tokens that this "
-            "model was made for. Lower it, or set rope_scaling in the model's config.json."
+            "model was made for. Lower it, or give --hf-overrides a rope_scaling."
         )
     most_drafts = options.num_speculative_tokens
     if (work := sharded.draft_work) is not None:
         most_drafts = most_drafts or work.most_drafts
         if work.block:
             most_drafts = min(most_drafts, work.most_drafts)
+    step_tokens = options.max_num_batched_tokens or _STEP_TOKENS[device.type]
+    if load.images and step_tokens < load.images.two_way_tokens:  # and the decodes beside it
+        step_tokens = load.images.two_way_tokens + min(step_tokens, options.max_num_seqs)
     return Capacity(
         rows=options.max_num_seqs,
-        step_tokens=options.max_num_batched_tokens or _STEP_TOKENS[device.type],
+        step_tokens=step_tokens,
         max_model_len=options.max_model_len or limit,
         pages=0,
         page_size=math.lcm(_PAGE_SIZE[device.type], sharded.cache_layout.page_multiple),
         windows=sharded.cache_layout.windows,
         asked_tokens=options.kv_cache_tokens,
+        # The CPU's pages take memory once they are used, and most lines' are never read again.
+        idle_pages=_OFFLINE_IDLE_PAGES if load.offline and device.type == "cpu" else None,
+        reuses_prefixes=options.enable_prefix_caching,
         snapshots=0 if sharded.recurrent else None,
         rollback=_ROLLBACK if sharded.recurrent and options.speculates else 0,
         asked_drafts=most_drafts,
         drafter=describe_drafter(sharded, device),
+        adapter_slots=options.max_loras,
     )
 
 

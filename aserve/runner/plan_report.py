@@ -20,6 +20,7 @@ from aserve.models.sharded import ShardedModel
 from aserve.runner.device import choose_cache_dtype, choose_dtype
 from aserve.runner.memory import GIB
 from aserve.runner.states import state_bytes
+from aserve.runner.vision_setup import tower_size
 
 _LAYER = re.compile(r"(?:(?<=layers\.)|(?<=\.h\.))\d+")
 _EXPERT = re.compile(r"(?<=experts\.)\d+")
@@ -31,6 +32,7 @@ def describe(query: PlanQuery) -> Iterator[str]:
         options, config, torch.device("cpu" if options.device == "cpu" else "cuda")
     )
     rooms, long_rooms, mesh = [], [], Mesh.of(options)
+    tower = tower_size(config, options) * dtype.itemsize
     yield from _layout(options, mesh)
     for rank in range(mesh.ranks):
         sharded = ShardedModel(config, options, rank, query.drafter)
@@ -40,6 +42,7 @@ def describe(query: PlanQuery) -> Iterator[str]:
         size = int(
             sum(w.shard.numel * (_quantized_bytes(query, w) or dtype.itemsize) for w in weights)
         )
+        size += tower * sharded.placement.embeds
         layout, layers = sharded.cache_layout, sharded.layers
         slot = layout.numbers_per_slot * choose_cache_dtype(options, dtype).itemsize
         token = slot * len(layout.groups)
@@ -51,6 +54,8 @@ def describe(query: PlanQuery) -> Iterator[str]:
         yield f"Rank {rank}: {place}, layers {layers[0]} to {layers[-1]}"
         yield f"  Weights: {size:,} bytes ({size / GIB:.2f} GiB)"
         yield from _slices(weights)
+        if tower and sharded.placement.embeds:
+            yield f"    the whole vision tower, of {tower:,} bytes"
         yield f"  Cache: {token:,} bytes a token, and {left / GIB:.2f} GiB left for it"
         if state := state_bytes([*sharded.model.find(RecurrentMixer)], 0, dtype):
             yield f"    Each running request also takes {state:,} bytes of recurrent state"

@@ -1,12 +1,13 @@
 """One rank's share of a model, from loading its weights to freeing them."""
 
-import gc
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import torch
+from msgspec import structs
 from torch.distributed import ProcessGroup
 
 from aserve.comm.all_reduce import ActivationSpec
@@ -17,19 +18,24 @@ from aserve.core.capacity import CacheSizes, Capacity
 from aserve.core.host_memory import free_host_memory
 from aserve.core.messages import Load
 from aserve.kernels.suite import Kernels, choose_kernels
+from aserve.layers.attention import Attention
 from aserve.layers.checkpoint import Checkpoint
 from aserve.layers.loader import Loader
+from aserve.layers.parallel_checkpoint import ParallelCheckpoint
 from aserve.layers.recurrent import RecurrentMixer
 from aserve.models.sharded import ShardedModel
 from aserve.moe.backends import choose_backend, choose_dispatch
 from aserve.moe.block import MoEBlock
 from aserve.runner import memory
+from aserve.runner.adapters import Adapters
+from aserve.runner.commands import Commands
 from aserve.runner.device import (
     check_capability,
     choose_cache_dtype,
     choose_dtype,
     dtype_name,
     memory_errors,
+    return_memory,
 )
 from aserve.runner.drafter_setup import load_drafter
 from aserve.runner.executor import Executor
@@ -37,6 +43,7 @@ from aserve.runner.link import StageLink
 from aserve.runner.lockstep import LockstepExecutor
 from aserve.runner.logprobs import SCORED_AT_ONCE
 from aserve.runner.states import state_bytes
+from aserve.runner.vision_setup import embedding_bytes, load_tower
 
 _UNUSED_SHOWN = 3
 _MEMORY_REMEDY = (
@@ -49,6 +56,7 @@ class Runner:
     """Call `measure`, then `start`. `executor` then runs steps, until `close`."""
 
     executor: Executor
+    commands: Commands
 
     def __init__(
         self,
@@ -71,10 +79,12 @@ class Runner:
         self._sharers = sharers
         self._progress = progress
         self._undo = ExitStack()
-        self._undo.callback(self._return_memory)
+        self._undo.callback(return_memory, device)
         self._undo.callback(vars(self).pop, "_loader", None)
         self._undo.callback(vars(self).pop, "_sharded", None)
         self._undo.callback(vars(self).pop, "_experts", None)
+        self._undo.callback(vars(self).pop, "_tower", None)
+        self._undo.callback(vars(self).pop, "_adapters", None)
         try:
             self._sharded = ShardedModel(load.config, load.options, rank, load.drafter)
             self.layers = self._sharded.layers
@@ -82,6 +92,8 @@ class Runner:
             with self._memory_errors("the weights"):
                 self._loader = self._prepare_loader(group, spanning or group)
                 self._load_weights()
+                self._load_tower()
+                self._adapters = Adapters(load, self._sharded, self._loader, self._wanted)
         except BaseException:
             self.close()
             raise
@@ -93,6 +105,7 @@ class Runner:
         else:
             with self._memory_errors("the largest step"):
                 working = self._working_memory()
+            working += embedding_bytes(self._wanted, self._sharded, self._tower)
             utilization = self._load.options.gpu_memory_utilization
             room = memory.free_gpu_memory(utilization, self._sharers, self._load.replicas) - working
         slot_bytes = self._sharded.cache_layout.numbers_per_slot * self._cache_dtype.itemsize
@@ -121,6 +134,11 @@ class Runner:
                 self.executor.prepare_shapes(self._progress)
                 self.path["graphs"] = str(len(self.executor.graphs or ()))
                 torch.cuda.current_stream().synchronize()
+        self._undo.callback(vars(self).pop, "commands", None)
+        self.commands = Commands(
+            self._load, self._sharded, self._loader, self.executor, self._tower
+        )
+        self._undo.callback(self.commands.close)
         return capacity
 
     def close(self) -> None:
@@ -128,7 +146,8 @@ class Runner:
 
     def _build_executor(self, capacity: Capacity, link: StageLink | None) -> Executor:
         kind = LockstepExecutor if self._sharded.placement.mesh.dp > 1 else Executor
-        return kind(self._load, self._sharded, self._loader, capacity, self._experts, link)
+        parts = self._load, self._sharded, self._loader, capacity, self._experts, self._adapters
+        return kind(*parts, link, self._tower)
 
     def _prepare_loader(self, group: ProcessGroup | None, spanning: ProcessGroup | None) -> Loader:
         """Choose the kernels and the collectives. What cannot run is refused before any weight."""
@@ -143,7 +162,11 @@ class Runner:
             torch.cuda.set_stream(torch.cuda.Stream())
         kernels = self._base_kernels = choose_kernels(device, dtype, compiled=options.compile)
         self.path |= {"dtype": dtype_name(dtype), "kernels": kernels.name, "graphs": "0"}
-        checkpoint = Checkpoint(Path(load.folder), device, dtype, sharded.model.declared_name)
+        if kernels.decode is not None:
+            self.path["decode_kernels"] = kernels.decode
+        folder = Path(load.weights or load.folder)
+        reader = ParallelCheckpoint if device.type == "cuda" else Checkpoint
+        checkpoint = reader(folder, device, dtype, sharded.model.declared_name)
         hidden = sharded.model.hidden_size
         blocks = self._wanted.verify_tokens * sharded.draft_work.block if sharded.draft_work else 0
         largest = ActivationSpec(max(self._wanted.step_tokens, blocks), hidden, dtype, device)
@@ -198,10 +221,19 @@ class Runner:
         finally:
             loader.checkpoint.close_files()
         if sharded.drafter is not None and self._load.drafter is not None:
-            load_drafter(sharded.drafter, self._load.drafter, loader, self._base_kernels)
+            source = loader.checkpoint
+            if self._load.weights and self._load.drafter.built_in:  # trainers save no draft layers
+                names = sharded.model.declared_name
+                source = Checkpoint(Path(self._load.folder), self._device, source.dtype, names)
+            target = replace(loader, checkpoint=source)
+            load_drafter(sharded.drafter, self._load.drafter, target, self._base_kernels)
         self._name_drafter()
+        self.path |= sharded.model.path
         self.path["weights"] = ", ".join(sorted(loader.bytes_by_format))
         self.path["cache"] = dtype_name(self._cache_dtype)
+        if self._load.options.kv_cache_dtype == "fp8":
+            scaled = any(each.cache_scales is not None for each in sharded.model.find(Attention))
+            self.path["cache_scales"] = "the checkpoint's" if scaled else "none"
         if sharded.placement.rank == 0 and (unused := sharded.unused_tensors(loader.checkpoint)):
             shown = ", ".join(sorted(unused)[:_UNUSED_SHOWN])
             self.warnings.append(
@@ -211,6 +243,21 @@ class Runner:
         if self._load.options.compile:
             self._undo.callback(torch.compiler.reset)
             sharded.model.compile()
+
+    def _load_tower(self) -> None:
+        options, step_tokens = self._load.options, self._wanted.step_tokens
+        self._tower = tower = load_tower(self._load, self._sharded, self._loader)
+        if tower is None:
+            return
+        self._wanted = structs.replace(self._wanted, encoder=tower.spec(step_tokens))
+        graphed = tower.graphable and self._device.type == "cuda" and not options.enforce_eager
+        self.path["encoder"] = f"{type(tower).__name__} {'in graphs' if graphed else 'eagerly'}"
+        self.path["image_processor"] = tower.support.processor
+        if step_tokens > (options.max_num_batched_tokens or step_tokens):
+            self.warnings.append(
+                f"max_num_batched_tokens is raised to {step_tokens}: an image's tokens attend to "
+                "each other both ways, so one step must hold them all."
+            )
 
     def _name_drafter(self) -> None:
         source, model = self._load.drafter, self._sharded.model
@@ -234,10 +281,3 @@ class Runner:
         torch.cuda.empty_cache()
         logprobs = 12 * max(SCORED_AT_ONCE, self._wanted.rows) * self._load.config.vocab_size
         return int(tables + 2 * step + logprobs)  # a step in the graphs' pool, and one outside it
-
-    def _return_memory(self) -> None:
-        gc.collect()
-        if self._device.type == "cuda":
-            torch.cuda.synchronize()
-            torch._C._cuda_clearCublasWorkspaces()  # one for each stream that was ever used
-            torch.cuda.empty_cache()

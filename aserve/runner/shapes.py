@@ -12,6 +12,7 @@ class Shape(NamedTuple):
 
     tokens: int  # with padding
     kind: StepKind
+    adapted: bool = False  # whether the linears apply LoRA adapters
 
 
 class Buckets:

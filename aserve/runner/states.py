@@ -49,6 +49,7 @@ class RecurrentStates:
         self._states = allocate(slots, state, torch.float32)
         self._inputs = allocate(slots, inputs, dtype)
         drafted = allocate(rows, drafts[0], dtype) if drafts else None
+        self.caches = [each for each in (self._states, self._inputs, drafted) if each is not None]
         for layer, mixer in enumerate(mixers):
             own = None if drafted is None else drafted[layer]
             mixer.attach(StateCache(self._states[layer], self._inputs[layer], own))

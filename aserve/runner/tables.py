@@ -11,6 +11,7 @@ from aserve.kernels.sampling import reference as columns
 from aserve.kernels.sampling.reference import SamplingState
 from aserve.kernels.step_layout.reference import RowTables
 from aserve.runner.device import lazy_zeros, upload
+from aserve.runner.image_layout import ImageLayout
 
 _COLDEST = 1e-5  # a lower temperature is greedy, which it would be but for overflow
 
@@ -24,6 +25,7 @@ class Tables:
         """A stage that does not sample has a `vocabulary` of 0. `packs` is `CacheLayout.packs`."""
         self._device = device
         self.spare_row = capacity.rows
+        self.images: ImageLayout | None = None  # set for a model that takes them
         rows, groups = capacity.rows + 1, capacity.page_tables
         # A row's tokens, page tables, settings and length lie side by side in one tensor, so that
         # a plan's changes are a single scatter.

@@ -15,8 +15,10 @@ class KVCacheManager:
 
     def __init__(self, capacity: Capacity) -> None:
         self._page_size = capacity.page_size
-        self._pool = PagePool(capacity.pages)
+        self._reuses_prefixes = capacity.reuses_prefixes
+        self._pool = PagePool(capacity.pages, capacity.idle_pages)
         self._prefixes = PrefixIndex(capacity.page_size)
+        self.forget_prefixes = self._prefixes.forget
         self._groups: list[CacheGroup] = [
             PagedGroup(index, self._pool, capacity) for index in range(len(capacity.windows))
         ]
@@ -84,11 +86,13 @@ class KVCacheManager:
 
     def _match(self, request: RequestState) -> int:
         """The longest prefix, in pages, that every group can resume from."""
+        if not self._reuses_prefixes:
+            return 0
         # The last token is always computed, because its logits are needed.
         hit, tried = (len(request.tokens) - 1) // self._page_size, None
         if not request.resume_points:
-            salt = request.sampling.cache_salt
-            known = self._prefixes.known_pages(request.path, request.tokens, hit, salt)
+            root, images = request.sampling.cache_root, request.image_spans
+            known = self._prefixes.known_pages(request.path, request.tokens, hit, root, images)
             request.resume_points = known, hit
         if request.sampling.prompt_logprobs is not None:
             return 0
@@ -100,4 +104,5 @@ class KVCacheManager:
         return hit
 
     def _extend_path(self, request: RequestState, pages: int) -> None:
-        self._prefixes.extend(request.path, request.tokens, pages, request.sampling.cache_salt)
+        root, images = request.sampling.cache_root, request.image_spans
+        self._prefixes.extend(request.path, request.tokens, pages, root, images)

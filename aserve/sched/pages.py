@@ -17,7 +17,8 @@ class Worth(IntEnum):
 class PagePool:
     """A page is blank, held by one request or more, or idle: held by none, but still cached."""
 
-    def __init__(self, pages: int) -> None:
+    def __init__(self, pages: int, most_idle: int | None = None) -> None:
+        self._most_idle = pages if most_idle is None else most_idle
         self._holders = [0] * pages
         # A stack, so that memory that was never needed is never touched.
         self._blank = list(reversed(range(pages)))
@@ -34,7 +35,7 @@ class PagePool:
 
     def allocate(self) -> int:
         """Hold a blank page, evicting a cached one if need be. One must be free."""
-        if self._blank:
+        if self._blank and len(self._idle) <= self._most_idle:
             page = self._blank.pop()
         else:
             page = next(iter(next(filter(None, self._queues))))

@@ -12,9 +12,9 @@ class RequestState:
     """Tokens known and tokens planned: every step narrows the gap, and every sample reopens it."""
 
     __slots__ = (
-        "drafter_follows", "drafts", "ended", "id", "last_step", "limit", "path", "planned",
-        "prompt_length", "proposed", "reserved", "resume_points", "row", "running", "sampling",
-        "scored", "stops", "tokens",
+        "drafter_follows", "drafts", "ended", "id", "image_spans", "images", "last_step", "limit",
+        "path", "planned", "prompt_length", "proposed", "reserved", "resume_points", "row",
+        "running", "sampling", "scored", "stops", "tokens",
     )  # fmt: skip
 
     def __init__(self, submit: Submit, max_model_len: int) -> None:
@@ -22,6 +22,7 @@ class RequestState:
         self.tokens = submit.tokens  # without those that steps in flight are sampling
         self.prompt_length = submit.prompt_length
         self.sampling = submit.sampling
+        self.images, self.image_spans = submit.images, submit.image_spans
         self.stops = frozenset(submit.sampling.stop_token_ids)
         self.limit = min(submit.prompt_length + submit.sampling.max_tokens, max_model_len)
         # The first prompt position whose logprob is still owed.
@@ -66,5 +67,6 @@ class StepInFlight:
     drafts: dict[RequestState, int] = field(default_factory=dict)  # how many it verifies
     prefill_ends: dict[RequestState, int] = field(default_factory=dict)
     scored: list[RequestState] = field(default_factory=list)
+    admitted: list[int] = field(default_factory=list)  # by id, unless they were preempted before
     cached_tokens: dict[int, int] = field(default_factory=dict)
     leaving: list[RequestState] = field(default_factory=list)  # to release when this step retires

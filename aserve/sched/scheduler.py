@@ -11,7 +11,9 @@ from aserve.core.capacity import Capacity
 from aserve.core.errors import RequestError
 from aserve.core.messages import Counters, Output, Submit
 from aserve.core.steps import RowAdmission, StepPlan, StepResult
+from aserve.sched.adapters import AdapterSlots
 from aserve.sched.drafts import Speculation
+from aserve.sched.images import EncoderSchedule
 from aserve.sched.kv_cache import KVCacheManager
 from aserve.sched.request import RequestState, StepInFlight
 
@@ -24,6 +26,8 @@ class Scheduler:
         # at once. In a pipeline it waits until its token has come back from the last stage.
         self._overlaps = stages == 1
         self._cache = KVCacheManager(capacity)
+        self._encoder = capacity.encoder and EncoderSchedule(capacity.encoder, capacity)
+        self._adapters = AdapterSlots(capacity.adapter_slots)
         self._speculation = Speculation(capacity, self._cache, overlaps=self._overlaps)
         self._free_rows = list(reversed(range(capacity.rows)))
         self._waiting: OrderedDict[int, RequestState] = OrderedDict()
@@ -51,7 +55,13 @@ class Scheduler:
             preemptions=self._preemptions,
             drafted_tokens=self._speculation.drafted,
             accepted_tokens=self._speculation.accepted,
+            encoded_images=self._encoder.encoded if self._encoder else 0,
         )
+
+    def forget_prefixes(self) -> None:
+        self._cache.forget_prefixes()
+        if self._encoder:
+            self._encoder.forget()
 
     def submit(self, submit: Submit) -> None:
         request = RequestState(submit, self._capacity.max_model_len)
@@ -60,6 +70,8 @@ class Scheduler:
                 f"A request of {len(request.tokens)} tokens cannot be continued: "
                 f"it needs at least 1, and fewer than {request.limit}."
             )
+        if self._encoder and request.images:
+            self._encoder.share_pixels(request)
         self._waiting[request.id] = request
 
     def abort(self, request_id: int) -> None:
@@ -75,8 +87,10 @@ class Scheduler:
         self._plan_decodes(step, plan)
         if self._prefilling or self._waiting:
             self._plan_prefills(step, plan)
-        if not plan.rows:
+        if not (plan.rows or plan.encodings or plan.admissions or plan.page_writes):
             return None
+        if self._encoder:
+            self._encoder.finish(plan)
         backlog = bool(self._prefilling or self._waiting)
         self._speculation.plan(plan, step, len(self._running), backlog=backlog)
         self._in_flight.append(step)
@@ -91,6 +105,7 @@ class Scheduler:
         step = self._in_flight[0]
         assert result.number == step.number, "steps retire in order"
         output = Output(cached_tokens=step.cached_tokens, counters=Counters())
+        output.admitted = step.admitted
         for request, scores in zip(step.scored, result.prompt_scores, strict=True):
             if not request.ended and (fresh := request.unreported(scores)):
                 output.prompt_scores[request.id] = fresh
@@ -204,15 +219,20 @@ class Scheduler:
         return [each for each in batch if each.running and each.planned < each.reserved]
 
     def _plan_prefills(self, step: StepInFlight, plan: StepPlan) -> None:
-        budget = min(self._prefill_share(), self._capacity.step_tokens - step.decodes)
+        room = self._capacity.step_tokens - step.decodes
+        budget = min(self._prefill_share(), room)
         pieces: list[tuple[RequestState, int]] = []
-        while budget and (request := self._prefilling or self._admit(step, plan)):
+        while budget > 0 and (request := self._prefilling or self._admit(step, plan)):
             start, wanted = request.planned, min(request.planned + budget, len(request.tokens))
+            if encoder := self._encoder if request.images else None:
+                wanted = encoder.prepare(request, wanted, room, plan)
             end = self._cache.reserve(request, wanted, len(self._running) - 1, plan)
+            if encoder:
+                end = encoder.settle(request, end, plan)
             request.planned = end
             if end > start:
                 pieces.append((request, start))
-                budget -= end - start
+                budget, room = budget - (end - start), room - (end - start)
                 # A layer writes the whole step's keys before it attends, so even a request that
                 # is admitted to this same step may read these pages.
                 self._cache.publish(request, end)
@@ -248,18 +268,22 @@ class Scheduler:
         return max(-(-backlog // self._stages), most // 8)
 
     def _admit(self, step: StepInFlight, plan: StepPlan) -> RequestState | None:
-        request = next(iter(self._waiting.values()), None)
+        request = self._adapters.next_request(self._waiting.values())
         if request is None or not self._free_rows or request.last_step >= self._retired:
             return None
         if not self._cache.admit(request, self._free_rows[-1], len(self._running), plan):
             return None
         row = self._free_rows.pop()
         request.running = True
+        if request.last_step < 0:
+            step.admitted.append(request.id)
         if request.planned and request.last_step < 0:
             step.cached_tokens[request.id] = min(request.planned, request.prompt_length)
         self._prefilling = self._running[request.id] = self._waiting.pop(request.id)
-        tokens = request.tokens.copy()
-        plan.admissions.append(RowAdmission(row, tokens, request.prompt_length, request.sampling))
+        admission = RowAdmission(row, [*request.tokens], request.prompt_length, request.sampling)
+        admission.adapter_slot = self._adapters.acquire(request.sampling.adapter)
+        admission.image_spans = request.image_spans
+        plan.admissions.append(admission)
         return request
 
     def _preempt_youngest(self) -> None:
@@ -288,4 +312,5 @@ class Scheduler:
 
     def _release(self, request: RequestState) -> None:
         self._cache.release(request, request.computed)
+        self._adapters.release(request.sampling.adapter)
         self._free_rows.append(request.row)

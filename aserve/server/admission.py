@@ -29,7 +29,7 @@ class Admission:
         self._capacity = capacity
 
     def check_room(self) -> None:
-        """Before any work is spent on a request."""
+        """Refuse a request if the queue is full, before any work is spent on it."""
         if len(self.engine.open) + self.unsubmitted + self.preparing >= self._capacity:
             raise try_again(f"The queue is full: it holds {self._capacity} requests.")
 

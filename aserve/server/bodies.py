@@ -87,9 +87,11 @@ class StructuredOutputs(InputModel):
 class GenerationBody(Params):
     """The fields that every generating route takes."""
 
+    model: Any = None  # it matters only if the server has adapters
     stream: bool = False
     structured_outputs: StructuredOutputs | None = None
 
+    adapter: Unsupported = None  # the service sets it, from `model`
     chat_template: Unsupported = None
     ec_transfer_params: Unsupported = None
     kv_transfer_params: Unsupported = None

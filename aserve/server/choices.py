@@ -8,7 +8,7 @@ from pydantic import Field
 
 from aserve.core.convert import InputModel
 from aserve.core.errors import EngineError, RequestError
-from aserve.llm.prepare import Job
+from aserve.llm.prepare import Job, Preparer
 from aserve.llm.reply import Reply
 from aserve.llm.results import Usage
 from aserve.server.bodies import ChoiceList, GenerationBody, StructuredOutputs, Unsupported
@@ -23,6 +23,9 @@ _DONE = b"data: [DONE]\n\n"
 class StreamOptions(InputModel):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
+
+
+_ALL_USAGE = StreamOptions.model_construct(include_usage=True, continuous_usage_stats=True)
 
 
 class ChoicesBody(GenerationBody):
@@ -56,10 +59,14 @@ class ChoicesTranslation(Translation):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
+    def __init__(self, force_usage: bool, id: str, model: str, preparer: Preparer) -> None:
+        super().__init__(id, model, preparer)
+        self._force_usage = force_usage
+
     def jobs(self, body: ChoicesBody) -> list[Job]:
         self.n = body.n
         self._head = b'data: %b,"choices":[' % encode(self._envelope(self.chunk_object))[:-1]
-        options = body.stream_options
+        options = _ALL_USAGE if self._force_usage else body.stream_options
         self._last_usage = bool(options and options.include_usage)
         self._running_usage = bool(options and self._last_usage and options.continuous_usage_stats)
         self._returns_ids = body.return_token_ids

@@ -4,6 +4,7 @@ import hmac
 import logging
 import re
 import secrets
+from itertools import product, starmap
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -24,7 +25,7 @@ class Gate:
     def __init__(self, options: ServerOptions, metrics: Metrics) -> None:
         self._metrics = metrics
         self.unguarded: set[web.AbstractResource | None] = set()
-        self._key = _bytes(options.api_key or "")
+        self._keys = [*map(_bytes, options.keys)]
         # Quotes separate too, since launch scripts for vLLM write a JSON list.
         origins = re.findall(r'[^\s,"]+', options.allowed_origins or "")
         self._origins = {origin.rstrip("/") for origin in origins}
@@ -69,14 +70,15 @@ class Gate:
         return origin is not None and not self._origins.isdisjoint((origin, "*"))
 
     def _check_key(self, request: web.Request) -> None:
-        if not self._key or request.match_info.route.resource in self.unguarded:
+        if not self._keys or request.match_info.route.resource in self.unguarded:
             return
         scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
         offered = [
             bearer if scheme.lower() == "bearer" else "",
             request.headers.get("X-Api-Key", ""),
         ]
-        if not any(hmac.compare_digest(_bytes(key.strip()), self._key) for key in offered):
+        pairs = product((_bytes(key.strip()) for key in offered), self._keys)
+        if not any(starmap(hmac.compare_digest, pairs)):
             message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
             raise Refusal(401, message, "invalid_api_key")
 

@@ -10,6 +10,8 @@ from aiohttp import web
 from aserve.core.convert import InputModel, convert
 from aserve.core.errors import RequestError
 from aserve.server.bodies import GenerationBody
+from aserve.server.messages_input import MessagesPrompt
+from aserve.server.responses_input import ResponsesBody
 from aserve.server.wire import (
     MAX_BODY_BYTES,
     Refusal,
@@ -18,16 +20,22 @@ from aserve.server.wire import (
     parse_body,
     try_again,
 )
+from aserve.text.chat import Chat
 
 T = TypeVar("T")
 Body = TypeVar("Body", bound=InputModel)
 
 MAX_HELD_BYTES = 128 << 20  # of all bodies that are arriving, or waiting to be prepared
+# For a model that takes images: a photograph is megabytes of one string, which is cheap to parse.
+MAX_BODY_BYTES_WITH_IMAGES = 32 << 20
+MAX_HELD_BYTES_WITH_IMAGES = 512 << 20
 # Validating, rendering and freeing more JSON values than this holds the GIL for long stretches.
 MAX_VALUES_WHEN_BUSY = 200_000
 _TOKEN_FIELDS = ("prompt", "tokens", "allowed_token_ids")  # their values are cheap
 _HUGE_BODY_BYTES = 2 << 20
 _BODY_SECONDS = 120
+# Larger bodies take turns, or one pass of the loop would copy megabytes from each of many sockets.
+_UNPACED_BYTES = 128 << 10
 # Work below these sizes takes about a millisecond, less than a trip to another thread and back.
 _LIGHT_TEXT_BYTES = 4 << 10
 _LIGHT_ID_BYTES = 256 << 10
@@ -38,23 +46,28 @@ _LIGHT_FIELDS = frozenset(
 
 
 class Intake:
-    def __init__(self, is_busy: Callable[[], bool]) -> None:
-        self._is_busy = is_busy
+    def __init__(
+        self, is_busy: Callable[[], bool], has_vision: Callable[[], bool] = lambda: False
+    ) -> None:
+        self._is_busy, self._has_vision = is_busy, has_vision
         self._held_bytes = 0
+        self._turn_to_read = asyncio.Lock()
         self._threads = ThreadPoolExecutor(4, "aserve-prepare")
         # Checking a grammar may take its whole time budget, and must not hold up other requests.
         self._threads_for_grammars = ThreadPoolExecutor(4, "aserve-prepare-grammar")
         # Decoded, a body takes many times its size, so huge ones are prepared one at a time.
         self._thread_for_huge = ThreadPoolExecutor(1, "aserve-prepare-huge")
+        # These only wait, for a URL or for the processes that decode.
+        self._threads_for_images = ThreadPoolExecutor(64, "aserve-prepare-images")
 
     def close(self) -> None:
-        for threads in (self._threads, self._threads_for_grammars, self._thread_for_huge):
+        waiting = self._threads_for_grammars, self._threads_for_images
+        for threads in (self._threads, self._thread_for_huge, *waiting):
             threads.shutdown(wait=False, cancel_futures=True)
 
     async def receive(self, request: web.Request) -> bytes:
         """The body, which counts as held until the caller passes it to `release`."""
-        if (request.content_length or 0) > MAX_BODY_BYTES:
-            raise _too_large()
+        self._check_body(request.content_length or 0)
         try:
             if request.content.is_eof():  # a small body arrives with its headers
                 data = request.content.read_nowait()
@@ -64,8 +77,7 @@ class Intake:
             raise Refusal(408, f"The body did not arrive within {_BODY_SECONDS} s.") from None
         except web.RequestPayloadError:
             raise RequestError("The body does not match its Content-Encoding or length.") from None
-        if len(data) > MAX_BODY_BYTES:
-            raise _too_large()
+        self._check_body(len(data))
         self._held_bytes += len(data)
         return data
 
@@ -75,21 +87,34 @@ class Intake:
     async def prepare(self, data: bytes, model: type[Body], read: Callable[[Body], T]) -> T:
         """Validate the body as a `model`, and pass it to `read`."""
         fields = parse_body(data) if len(data) <= _LIGHT_ID_BYTES else None
-        if fields is not None and _is_light(fields, len(data)):
-            return read(convert(fields, model))
         run = asyncio.get_running_loop().run_in_executor
-        if len(data) > _HUGE_BODY_BYTES:
-            return await run(self._thread_for_huge, self._prepare_huge, data, model, read)
+
+        def read_unless_images(body: Body) -> T | Body:
+            return body if self._has_images(body) else read(body)
 
         def validate_and_read() -> T | Body:
             body = convert(self._parse_large(data, model) if fields is None else fields, model)
             slow = isinstance(body, GenerationBody) and body.needs_grammar()
-            return body if slow else read(body)
+            return body if slow else read_unless_images(body)
 
-        result: Any = await run(self._threads, validate_and_read)
+        result: Any
+        if fields is not None and _is_light(fields, len(data)):
+            result = read_unless_images(convert(fields, model))
+        elif len(data) > _HUGE_BODY_BYTES:
+            result = await run(
+                self._thread_for_huge, lambda: self._prepare_huge(data, model, read_unless_images)
+            )
+        else:
+            result = await run(self._threads, validate_and_read)
         if isinstance(result, model):
-            return await run(self._threads_for_grammars, read, result)
+            images = self._has_images(result)
+            threads = self._threads_for_images if images else self._threads_for_grammars
+            return await run(threads, read, result)
         return result  # type: ignore[no-any-return]
+
+    def _has_images(self, body: InputModel) -> bool:
+        chats = Chat, MessagesPrompt, ResponsesBody
+        return self._has_vision() and isinstance(body, chats) and body.has_images()
 
     def _prepare_huge(self, data: bytes, model: type[Body], read: Callable[[Body], T]) -> T:
         fields = self._parse_large(data, model)
@@ -120,6 +145,9 @@ class Intake:
                     size += len(piece)
                     self._held_bytes += len(piece)
                     self._check_size(size)
+                    if size > _UNPACED_BYTES:
+                        async with self._turn_to_read:  # meanwhile aiohttp pauses the socket
+                            await asyncio.sleep(0.001)
             if size <= _HUGE_BODY_BYTES:
                 return b"".join(pieces)
             # Copying into fresh pages takes tens of milliseconds, and `join` releases the GIL.
@@ -129,14 +157,15 @@ class Intake:
             self._held_bytes -= size
 
     def _check_size(self, size: int) -> None:
-        if size > MAX_BODY_BYTES:
-            raise _too_large()
-        if size > _HUGE_BODY_BYTES and self._held_bytes > MAX_HELD_BYTES:
-            raise try_again(f"Over {MAX_HELD_BYTES} bytes of request bodies are waiting.")
+        self._check_body(size)
+        most = MAX_HELD_BYTES_WITH_IMAGES if self._has_vision() else MAX_HELD_BYTES
+        if size > _HUGE_BODY_BYTES and self._held_bytes > most:
+            raise try_again(f"Over {most} bytes of request bodies are waiting.")
 
-
-def _too_large() -> Refusal:
-    return Refusal(413, f"The body is larger than the limit of {MAX_BODY_BYTES} bytes.")
+    def _check_body(self, size: int) -> None:
+        most = MAX_BODY_BYTES_WITH_IMAGES if self._has_vision() else MAX_BODY_BYTES
+        if size > most:
+            raise Refusal(413, f"The body is larger than the limit of {most} bytes.")
 
 
 def _is_light(fields: dict[str, Any], size: int) -> bool:

@@ -12,6 +12,7 @@ from aserve.llm.engine import Engine
 from aserve.server.app import build_app
 from aserve.server.options import ServerOptions
 from aserve.server.service import HttpService
+from aserve.server.tls import tls_context
 from aserve.server.turnstile import Turnstile
 
 logger = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ async def serve(
     stopping: asyncio.Future[None],
 ) -> None:
     """Until `stopping`. Raises `StartupError` or `EngineError` if the model cannot be served."""
-    service = HttpService(engine, options.served_model_name or engine.model, capacity)
+    service = HttpService(engine, options.names(engine.model), capacity)
     serving = asyncio.create_task(_start_and_supervise(service, on_ready))
     runner = web.AppRunner(
         build_app(service, options),
@@ -40,6 +41,7 @@ async def serve(
     loop = asyncio.get_running_loop()
     doors: list[asyncio.Server] = []
     try:
+        tls = tls_context(options)
         await runner.setup()
         assert runner.server is not None
         turnstile = Turnstile(runner.server)
@@ -47,7 +49,7 @@ async def serve(
         # health check behind a crowd would wait until all of the crowd had been served.
         for each in [listener, *(listener.dup() for _ in range(_ACCEPTS_A_TURN - 1))]:
             doors.append(
-                await loop.create_server(turnstile.connection, sock=each, backlog=_BACKLOG)
+                await loop.create_server(turnstile.connection, sock=each, backlog=_BACKLOG, ssl=tls)
             )
         await asyncio.wait([serving, stopping], return_when=asyncio.FIRST_COMPLETED)
         service.draining = True

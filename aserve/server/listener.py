@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import logging
+import os
 import socket
 
 from aserve.core.errors import StartupError
@@ -32,3 +33,13 @@ def listen(options: ServerOptions) -> socket.socket:
             options.host,
         )
     return listener
+
+
+def warn_if_contained() -> None:
+    """For the default host. vLLM's is every interface, so its users name none."""
+    marked = any(map(os.path.exists, ("/.dockerenv", "/run/.containerenv")))
+    if marked or "KUBERNETES_SERVICE_HOST" in os.environ:
+        logger.warning(
+            "Listening on loopback, which nothing outside this container can reach. "
+            "--host 0.0.0.0 listens on every interface."
+        )

@@ -21,8 +21,11 @@ _HOSTED_TOOLS = ("web_search_", "web_fetch_", "code_execution_", "tool_search_to
 
 
 class DocumentSource(InputModel):
+    """Of a document or of an image."""
+
     type: str | None = None
     data: str | None = None
+    url: str | None = None
     content: "str | ListOf[Block] | None" = None
 
 
@@ -91,6 +94,11 @@ class MessagesPrompt(InputModel):
 
     mcp_servers: Unsupported = None
 
+    def has_images(self) -> bool:
+        blocks = [block for turn in self.messages for block in turn.blocks()]
+        blocks += [each for b in blocks if isinstance(b.content, list) for each in b.content]
+        return any(block.type == "image" for block in blocks)
+
     def chat(self) -> Chat:
         system = [text for each in _texts(self.system) if (text := _BILLING_HEADER.sub("", each))]
         messages = [Message(role="system", content=_parts(system))] if system else []
@@ -158,24 +166,35 @@ def _messages(turns: list[Turn]) -> list[Message]:
     role = turns[0].role
     if len(turns) == 1 and isinstance(turns[0].content, str):
         return [Message(role=role, content=turns[0].content)]
-    results, texts, calls, thoughts = [], [], [], []
+    results, parts, calls, thoughts = [], [], [], []
     for block in (block for turn in turns for block in turn.blocks()):
         if block.type == "tool_use":
             function = FunctionCall(name=block.name or "", arguments=block.input)
             calls.append(PastCall(function=function, id=block.id))
         elif block.type == "tool_result":
-            content, id, failed = _parts(_texts(block.content)), block.tool_use_id, block.is_error
+            content, id, failed = block.content or "", block.tool_use_id, block.is_error
+            given = _parts([content]) if isinstance(content, str) else [*map(_part, content)]
             results.append(
-                Message(role="tool", content=content, tool_call_id=id, is_error=bool(failed))
+                Message(role="tool", content=given, tool_call_id=id, is_error=bool(failed))
             )
         elif block.type in ("thinking", "redacted_thinking"):
             thoughts.append(block.thinking or "")
         else:
-            texts.append(_text(block))
-    if results and not texts and not calls:
+            parts.append(_part(block))
+    if results and not parts and not calls:
         return results
-    own = Message(role=role, content=_parts(texts), reasoning="".join(thoughts), tool_calls=calls)
+    own = Message(role=role, content=parts, reasoning="".join(thoughts), tool_calls=calls)
     return [*results, own]
+
+
+def _part(block: Block) -> ContentPart:
+    if block.type != "image":
+        return ContentPart(type="text", text=_text(block))
+    source = block.source if isinstance(block.source, DocumentSource) else DocumentSource()
+    if source.type not in ("base64", "url"):
+        raise RequestError("An image needs a source of type base64 or url.", "messages")
+    url = source.url if source.type == "url" else f"data:;base64,{source.data or ''}"
+    return ContentPart(type="image", image_url=url)
 
 
 def _parts(texts: list[str]) -> list[ContentPart]:
@@ -200,7 +219,8 @@ def _text(block: Block) -> str:
             content = source.data or source.content
             return _labelled(kind, content, title=block.title, context=block.context)
         kind = f"document with a {source.type} source"
-    raise RequestError(f"Content of type {kind[:80]!r} is not supported, only text.", "messages")
+    only = "here, only text" if kind == "image" else "in a message, only text and images"
+    raise RequestError(f"Content of type {kind[:80]!r} is not supported {only}.", "messages")
 
 
 def _labelled(tag: str, content: str | list[Block] | None, **labels: str | None) -> str:

@@ -1,18 +1,18 @@
 """`/metrics`, for Prometheus. Nothing here runs per token."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
-from functools import cache
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from aserve.llm.engine import Engine
 from aserve.llm.generation import Generation
+from aserve.server.latencies import Latencies
+from aserve.server.vllm_metrics import vllm_families
 
-_SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
 _COUNTERS = {
     "prompt_tokens": "Prompt tokens taken in.",
     "cached_tokens": "Prompt tokens that the prefix cache supplied.",
@@ -26,44 +26,44 @@ _SHORTEST_SPAN = 2.0  # seconds over which a busy share is taken, since ranks re
 
 
 class Metrics:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, model: str) -> None:
         self._engine = engine
-        self._registry = registry = CollectorRegistry()
+        self._registry = registry = prometheus_client.CollectorRegistry()
         self._scrapes: deque[tuple[float, dict[int, float]]] = deque([(time.monotonic(), {})])
-        ended = Counter(
-            "aserve_requests", "Requests that ended, by how.", ["outcome"], registry=registry
-        )
-        self._ended = cache(ended.labels)
-        self.refused = Counter(
+        self._vllm_labels = {"engine": "0", "model_name": model}
+        self._ended = Counter[str]()
+        self.refused = prometheus_client.Counter(
             "aserve_refusals", "Requests turned away, by status.", ["status"], registry=registry
         )
-        self._first, self._gap, self._whole = (
-            Histogram(f"aserve_{name}_seconds", help, buckets=_SECONDS, registry=registry)
-            for name, help in [
-                ("first_token", "From a request's submission to its first token."),
-                ("token_gap", "A request's mean time between tokens."),
-                ("request", "From a request's submission to its last token."),
-            ]
-        )
+        self._latencies = Latencies()
         registry.register(self)  # type: ignore[arg-type]
+        engine.ledger.on_first_token = self._latencies.observe_first
+        engine.ledger.on_gaps = self._latencies.gap.observe
         engine.ledger.on_end = self._observe
 
     def text(self) -> bytes:
-        return generate_latest(self._registry)
+        return prometheus_client.generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
         status = self._engine.status()
+        status["cache_use_ratio"] = _cache_use(status)
+        ended = CounterMetricFamily("aserve_requests", "Requests that ended.", labels=["outcome"])
+        for outcome, count in self._ended.items():
+            ended.add_metric([outcome], count)
+        yield ended
         for name, help in _COUNTERS.items():
             yield CounterMetricFamily(f"aserve_{name}", help, status[name])
         for name, help, value in [
             ("running", "Requests in the batch.", status["running"]),
             ("waiting", "Requests in the queue.", status["waiting"]),
             ("cache_tokens", "The cache's size.", status["cache_tokens"]),
-            ("cache_use_ratio", "The cache's share in use.", _cache_use(status)),
+            ("cache_use_ratio", "The cache's share in use.", status["cache_use_ratio"]),
         ]:
             yield GaugeMetricFamily(f"aserve_{name}", help, value)
         yield from _groups(status["groups"])
         yield from self._ranks(status["ranks"])
+        yield from self._latencies.families(self._vllm_labels)
+        yield from vllm_families(self._engine, status, self._ended, self._vllm_labels)
 
     def _ranks(self, ranks: list[dict[str, Any]]) -> Iterator[Metric]:
         now, scrapes = time.monotonic(), self._scrapes
@@ -84,14 +84,8 @@ class Metrics:
         yield from (total, share)
 
     def _observe(self, generation: Generation) -> None:
-        self._ended("error" if generation.error else generation.finish_reason or "abort").inc()
-        now, made = time.monotonic(), len(generation.tokens)
-        if made:
-            self._first.observe(generation.first_token_at - generation.began)
-        if made > 1:
-            self._gap.observe((now - generation.first_token_at) / (made - 1))
-        if generation.finish_reason:
-            self._whole.observe(now - generation.began)
+        self._ended["error" if generation.error else generation.finish_reason or "abort"] += 1
+        self._latencies.observe_end(generation)
 
 
 def _groups(groups: list[dict[str, Any]]) -> Iterator[Metric]:

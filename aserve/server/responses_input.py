@@ -87,6 +87,12 @@ class ResponsesBody(GenerationBody):
     def needs_grammar(self) -> bool:
         return super().needs_grammar() or self.tool_choice not in ("auto", "none")
 
+    def has_images(self) -> bool:
+        """Also true with `previous_response_id`, since the stored conversation may have images."""
+        contents = (each for item in self.items() for each in (item.content, item.output))
+        parts = (part for each in contents if isinstance(each, list) for part in each)
+        return bool(self.previous_response_id) or any(part.is_image for part in parts)
+
     def items(self) -> list[Item]:
         return [Item(content=self.input)] if isinstance(self.input, str) else self.input
 

@@ -12,7 +12,8 @@ from typing import TypeVar
 from aiohttp import web
 
 from aserve.core.convert import InputModel
-from aserve.core.errors import EngineError
+from aserve.core.errors import EngineError, Overloaded
+from aserve.llm.admin import ASLEEP
 from aserve.llm.engine import Engine
 from aserve.llm.generation import Generation
 from aserve.llm.pooling import PoolingJob, require_pooling
@@ -22,7 +23,7 @@ from aserve.server.bodies import GenerationBody
 from aserve.server.intake import Intake
 from aserve.server.pooling import PoolingBody
 from aserve.server.translation import Translation
-from aserve.server.wire import Refusal, encode, json_response
+from aserve.server.wire import Refusal, encode, json_response, try_again
 
 T = TypeVar("T")
 Body = TypeVar("Body", bound=InputModel)
@@ -40,18 +41,22 @@ _EVENT_HEADERS = {
 
 
 class HttpService:
-    def __init__(self, engine: Engine, model: str, capacity: int) -> None:
+    def __init__(self, engine: Engine, names: list[str], capacity: int) -> None:
         """`capacity` is how many choices may be open at once, running or waiting."""
         self.engine = engine
-        self.model = model
+        self.names, self.model = names, names[0]
         self.started = asyncio.Event()
         self.draining = False
         self.idle = asyncio.Event()
         self.idle.set()
         self._admission = Admission(engine, capacity)
         self._handling = 0
-        self._intake = Intake(is_busy=lambda: bool(engine.open))
+        self._intake = Intake(lambda: bool(engine.open), lambda: engine.may_take_images)
         self._writers = ThreadPoolExecutor(4, "aserve-write")
+
+    @property
+    def state(self) -> str:
+        return "draining" if self.draining else self.engine.state
 
     def close(self) -> None:
         self._intake.close()
@@ -66,7 +71,8 @@ class HttpService:
         id = REQUEST_ID.get()
 
         def read(body: GenerationBody) -> tuple[Translation, list[Job], bool]:
-            translation = translate(id, self.model, self.engine.preparer)
+            body.adapter = self.adapter_named(body.model)
+            translation = translate(id, body.adapter or self.model, self.engine.preparer)
             return translation, translation.jobs(body), body.stream
 
         with self._delaying_shutdown():
@@ -98,6 +104,24 @@ class HttpService:
 
         return json_response(await self._interpret(request, model, read))
 
+    async def read_body(self, request: web.Request, model: type[Body]) -> Body:
+        """For a route that must get through however full the queue is."""
+        data = await self._intake.receive(request)
+        try:
+            return (await self._intake.prepare(data, model, lambda body: [body]))[0]
+        finally:
+            self._intake.release(data)
+
+    def adapter_named(self, model: object) -> str | None:
+        """None for the base model, which answers to any name until there are adapters."""
+        adapters = self.engine.admin.adapters.named
+        if not adapters or model in (None, *self.names):
+            return None
+        if not isinstance(model, str) or model not in adapters:
+            message = f"No model is named {str(model)[:256]!r}. GET /v1/models lists the names."
+            raise Refusal(404, message, "model_not_found")
+        return model
+
     @contextmanager
     def _delaying_shutdown(self) -> Iterator[None]:
         self._handling += 1
@@ -121,6 +145,8 @@ class HttpService:
             try:
                 await self.started.wait()
                 return await self._intake.prepare(data, model, read)
+            except Overloaded as error:
+                raise try_again(str(error)) from None
             finally:
                 self._admission.preparing -= 1
         finally:
@@ -129,6 +155,8 @@ class HttpService:
     async def _generate(
         self, request: web.Request, translation: Translation, jobs: list[Job], stream: bool
     ) -> web.StreamResponse:
+        if self.engine.admin.asleep:
+            raise Refusal(503, ASLEEP, "model_asleep")
         choices = AdmittedChoices(self._admission, jobs, translation.n)
         try:
             await choices.start()
@@ -205,7 +233,7 @@ class HttpService:
 
 
 def _next_write(pieces: Iterator[bytes]) -> bytes:
-    """Less than `_WRITE_BYTES` only if it is the last."""
+    """Join pieces into one write. Only the last write is shorter than `_WRITE_BYTES`."""
     data = bytearray()
     while len(data) < _WRITE_BYTES and (piece := next(pieces, None)) is not None:
         data += piece
@@ -215,11 +243,14 @@ def _next_write(pieces: Iterator[bytes]) -> bytes:
 def _log(request: web.Request, generations: Sequence[Generation]) -> None:
     endings = {str(each.error or each.finish_reason or "abort") for each in generations}
     logger.info(
-        "%s %s: %d tokens in, %d out, %.2f s, %s",
-        REQUEST_ID.get(),
-        request.path,
-        sum(len(each.job.prompt) for each in generations),
-        sum(len(each.tokens) for each in generations),
-        time.monotonic() - generations[0].began,
-        ", ".join(sorted(endings)),
+        "%(id)s %(route)s: %(prompt_tokens)d tokens in, %(generated_tokens)d out, "
+        "%(seconds).2f s, %(ending)s",
+        {
+            "id": REQUEST_ID.get(),
+            "route": request.path,
+            "prompt_tokens": sum(len(each.job.prompt) for each in generations),
+            "generated_tokens": sum(len(each.tokens) for each in generations),
+            "seconds": round(time.monotonic() - generations[0].began, 3),
+            "ending": ", ".join(sorted(endings)),
+        },
     )

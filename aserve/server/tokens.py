@@ -35,7 +35,10 @@ def tokenize(preparer: Preparer, body: TokenizeBody) -> dict[str, Any]:
     if body.prompt is not None:
         text, special = body.prompt, body.add_special_tokens is not False
     elif body.messages:
-        text, special = preparer.chat_format.render(body)[0], body.add_special_tokens is True
+        text, special = (
+            preparer.render(body, None, MAX_TOKENS).text,
+            body.add_special_tokens is True,
+        )
     else:
         raise RequestError("prompt or messages is required.", "messages")
     ids = tokenizer.encode(text, add_special_tokens=special, limit=MAX_TOKENS)
@@ -54,6 +57,6 @@ def detokenize(preparer: Preparer, body: DetokenizeBody) -> dict[str, Any]:
 
 def count_tokens(preparer: Preparer, body: MessagesPrompt) -> dict[str, Any]:
     schema = (body.output_config.format or {}).get("schema")
-    text, _ = preparer.chat_format.render(body.chat(), schema)
+    text = preparer.render(body.chat(), schema, MAX_TOKENS).text
     ids = preparer.tokenizer.encode(text, add_special_tokens=False, limit=MAX_TOKENS)
     return {"input_tokens": len(ids)}

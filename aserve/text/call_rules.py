@@ -90,7 +90,7 @@ class _ArgumentRules:
         return first
 
     def _member(self, key: str | None, schema: Any) -> str:
-        """Without a key, it takes any."""
+        """The rule for one argument of a call. With no `key`, the argument may have any name."""
         lark, syntax = self._lark, self._syntax
         if key is not None and not key.replace("-", "_").replace(".", "_").isidentifier():
             self._give_up()  # the parser could not tell where such a key ends
@@ -107,7 +107,7 @@ class _ArgumentRules:
         return lark.rule(f"{named('', syntax.assign)} {self._literal_value(syntax, schema)}")
 
     def _tagged_values(self, syntax: TaggedSyntax, schema: Any) -> Iterator[tuple[str, str]]:
-        """Each with the markup that stands before it."""
+        """The alternatives for an argument's value, each with the markup that precedes it."""
         lark, closer = self._lark, syntax.after_value
         options = list(self._options(schema))
         strings = [option for option in options if option["type"] == "string"]

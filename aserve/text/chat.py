@@ -11,15 +11,25 @@ from aserve.core.errors import RequestError
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 512
 _TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "refusal")
+_IMAGE_TYPES = ("image_url", "input_image", "image")
 _LACKING = "tool_choice asks for a function that tools lacks."
 
 ToolName = Annotated[str, Field(pattern=r"^[\w.-]+$", max_length=128)]
+
+
+class ImageUrl(InputModel):
+    url: str
 
 
 class ContentPart(InputModel):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: str | ImageUrl | None = None  # Responses writes the first, and Chat the second
+
+    @property
+    def is_image(self) -> bool:
+        return self.type in _IMAGE_TYPES
 
 
 class FunctionCall(InputModel):
@@ -62,6 +72,9 @@ class Message(InputModel):
     function_call: OlderCall | None = None
     refusal: str | None = None  # what an assistant said in place of `content`
     is_error: bool | None = False  # of a tool's result
+
+    def parts(self) -> list[ContentPart]:
+        return self.content if isinstance(self.content, list) else []
 
     def calls(self) -> list[PastCall]:
         """Some clients write a call in both forms, or fill in an empty `function_call`."""
@@ -146,15 +159,18 @@ class Chat(InputModel):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
+    def has_images(self) -> bool:
+        return any(part.is_image for message in self.messages for part in message.parts())
+
     def functions(self) -> list[Function]:
-        """Those that the model is told of, and may call."""
+        """The functions that the model is told of, and may call."""
         functions = [tool.as_function("tools") for tool in self.tools]
         if isinstance(self.tool_choice, AllowedTools):
             return _named(functions, self.tool_choice.allowed_tools.tools)
         return [] if self.tool_choice == "none" else functions
 
     def forced_functions(self) -> list[Function]:
-        """Those among which the model has to choose, if it has to."""
+        """The functions of which the model must call one, if `tool_choice` forces a call."""
         choice = self.tool_choice
         if isinstance(choice, Tool):
             return _named(self.functions(), [choice])
@@ -189,6 +205,7 @@ def text_of(content: str | list[ContentPart] | None) -> str:
     for part in content:
         if part.type not in _TEXT_TYPES:
             raise RequestError(
-                f"Content of type {part.type[:80]!r} is not supported, only text.", "messages"
+                f"Content of type {part.type[:80]!r} is not supported, only text and images.",
+                "messages",
             )
     return "\n".join(part.text or part.refusal or "" for part in content)

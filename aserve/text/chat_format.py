@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from aserve.core.errors import RequestError
+from aserve.core.errors import RequestError, StartupError
 from aserve.text.abilities import first_lost, probe_abilities, render_turns
 from aserve.text.chat import Chat, Function, Tool
 from aserve.text.markup import THINK_TAGS, Markup, Thinking
@@ -28,8 +28,15 @@ _QUOTED_TAG = f"Tag{secrets.token_hex(12)}"
 
 
 class ChatFormat:
-    def __init__(self, folder: Path, special_tokens: Container[str] = ()) -> None:
-        """`special_tokens` are the texts of the tokenizer's."""
+    def __init__(
+        self,
+        folder: Path,
+        special_tokens: Container[str] = (),
+        defaults: dict[str, Any] | None = None,
+    ) -> None:
+        """`special_tokens` are the tokenizer's texts. `defaults` are variables of the template."""
+        if own := [name for name in _OWN_VARIABLES if name in (defaults or ())]:
+            raise StartupError(f"default_chat_template_kwargs cannot set {own[0]}.")
         named = read_special_tokens(folder)
         plain, with_tools = read_template_sources(folder)
         self._plain = ChatTemplate(plain, named)
@@ -45,7 +52,8 @@ class ChatFormat:
             )
             for template in {self._plain, self._with_tools}
         }
-        self._controls = ThinkingControls(self._plain, self._abilities[self._plain])
+        self._controls = ThinkingControls(self._plain, self._abilities[self._plain], defaults or {})
+        self.fault = self._plain.fault
         if plain or with_tools:
             self._report()
 

@@ -2,26 +2,20 @@
 
 import hashlib
 import logging
-import os
 import pickle
-import socket
-import subprocess
-import sys
 import threading
-import weakref
 from collections import OrderedDict
 from copy import copy
 from dataclasses import replace
 from pathlib import Path
 
 from aserve.core.errors import EngineError, RequestError
-from aserve.core.launchers import python_path
+from aserve.core.forks import PATIENCE_SECONDS, ForkServer
 from aserve.text.grammar import CPU_SECONDS, MEMORY_BYTES, Grammar, GrammarSpec, GrammarTooLarge
 
 logger = logging.getLogger(__name__)
 MAX_SPEC_BYTES = 4 << 20
 _REMEMBERED = 64
-_PATIENCE_SECONDS = 120  # the budget is of CPU time, which a busy machine hands out slowly
 
 
 class GrammarCompiler:
@@ -29,10 +23,9 @@ class GrammarCompiler:
 
     def __init__(self, folder: Path, vocab_size: int) -> None:
         module = "aserve.text.grammar_worker"
-        self._command = [sys.executable, "-P", "-m", module, str(folder), str(vocab_size)]
+        self._server = ForkServer("compiles grammars", module, str(folder), str(vocab_size))
+        self.close = self._server.close
         self._lock = threading.Lock()
-        self._worker: _Worker | None = None
-        self._closed = False
         self._results: OrderedDict[bytes, Grammar | RequestError] = OrderedDict()
 
     def compile(self, spec: GrammarSpec) -> Grammar:
@@ -51,12 +44,6 @@ class GrammarCompiler:
             raise copy(result)  # so that the one kept gathers no traceback
         return result
 
-    def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            if self._worker:
-                self._worker.stop()
-
     def _build(self, spec: GrammarSpec, request: bytes) -> Grammar | RequestError:
         result = self._ask(request, spec.param)
         if isinstance(result, GrammarTooLarge) and spec.markup.functions.keys() - spec.strict:
@@ -69,12 +56,12 @@ class GrammarCompiler:
 
     def _ask(self, request: bytes, param: str) -> Grammar | RequestError:
         try:
-            with self._connect() as connection, connection.makefile("rb") as replies:
+            with self._server.connect() as connection, connection.makefile("rb") as replies:
                 connection.sendall(request)
                 reply = replies.read()
         except TimeoutError:  # the machine is busy, which is no fault of this grammar
             raise EngineError(
-                f"The grammar was not compiled within {_PATIENCE_SECONDS} s."
+                f"The grammar was not compiled within {PATIENCE_SECONDS} s."
             ) from None
         except ConnectionError:
             reply = b""
@@ -86,47 +73,6 @@ class GrammarCompiler:
             f"{CPU_SECONDS} s of CPU time and {MEMORY_BYTES // 10**6} MB. Simplify it.",
             param,
         )
-
-    def _connect(self) -> socket.socket:
-        """To a fork that awaits a request. A worker that has died is replaced."""
-        for _ in range(2):
-            ours, theirs = socket.socketpair()
-            ours.settimeout(_PATIENCE_SECONDS)
-            with self._lock:
-                if self._closed:
-                    raise EngineError("The model has been closed.")
-                if self._worker is None or not self._worker.stop.alive:
-                    self._worker = _Worker(self._command)
-                worker = self._worker
-            try:
-                with theirs:
-                    socket.send_fds(worker.control, [b"+"], [theirs.fileno()])
-                if ours.recv(1):
-                    return ours
-            except OSError:
-                pass
-            ours.close()
-            worker.stop()
-        raise EngineError("The process that compiles grammars does not start. See the log.")
-
-
-class _Worker:
-    def __init__(self, command: list[str]) -> None:
-        self.control, theirs = socket.socketpair()
-        # Threads do not survive a fork, and a session of its own keeps Ctrl-C from it.
-        settings = {"PYTHONPATH": python_path(), "TOKENIZERS_PARALLELISM": "false"}
-        with theirs:
-            process = subprocess.Popen(
-                command, stdin=theirs.fileno(), env=os.environ | settings, start_new_session=True
-            )
-        self.stop = weakref.finalize(self, _stop, process, self.control, os.getpid())
-
-
-def _stop(process: "subprocess.Popen[bytes]", control: socket.socket, owner: int) -> None:
-    control.close()
-    if os.getpid() == owner:
-        process.kill()
-        process.wait()
 
 
 class _BoundedBuffer(bytearray):

@@ -7,15 +7,17 @@ vocabulary, which is slow to load, and the kernel ends one that overruns.
 import os
 import pickle
 import resource
-import signal
 import socket
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import psutil
 
 from aserve.core.errors import RequestError
+from aserve.core.forks import serve_forks
 from aserve.core.matchers import load_vocabulary, new_matcher
 from aserve.text.grammar import CPU_SECONDS, MEMORY_BYTES, Grammar
 from aserve.text.grammar_build import build_grammar
@@ -26,37 +28,17 @@ if TYPE_CHECKING:
 _STACK_BYTES = 6 << 20  # less than a rank's 8 MiB, so that what nests too deeply crashes only here
 
 
-def serve(control: socket.socket, folder: Path, size: int) -> None:
-    """Each message on `control` brings a connection, on which one grammar is asked for."""
-    frontend = os.getppid()
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that the kernel reaps the forks
-    vocabulary: LLTokenizer | Exception
+def load(folder: Path, size: int) -> Callable[[socket.socket], None]:
+    """On each connection, one grammar is asked for."""
     try:
         vocabulary = load_vocabulary(folder, size)
         new_matcher(vocabulary, 'start: "a"')  # the first builds tables that all forks then share
     except ValueError as error:
-        vocabulary = error
-    control.settimeout(1)
-    while os.getppid() == frontend:  # a fork of the frontend may keep the socket open
-        try:
-            _, descriptors, _, _ = socket.recv_fds(control, 1, 1)
-        except TimeoutError:
-            continue
-        if not descriptors:
-            return
-        with socket.socket(fileno=descriptors[0]) as connection:
-            if os.fork() == 0:
-                try:
-                    control.close()
-                    _answer(connection, vocabulary)
-                finally:
-                    os._exit(0)
+        return partial(_answer, error)
+    return partial(_answer, vocabulary)
 
 
-def _answer(connection: socket.socket, vocabulary: "LLTokenizer | Exception") -> None:
-    connection.setblocking(True)
-    connection.sendall(b"+")  # from here on, silence means that the budget ran out
-    os.nice(5)  # serving comes first
+def _answer(vocabulary: "LLTokenizer | Exception", connection: socket.socket) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Rust reports each allocation that fails
     memory = psutil.Process().memory_info().vms + MEMORY_BYTES
     for limit, value in (
@@ -86,4 +68,4 @@ def _answer(connection: socket.socket, vocabulary: "LLTokenizer | Exception") ->
 
 
 if __name__ == "__main__":
-    serve(socket.socket(fileno=0), Path(sys.argv[1]), int(sys.argv[2]))
+    serve_forks(partial(load, Path(sys.argv[1]), int(sys.argv[2])))

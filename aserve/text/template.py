@@ -27,20 +27,21 @@ class ChatTemplate:
         self._compiled: Template | None = None
         self.variables: frozenset[str] = frozenset()  # every name that it reads
         # A template that is absent or broken is no reason to refuse plain completions.
-        self._fault = "This model has no chat template. Use plain completions, or a chat model."
+        absent = "This model has no chat template. Use plain completions, or a chat model."
+        self.fault = "" if source else absent
         try:
             tree = (sandbox := _sandbox()).parse(source)
             self.variables = frozenset(node.name for node in tree.find_all(nodes.Name))
             self._compiled = sandbox.from_string(tree) if source else None
         except TemplateError as error:
-            self._fault = f"This model's chat template is not valid Jinja: {error}"
+            self.fault = f"This model's chat template is not valid Jinja: {error}"
 
     def mentions(self, role: str) -> bool:
         return f"'{role}'" in self.source or f'"{role}"' in self.source
 
     def render(self, variables: Mapping[str, Any]) -> str:
         if self._compiled is None:
-            raise RequestError(self._fault, "messages")
+            raise RequestError(self.fault, "messages")
         try:
             return self._compiled.render({**self._special_tokens, **variables})
         except Exception as error:  # a template can fail in any way that Python can

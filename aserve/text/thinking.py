@@ -18,6 +18,7 @@ _KNOWN_TAGS = (THINK_TAGS, ("[THINK]", "[/THINK]"), ("<|channel>thought", "<chan
 _SHOWN_TAGS = re.compile(rf"({TAG.pattern})\s*ThoughtMarker\s*({TAG.pattern})\s*AnswerMarker")
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _SWITCHES = ("enable_thinking", "thinking")
+_CONTROLS = {*_SWITCHES, "reasoning_effort"}
 _QUESTION = Turn("user", "text")
 
 
@@ -39,7 +40,8 @@ def find_think_tags(
 
 
 class ThinkingControls:
-    def __init__(self, template: ChatTemplate, able: Abilities) -> None:
+    def __init__(self, template: ChatTemplate, able: Abilities, defaults: dict[str, Any]) -> None:
+        self._defaults = defaults
         able = replace(able, reasoning_key=None)
         prompts = {
             effort: _rendered(template, [_QUESTION], able, reasoning_effort=effort)
@@ -60,6 +62,11 @@ class ThinkingControls:
         effort, thinks = chat.reasoning_effort or None, chat.enable_thinking
         if thinks is None and effort:
             thinks = effort != "none"
+        # A request that says how to think, in any spelling, replaces the server's defaults for it.
+        decides = effort or thinks is not None or given.keys() & _CONTROLS
+        given = {
+            k: v for k, v in self._defaults.items() if not (decides and k in _CONTROLS)
+        } | given
         thinks = next((given[name] for name in _SWITCHES if name in given), thinks)
         variables: dict[str, Any] = {}
         if thinks is not None:

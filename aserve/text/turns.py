@@ -1,12 +1,22 @@
 """A conversation in the form in which it is rewritten for a template, and then given to it."""
 
 import json
+import re
+import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from aserve.text.chat import FunctionCall, Message, text_of
 from aserve.text.dialects import Dialect, call_id_for
+
+# In a turn's text, an image is a mark with its index. So no rewrite has to know of images.
+_IMAGE = f"Image{secrets.token_hex(12)}x"
+IMAGE_MARK = re.compile(rf"{_IMAGE}(\d+)x")
+
+
+def image_mark(index: int) -> str:
+    return f"{_IMAGE}{index}x"
 
 
 class Arguments(dict[str, Any]):
@@ -44,6 +54,13 @@ class Turn:
         if reasoning_key:
             optional[reasoning_key] = self.reasoning
         content = [{"type": "text", "text": self.text}] if content_parts else self.text
+        if _IMAGE in self.text:
+            pieces = enumerate(IMAGE_MARK.split(self.text))  # every second one is a mark's index
+            content = [
+                {"type": "image"} if n % 2 else {"type": "text", "text": text}
+                for n, text in pieces
+                if text
+            ]
         given = {key: value for key, value in optional.items() if value}
         return {"role": self.role, "content": content, **given}
 

@@ -8,6 +8,8 @@ from typing import Self
 from aserve.core.errors import EngineError, StartupError
 from aserve.core.messages import (
     Abort,
+    Command,
+    Done,
     Failed,
     Load,
     Output,
@@ -56,12 +58,13 @@ class Deployment:
         self._workers = workers or Workers(self._ranks)
         self._launcher = self._workers._lend(self._ranks, load.replica, load.replicas)
         self._watchdog = Watchdog(load.options)
-        self._busy_seconds = [0.0] * self._ranks
+        self.busy_seconds = [0.0] * self._ranks  # by rank, as of its last heartbeat
         self._wire: Wire | None = None
         self._trace = trace
         self._watching: asyncio.Task[None] | None = None
         self._blaming: asyncio.Task[None] | None = None
         self._closing: asyncio.Task[None] | None = None
+        self._answers: asyncio.Queue[Done | None] = asyncio.Queue()  # None after a failure
         self._reason = ""
         self._broken = False  # the ranks are fit for no other model
         self._started, self._failed, self._unloaded = (asyncio.Event() for _ in range(3))
@@ -91,10 +94,21 @@ class Deployment:
         """False under the user's own launcher, where ranks that have failed cannot be replaced."""
         return self._workers._relaunches
 
-    def send(self, message: Submit | Abort) -> None:
+    def send(self, message: Submit | Abort | Command) -> None:
         """Never blocks or raises. After a failure the message is dropped."""
         if self._wire is not None and self._closing is None:
             self._wire.send(message)
+
+    async def run(self, command: Command) -> None:
+        """Have every rank obey. Raises a refusal as `StartupError`, a failure as `EngineError`."""
+        self.send(command)
+        refusal = ""
+        for _ in range(self._ranks):
+            if self._failed.is_set() or (answer := await self._answers.get()) is None:
+                raise await self.failure()
+            refusal = refusal or answer.refusal
+        if refusal:
+            raise StartupError(refusal)
 
     async def failure(self) -> EngineError:
         """Returns when the ranks have died or stalled. No output follows."""
@@ -118,12 +132,13 @@ class Deployment:
         await self._started.wait()
         if self._failed.is_set():
             raise StartupError(self.label + await self._explain())
+        on_gpu = self.ready.ranks[0].path.get("device", "").startswith("cuda")
+        self._workers._keep_spare(by_default=on_gpu)
 
     def _receive(self, message: ToFrontend) -> None:
         listening = not (self._failed.is_set() or self._closing)
         match message:
             case Output() if listening:
-                message.counters.busy_seconds = self._busy_seconds
                 self._on_output(message)
             case Progress() if listening:
                 self._on_progress(message)
@@ -137,14 +152,15 @@ class Deployment:
                 self._started.set()
             case Failed():
                 self._take_failure(message)
+            case Done():
+                self._answers.put_nowait(message)
             case Unloaded():
                 self._unloaded.set()
 
     def _take_report(self, report: Report) -> None:
         self._watchdog.hear(report)
         self._launcher.note(report.rank, report.pid)
-        self._busy_seconds = self._busy_seconds.copy()
-        self._busy_seconds[report.rank] = report.busy_seconds
+        self.busy_seconds[report.rank] = report.busy_seconds
         if report.spans and self._trace is not None:
             self._trace.add(self._replica * self._ranks + report.rank, report.spans)
 
@@ -169,6 +185,7 @@ class Deployment:
         if not self._failed.is_set():
             self._reason = reason
         self._failed.set()
+        self._answers.put_nowait(None)
         self._started.set()
         if broken:
             self._broken = True

@@ -14,14 +14,15 @@ from contextlib import ExitStack, suppress
 import psutil
 
 from aserve.core.errors import StartupError
+from aserve.core.fork_safety import keep_from_forks
 from aserve.core.launchers import python_path, without_launcher
 from aserve.core.wire import same_user
 from aserve.workers.mpiexec import FORKER, SETTINGS, find_mpiexec
 from aserve.workers.processes import Pauses, kill, kill_on_close, status, until_dead
 
 _CONNECT_SECONDS = 60.0
-_LEAVE_SECONDS = 3.0
-_DIE_SECONDS = 30.0  # a killed process can take seconds to give back a GPU's memory
+LEAVE_SECONDS = 3.0
+DIE_SECONDS = 30.0  # a killed process can take seconds to give back a GPU's memory
 
 
 class Launcher:
@@ -35,6 +36,10 @@ class Launcher:
         self._ranks: dict[int, psutil.Process] = {}
         self._exits: dict[int, int] = {}  # a descriptor that becomes readable when its rank ends
         self._exit_order: select.epoll | None = None
+        self._advice = (
+            "Check that `mpiexec -n 2 python -m mpi4py.bench helloworld` runs here, or set "
+            "ASERVE_MPIEXEC."
+        )
         self.ended = False
 
     @classmethod
@@ -43,6 +48,7 @@ class Launcher:
         launcher = cls()
         launcher._connection = socket.socket(fileno=descriptor)
         launcher._connection.set_inheritable(False)
+        keep_from_forks(descriptor)
         launcher._parent = psutil.Process().parents()[:1]
         return launcher
 
@@ -52,6 +58,7 @@ class Launcher:
         environment["PYTHONPATH"] = python_path()
         if size == 1:
             launcher._connection, theirs = socket.socketpair()
+            keep_from_forks(launcher._connection.fileno())
             with theirs:
                 command = [*program, "inherit", str(theirs.fileno())]
                 launcher._spawn(command, environment, theirs.fileno())
@@ -60,6 +67,7 @@ class Launcher:
             command = [find_mpiexec(), "-n", str(size), *program, "dial", str(size), name]
             launcher._listener = socket.create_server("\0" + name, family=socket.AF_UNIX)
             launcher._listener.setblocking(False)
+            keep_from_forks(launcher._listener.fileno())
             launcher._exit_order = launcher._undo.enter_context(select.epoll())
             launcher._launcher_tidies = not command[0].endswith(FORKER)
             launcher._spawn(command, SETTINGS | environment)
@@ -77,21 +85,15 @@ class Launcher:
             if not self.alive:
                 raise StartupError(f"The ranks did not start: {await self.cause_of_death()}")
             if time.monotonic() > deadline:
-                raise StartupError(
-                    f"MPI did not start within {_CONNECT_SECONDS:g} s. Check that `mpiexec -n 2 "
-                    "python -m mpi4py.bench helloworld` runs here, or set ASERVE_MPIEXEC."
-                )
+                waited = f"MPI did not start within {_CONNECT_SECONDS:g} s."
+                raise StartupError(f"{waited} {self._advice}")
             assert self._listener is not None
-            try:
-                caller, _ = self._listener.accept()
-            except BlockingIOError:
-                await asyncio.sleep(0.01)
-                continue
-            if same_user(caller):
+            if caller := self._accept():
                 self._connection = caller
+                keep_from_forks(caller.fileno())
                 self._listener.close()
             else:
-                caller.close()
+                await asyncio.sleep(0.01)
         return self._connection
 
     def note(self, rank: int, pid: int) -> None:
@@ -117,7 +119,7 @@ class Launcher:
     async def cause_of_death(self) -> str:
         if self._child is None:
             return "the launcher's output says why."
-        deadline = time.monotonic() + _LEAVE_SECONDS
+        deadline = time.monotonic() + LEAVE_SECONDS
         while self.alive and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.005)
         if (rank := self.first_to_die()) is not None:
@@ -135,22 +137,23 @@ class Launcher:
         processes, self.ended = self._processes(), True
         self._hang_up()
         if self._child is None:
-            if not gently:  # rank 0 may be hung, and the launcher ends only when a rank does
+            # Rank 0 may be hung, and the launcher ends only when a rank does.
+            if self._parent and not gently:
                 atexit.register(kill, self._parent)
             return
         launcher = self._child.pid if self._listener else None
         if gently:
-            yield from until_dead([p for p in processes if p.pid != launcher], _LEAVE_SECONDS)
+            yield from until_dead([p for p in processes if p.pid != launcher], LEAVE_SECONDS)
         processes += self._processes()
         ranks = [each for each in processes if each.pid != launcher]
         kill(ranks)
-        yield from until_dead(ranks, _DIE_SECONDS)
-        for pause in until_dead(processes, _LEAVE_SECONDS):
+        yield from until_dead(ranks, DIE_SECONDS)
+        for pause in until_dead(processes, LEAVE_SECONDS):
             if not self._launcher_tidies:  # the forker sleeps a second after each rank it reaps
                 self._child.send_signal(signal.SIGCONT)
             yield pause
         kill(processes)
-        yield from until_dead(processes, _DIE_SECONDS)
+        yield from until_dead(processes, DIE_SECONDS)
         self._child.poll()
         self._undo.close()
 
@@ -166,6 +169,15 @@ class Launcher:
         gone = self._exit_order.poll(0) if self._exit_order and not self.ended else []
         return self._exits[gone[0][0]] if gone else None
 
+    def _accept(self) -> socket.socket | None:
+        assert self._listener is not None
+        with suppress(BlockingIOError):
+            caller, _ = self._listener.accept()
+            if same_user(caller):
+                return caller
+            caller.close()
+        return None
+
     def _hang_up(self) -> None:
         """Rank 0 takes a closed socket as the order to go."""
         if self._connection is not None:
@@ -175,15 +187,23 @@ class Launcher:
             if each is not None:
                 each.close()
 
-    def _spawn(self, command: list[str], environment: dict[str, str], *descriptors: int) -> None:
+    def _spawn(
+        self,
+        command: list[str],
+        environment: dict[str, str],
+        *descriptors: int,
+        stdout: int | None = None,
+    ) -> None:
         # In a session of their own, ranks do not hear the Ctrl-C that is meant for the frontend.
         held, lifeline = os.pipe()
         self._undo.callback(os.close, lifeline)
+        keep_from_forks(lifeline)
         try:
             self._child = subprocess.Popen(
                 command,
                 env=environment,
                 stdin=subprocess.DEVNULL,
+                stdout=stdout,
                 pass_fds=(held, *descriptors),
                 start_new_session=True,
             )

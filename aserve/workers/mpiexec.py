@@ -1,4 +1,4 @@
-"""The launcher with which the frontend starts several ranks on its own host."""
+"""The launcher with which the frontend starts several ranks."""
 
 import os
 import shutil
@@ -23,6 +23,16 @@ SETTINGS = {
     "OMPI_MCA_pml": "ob1",
     "OMPI_MCA_btl": "self,vader",
 }
+# Between hosts, MPI carries only small messages, for which TCP needs no set-up.
+NETWORK_SETTINGS = {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp"}
+
+
+def find_hydra() -> str:
+    """MPICH's launcher for several hosts."""
+    folders = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+    if found := shutil.which("mpiexec.hydra", path=folders):
+        return found
+    raise StartupError("aserve starts ranks on other hosts with MPICH. Run `pip install mpich`.")
 
 
 def find_mpiexec() -> str:

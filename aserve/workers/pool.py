@@ -8,9 +8,13 @@ from itertools import zip_longest
 from typing import ClassVar, Self
 
 from aserve.core.errors import StartupError
+from aserve.core.launchers import RANKS_VARIABLE, launched_size
 from aserve.core.options import Options
 from aserve.workers.external import RANK_PROGRAM, external_launcher, join_launcher, refuse_replicas
 from aserve.workers.launcher import Launcher
+from aserve.workers.ray_cluster import RayCluster
+from aserve.workers.remote import Cluster, RemoteLauncher
+from aserve.workers.ssh import SshCluster
 
 
 class Workers:
@@ -52,17 +56,31 @@ class Workers:
         self._launchers = [adopted] if adopted else []
         self._world_size = size
         self._lent: set[int] = set()  # indexes into `_launchers`
-        self._dismiss = weakref.finalize(self, _dismiss, self._launchers, os.getpid())
+        self._spares: list[Launcher] = []  # at most one, which can replace any replica
+        self._dismiss = weakref.finalize(self, _dismiss, os.getpid(), self._launchers, self._spares)
         if not adopted:
             self._divide(replicas)
 
     def _divide(self, replicas: int) -> None:
         """Start the ranks afresh, as this many worlds of equal size."""
-        _dismiss(self._launchers, os.getpid())
+        _dismiss(os.getpid(), self._launchers)
         self._launchers.clear()
         self._world_size = self.size // replicas
-        for _ in range(replicas):
-            self._launchers.append(Launcher.launch(self._world_size, self._program))
+        for replica in range(replicas):
+            self._launchers.append(self._launch(replica))
+
+    def _launch(self, replica: int) -> Launcher:
+        return Launcher.launch(self._world_size, self._program)
+
+    def _keep_spare(self, *, by_default: bool) -> None:
+        """Do nothing: only a pool that an engine made for itself keeps spare ranks."""
+
+    def _take_spare(self) -> Launcher | None:
+        if self._spares and self._spares[0].alive:
+            return self._spares.pop()
+        _dismiss(os.getpid(), self._spares)
+        self._spares.clear()
+        return None
 
     def _lend(self, ranks: int, replica: int, replicas: int) -> Launcher:
         """The world for one of a model's replicas, each of which has this many ranks."""
@@ -80,8 +98,8 @@ class Workers:
             elif not self._launchers[replica].alive:
                 if not self._relaunches:
                     raise StartupError("The launcher's ranks have ended. Launch them again.")
-                _dismiss([self._launchers[replica]], os.getpid())
-                self._launchers[replica] = Launcher.launch(self._world_size, self._program)
+                _dismiss(os.getpid(), [self._launchers[replica]])
+                self._launchers[replica] = self._take_spare() or self._launch(replica)
             self._lent.add(replica)
             return self._launchers[replica]
 
@@ -89,15 +107,43 @@ class Workers:
         self._lent.discard(replica)
 
 
-def launch_workers(options: Options) -> Workers:
+class _OwnWorkers(Workers):
     """A pool for one model, divided among its replicas from the start."""
-    workers = Workers.__new__(Workers)
-    workers._start(options.ranks, options.replicas)
-    return workers
+
+    def __init__(self, options: Options) -> None:
+        self._spare = os.environ.get("ASERVE_SPARE_RANKS", "")
+        if self._spare not in ("", "0", "1"):
+            raise StartupError(f"ASERVE_SPARE_RANKS must be 0 or 1, and is {self._spare!r}.")
+        self._cluster = open_cluster(options) if options.clustered else None
+        self._start(options.ranks, options.replicas)
+
+    def _launch(self, replica: int) -> Launcher:
+        if self._cluster is None:
+            return super()._launch(replica)
+        return RemoteLauncher(self._cluster, replica, self._program)
+
+    def _keep_spare(self, *, by_default: bool) -> None:
+        """Start a replica's ranks ahead of a failure. They import torch, and then wait."""
+        with self._lock:
+            wanted = self._spare == "1" if self._spare else by_default
+            if wanted and self._relaunches and not (self._cluster or self._spares or self._closed):
+                self._spares.append(self._launch(0))
 
 
-def _dismiss(launchers: list[Launcher], owner: int) -> None:
+def launch_workers(options: Options) -> Workers:
+    return _OwnWorkers(options)
+
+
+def open_cluster(options: Options) -> Cluster:
+    if RANKS_VARIABLE in os.environ or launched_size():
+        raise StartupError(
+            "With hosts or Ray, aserve starts the ranks itself. Run it without mpiexec or srun."
+        )
+    return RayCluster(options) if options.hosts is None else SshCluster(options)
+
+
+def _dismiss(owner: int, *lists: list[Launcher]) -> None:
     if os.getpid() == owner:  # a forked copy of the frontend has no say over its ranks
-        endings = [launcher.ending(gently=True) for launcher in launchers]
+        endings = [launcher.ending(gently=True) for launchers in lists for launcher in launchers]
         for pauses in zip_longest(*endings, fillvalue=0.0):
             time.sleep(max(pauses))

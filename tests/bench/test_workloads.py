@@ -4,7 +4,7 @@ import statistics
 
 import pytest
 
-from aserve.bench.workloads import DataSet, Style, Synthetic
+from aserve.bench.workloads import NAMED, DataSet, Style, Synthetic
 from aserve.core.errors import StartupError
 
 LINES = [
@@ -74,3 +74,14 @@ def test_synthetic_lengths_repeat_and_their_tokens_do_not():
     assert min(outputs) == 1 and statistics.mean(outputs) == pytest.approx(8, abs=0.5)
     assert inputs == [len(each.prompt) for each in again]
     assert len({tuple(each.prompt[:8]) for each in first + again}) == 4000
+
+
+@pytest.mark.parametrize("form", ["ids", "text"])
+def test_agents_share_a_system_prompt_and_each_continues_its_own_conversation(form):
+    requests = NAMED["agents"].requests(Style(form), 7 * 32, seed=0)
+    prompts = [tuple(each.prompt if form == "ids" else each.prompt.split()) for each in requests]
+    assert [len(each) for each in prompts[::32]] == [3300, 3660, 4020, 4380, 4740, 5100, 3300]
+    assert len({each[:3000] for each in prompts}) == 1
+    assert len({each[:3300] for each in prompts}) == 64
+    for before, after in zip(prompts[:160], prompts[32:192], strict=True):
+        assert after[: len(before)] == before

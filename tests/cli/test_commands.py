@@ -106,14 +106,14 @@ def test_flags_as_launch_scripts_write_them():
 
 def test_an_unknown_flag_is_named_under_its_command(capsys):
     with pytest.raises(SystemExit, match="2"):
-        parse(["serve", "m", "--trust-remote-code"])
-    assert "aserve serve: error: unknown: --trust-remote-code" in capsys.readouterr().err
+        parse(["plan", "m", "--trust-remote-code"])
+    assert "aserve plan: error: unknown: --trust-remote-code" in capsys.readouterr().err
 
 
 def test_no_command_lists_the_commands(capsys):
     with pytest.raises(SystemExit, match="2"):
         parse([])
-    assert re.findall(r"^    (\w+) ", capsys.readouterr().err, re.M) == list(COMMANDS)
+    assert re.findall(r"^    ([\w-]+) ", capsys.readouterr().err, re.M) == list(COMMANDS)
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,9 @@ def test_vllms_variable_sets_the_key(monkeypatch, variables, flags, key):
     monkeypatch.delenv("ASERVE_API_KEY", raising=False)
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    assert read_flags(parse(["serve", "model", *flags]), ServerOptions).api_key == key
+    assert read_flags(parse(["serve", "model", *flags]), ServerOptions).keys == (
+        [key] if key else []
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,6 @@
 """Ranks on two hosts: network namespaces with their own host names, joined by one link."""
 
 import json
-import os
-import secrets
-import shutil
 import subprocess
 import sys
 
@@ -12,8 +9,8 @@ import pytest
 from aserve import LLM
 from aserve.comm.hosts import HostInfo, thread_share
 from tests.workers.launching import family, launcher, running, survivors
+from tests.workers.network import ADDRESSES, network, on
 
-ADDRESSES = ["10.77.0.1", "10.77.0.2"]  # they exist only within the namespaces
 PROMPT = list(range(3, 259)) * 2
 ASK = """
 import json, sys, time, urllib.request
@@ -30,36 +27,10 @@ print(json.dumps({"text": text, "bytes": sent() - before, "ranks": call("/status
 """
 
 
-def ip(command):
-    subprocess.run(["ip", *command.split()], check=True, capture_output=True)
-
-
 @pytest.fixture
 def hosts():
-    if os.geteuid() or not shutil.which("ip"):
-        pytest.skip("namespaces need root and iproute2")
-    names, made = [f"aserve-{secrets.token_hex(3)}-{end}" for end in "ab"], []
-    try:
-        for name in names:
-            try:
-                ip(f"netns add {name}")
-            except subprocess.CalledProcessError as error:
-                pytest.skip(f"no network namespaces here: {error.stderr}")
-            made.append(name)
-        ip(f"link add name link netns {names[0]} type veth peer name link netns {names[1]}")
-        for name, address in zip(names, ADDRESSES, strict=True):
-            ip(f"-n {name} address add {address}/24 dev link")
-            ip(f"-n {name} link set dev link up")
-            ip(f"-n {name} link set dev lo up")
+    with network(2) as names:
         yield names
-    finally:
-        for name in made:
-            ip(f"netns delete {name}")
-
-
-def on(host):
-    name_it = f'hostname {host} && exec "$@"'
-    return ["ip", "netns", "exec", host, "unshare", "--uts", "sh", "-c", name_it, "sh"]
 
 
 def test_two_hosts_serve_one_model(hosts, checkpoint, tmp_path):
@@ -71,7 +42,7 @@ def test_two_hosts_serve_one_model(hosts, checkpoint, tmp_path):
     agent.write_text(f'#!/bin/sh\nshift\nexec {enter} sh -c "hostname {hosts[1]}; $*"\n')
     agent.chmod(0o755)
     mpiexec = [*on(hosts[0]), *launcher("openmpi"), "--bind-to", "none", "-n", 2]
-    mpiexec += ["--host", ",".join(ADDRESSES), "--mca", "plm_rsh_agent", agent]
+    mpiexec += ["--host", ",".join(ADDRESSES[:2]), "--mca", "plm_rsh_agent", agent]
     mpiexec += ["--mca", "pml", "ob1", "--mca", "btl", "tcp,self"]
     serve = ["serve", folder, "--pp", 2, "--device", "cpu", "--dtype", "float32"]
     with running(*mpiexec, sys.executable, "-m", "aserve", *serve) as server:

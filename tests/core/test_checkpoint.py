@@ -103,15 +103,16 @@ SHARDED = {
 }
 
 
-def fetch_from_hub(files, cache):
+def fetch_from_hub(files, cache, model_impl="auto", first=""):
     """What the program printed, and each file that it asked for with its revision."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
         hub.files, hub.fetched, hub.branch = files | {"original/params.json": "[]"}, [], FIRST
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         settings = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(cache)}
-        code = "from aserve.core.checkpoint import *; print(fetch_checkpoint('owner/name'))"
+        call = f"fetch_checkpoint('owner/name', model_impl={model_impl!r})"
+        code = f"from aserve.core.checkpoint import *; print({call})"
         done = subprocess.run(
-            [sys.executable, "-c", code],
+            [sys.executable, "-c", first + code],
             env=settings | {"HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONPATH": os.getcwd()},
             capture_output=True,
             text=True,
@@ -125,6 +126,12 @@ def test_a_download_is_of_one_commit_and_has_every_template(tmp_path):
     done, fetched = fetch_from_hub(SHARDED, tmp_path)
     assert fetched == {(FIRST, name) for name in SHARDED}, done.stderr
     assert all((Path(done.stdout.strip()) / name).exists() for name in SHARDED)
+
+
+def test_a_download_writes_no_text_into_a_log_in_json(tmp_path):
+    first = "from aserve.core.logs import configure_logs; configure_logs(None, 'json'); "
+    done, fetched = fetch_from_hub(SHARDED, tmp_path, first=first)  # which lacks model.safetensors
+    assert (len(fetched), done.stderr) == (len(SHARDED), "")
 
 
 def test_a_pooling_model_comes_with_its_modules_even_if_its_weights_are_cached(tmp_path):
@@ -166,3 +173,10 @@ def test_an_unusable_model_is_refused_before_its_weights_come(tmp_path, changes,
     done, fetched = fetch_from_hub(files, tmp_path)
     assert message in done.stderr
     assert (FIRST, "config.json") in fetched and (FIRST, "shard.safetensors") not in fetched
+
+
+@pytest.mark.skipif(not os.environ.get("ASERVE_TEST_SLOW"), reason="set ASERVE_TEST_SLOW=1")
+def test_what_only_transformers_can_run_is_fetched_if_it_is_asked_to(tmp_path):
+    config = json.dumps(SMALL | {"model_type": "llama", "hidden_act": "gelu"})
+    done, fetched = fetch_from_hub(SHARDED | {"config.json": config}, tmp_path, "transformers")
+    assert (FIRST, "shard.safetensors") in fetched, done.stderr

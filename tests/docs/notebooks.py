@@ -7,13 +7,16 @@ import pytest
 from jupyter_client.manager import start_new_kernel
 from nbclient import NotebookClient
 
+from tests.chat_model import capital_of_france
+from tests.checkpoints import SMOLLM
 from tests.docs.pages import ROOT
 
 # What each must print, and how many plots it draws.
 NOTEBOOKS = {
-    "1_streaming": (["Paris", "64 at once", "City(name='Tokyo'"], 0),
+    "1_streaming": (["Rome", "64 at once", "City(name='Tokyo'"], 0),
     "2_pipeline": (["rank 2: layers", "Restarts: 1. The same reply: True."], 2),
     "3_swapping_models": (["MoE   loaded", "Paris", "2 processes served all 4 models."], 1),
+    "4_images": ([" Stop", "It is red.", "Images encoded: 1", "green: Green."], 1),
 }
 WAITS = {
     "async for": "async for token in stream:\n    pass",
@@ -26,12 +29,15 @@ WAITS = {
 
 @pytest.mark.timeout(1200)  # the first run downloads the models
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.ipynb")), ids=lambda path: path.stem)
-def test_a_notebook_shows_what_it_says(path):
-    notebook = NotebookClient(nbformat.read(path, as_version=4), timeout=900).execute()
+def test_a_notebook_shows_what_it_says(path, smollm):
+    source = path.read_text().replace(SMOLLM, str(smollm))
+    notebook = NotebookClient(nbformat.reads(source, as_version=4), timeout=900).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     text = "".join(each.get("text") or each["data"]["text/plain"] for each in outputs)
     phrases, plots = NOTEBOOKS[path.stem]
     assert all(phrase in text for phrase in phrases), text
+    if path.stem == "1_streaming":
+        assert capital_of_france(smollm) in text
     assert sum("image/png" in each.get("data", {}) for each in outputs) == plots
 
 
@@ -60,7 +66,8 @@ def test_an_interrupt_aborts_the_request_and_leaves_the_llm_usable(kernel, wait)
     time.sleep(1.5)
     manager.interrupt_kernel()
     assert client.get_shell_msg(timeout=10)["content"]["status"] == "error"
-    run(client, "reply = await llm.generate('The capital of France is', max_tokens=4, top_k=1)")
+    run(client, "question = {'role': 'user', 'content': 'What is the capital of France?'}")
+    run(client, "reply = await llm.chat([question], max_tokens=12, top_k=1)")
     run(client, "assert 'Paris' in reply.text, reply")
     run(client, "status = llm.status()")
     run(client, "assert status['running'] == status['waiting'] == status['restarts'] == 0, status")

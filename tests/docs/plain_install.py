@@ -5,9 +5,11 @@ Run it before that extra is installed: `python -m tests.docs.plain_install`.
 """
 
 import json
+import tempfile
+from pathlib import Path
 from urllib.request import Request, urlopen
 
-from tests.checkpoints import SMOLLM
+from tests.chat_model import fetch_chat_model
 from tests.cli.processes import serving
 
 ANSWER = {
@@ -26,13 +28,13 @@ def fetch(url, body=None):
 
 def ask(server, **fields):
     messages = [{"role": "user", "content": "What is the capital of France?"}]
-    body = {"model": SMOLLM, "messages": messages, "temperature": 0, "max_tokens": 32, **fields}
+    body = {"messages": messages, "temperature": 0, "max_tokens": 32, **fields}
     reply = json.loads(fetch(f"{server.url}/v1/chat/completions", body))
     return reply["choices"][0]["message"]["content"]
 
 
-def check(*flags):
-    with serving(SMOLLM, "--device", "cpu", *flags, PYTHONSAFEPATH="1") as server:
+def check(model, *flags):
+    with serving(model, "--device", "cpu", *flags, PYTHONSAFEPATH="1") as server:
         assert "<title>aserve" in fetch(server.url)
         assert "Paris" in ask(server)
         constraint = {"type": "json_schema", "json_schema": {"name": "answer", "schema": ANSWER}}
@@ -43,5 +45,7 @@ def check(*flags):
 
 
 if __name__ == "__main__":
-    check("--pp", "2")
-    check("--tp", "2")
+    with tempfile.TemporaryDirectory() as scratch:
+        model = fetch_chat_model(Path(scratch))
+        check(model, "--pp", "2")
+        check(model, "--tp", "2")

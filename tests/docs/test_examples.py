@@ -9,6 +9,7 @@ import urllib.request
 
 import pytest
 
+from tests.chat_model import capital_of_france
 from tests.checkpoints import SMOLLM
 from tests.cli.processes import serving, wait_until_ready
 from tests.docs.pages import blocks, commands
@@ -38,7 +39,8 @@ def output(*command):
 
 def test_the_python_of_the_readme(smollm):
     (script,) = blocks("README.md", "python")
-    assert "Paris" in output(sys.executable, "-c", script.replace(SMOLLM, str(smollm)))
+    printed = output(sys.executable, "-c", script.replace(SMOLLM, str(smollm)))
+    assert capital_of_france(smollm) in printed
 
 
 def test_the_python_of_the_api_page(checkpoint):

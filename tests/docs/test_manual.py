@@ -73,10 +73,10 @@ def test_every_option_has_its_default_and_its_choices(heading, kind):
 
 def test_every_variable_is_listed():
     def named(text):
-        return set(re.findall(r"ASERVE_[A-Z0-9_]+", text))
+        return set(re.findall(r"ASERVE_[A-Z0-9_]+(?<!_)\b", text))
 
     source = "".join(path.read_text() for path in ROOT.glob("aserve/**/*.py"))
-    internal = {"ASERVE_LAUNCHED_RANKS"}
+    internal = {"ASERVE_LAUNCHED_RANKS", "ASERVE_LAUNCHED_SECRET", "ASERVE_LAUNCHED_PLACE"}
     assert named(read("docs/options.md")) == named(source) - internal
 
 
@@ -93,5 +93,13 @@ def test_the_flags_that_carry_over_from_vllm_are_the_ones_that_exist():
         return set(re.findall(r"`(-[\w-]+)", cells))
 
     known = set(re.findall(r"(?<= )-[\w-]+", parse(["serve", "m"]).command.format_help()))
-    assert flags("## Flags", 0) | flags("These change:", 1) <= known
-    assert flags("Leave these out:", 0).isdisjoint(known)
+    obeyed, unneeded, refused = "as another flag:", "are not needed:", "that are refused:"
+    assert flags("## Flags", 0) | flags(obeyed, 1) | flags(refused, 1) <= known
+    table = parse(["serve", "m"]).vllm._rows
+    for heading, verdicts in {
+        obeyed: "obeyed expects",
+        unneeded: "unneeded",
+        refused: "refused",
+    }.items():
+        found = {table[flag[2:]][-1][1].verdict for flag in flags(heading, 0)}
+        assert found == {*verdicts.split()}

@@ -26,7 +26,7 @@ def rounds(monkeypatch):
 
     def watched_sample(drafting, logits, offset):
         if offset == 1:
-            rows, lengths = drafting._tokens[0, :, 0].tolist(), drafting._positions[0].tolist()
+            rows, lengths = drafting._sampled[:, 0].tolist()
             seen.append(
                 SimpleNamespace(rows=rows, lengths=lengths, logits=[], drafts=drafting.drafts)
             )

@@ -30,10 +30,27 @@ SIZES = {
     512: "max_position_embeddings n_positions max_seq_len",
     20: "sliding_window",
 }
+TWO_LAYERS = dict(hidden_size=64, intermediate_size=96, num_hidden_layers=2, num_attention_heads=4)
 PARTICULAR = {
     "dots1": dict(n_shared_experts=1),
     "gpt_neo": dict(attention_types=[[["global", "local"], 2]], window_size=20),
     "gemma3n_text": dict(num_kv_shared_layers=0),
+    "got_ocr2": dict(
+        text_config=dict(model_type="qwen2", vocab_size=259, num_key_value_heads=2, **TWO_LAYERS),
+        vision_config=dict(TWO_LAYERS, output_channels=16, mlp_dim=32, image_size=64),
+    ),
+    "phi4_multimodal": dict(
+        vision_config=TWO_LAYERS,
+        audio_config=dict(
+            hidden_size=64,
+            intermediate_size=96,
+            num_blocks=1,
+            num_attention_heads=4,
+            ext_pw_out_channel=64,
+            depthwise_separable_out_channel=64,
+            nemo_conv_channels=16,
+        ),
+    ),
     "lfm2": dict(layer_types=["conv", "full_attention"] * 2),
     "lfm2_moe": dict(layer_types=["conv", "full_attention"] * 2),
 }

@@ -1,14 +1,18 @@
 """Serve every causal model type of transformers, and write the results into the manual.
 
-python -m tests.generic.sweep [TYPE]...
+python -m tests.generic.sweep [--jobs N] [--output PATH] [TYPE]...
 
-With types named, it only prints. It exits with 1 if any type is served wrongly.
+With types named and no output, it only prints. It exits with 1 if any type is served wrongly.
 """
 
+import argparse
+import os
 import re
 import sys
 import tempfile
 from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
 import transformers
@@ -27,6 +31,7 @@ from tests.generic.small_models import (
 )
 
 PAGE = Path(__file__).parents[2] / "docs" / "transformers-types.md"
+WRONG = "WRONG"
 # The first is longer than a step and than a window.
 PROMPTS = [[(7 * n * n + 3) % 250 + 5 for n in range(37)], [9, 8, 7]]
 SIZES = dict(kv_cache_tokens=256, max_num_seqs=4, max_num_batched_tokens=24)
@@ -86,12 +91,12 @@ def outcome(folder, model_type, pool):
     )
 
 
-def write_page(by_outcome):
+def write_page(by_outcome, path):
     order = sorted(
         by_outcome, key=lambda key: (key[0] != "S", key[0] != "P", -len(by_outcome[key]))
     )
     rows = (f"| {k} | {len(by_outcome[k])} | {', '.join(sorted(by_outcome[k]))} |\n" for k in order)
-    PAGE.write_text(
+    path.write_text(
         "# Model types of transformers\n\n"
         f"These are the causal types of transformers {transformers.__version__} that have no "
         "[family](models.md#families) in aserve.\n"
@@ -103,27 +108,42 @@ def write_page(by_outcome):
     )
 
 
-def main(named):
+def serve_each(model_types):
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     read_sizes_in_process(setattr)
-    native = {name for known, family in FAMILIES.items() for name in (known, *family.wrappers)}
-    by_outcome, wrong = defaultdict(list), []
+    results = {}
     with Workers(2) as pool:
-        for model_type in named or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - native):
+        for model_type in model_types:
             with tempfile.TemporaryDirectory() as folder:
                 try:
-                    result = outcome(Path(folder), model_type, pool)
-                    by_outcome[result].append(model_type)
+                    results[model_type] = outcome(Path(folder), model_type, pool)
                 except Exception as error:
-                    result = f"WRONG: {error!r}"
-                    wrong.append(model_type)
-            print(f"{model_type}: {result}", flush=True)
+                    results[model_type] = f"{WRONG}: {error!r}"
+            print(f"{model_type}: {results[model_type]}", flush=True)
+    return results
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("types", nargs="*")
+    parser.add_argument("--jobs", type=int, default=1, help="each takes three processes")
+    parser.add_argument("--output", type=Path, help="write the page here, even after a failure")
+    arguments = parser.parse_args()
+    native = {name for known, family in FAMILIES.items() for name in (known, *family.wrappers)}
+    types = arguments.types or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - native)
+    by_outcome, jobs = defaultdict(list), min(arguments.jobs, len(types))
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    with ProcessPoolExecutor(jobs, get_context("spawn")) as processes:
+        for results in processes.map(serve_each, (types[job::jobs] for job in range(jobs))):
+            for model_type, result in results.items():
+                by_outcome[result].append(model_type)
+    wrong = [name for key, names in by_outcome.items() if key.startswith(WRONG) for name in names]
+    if arguments.output or not (arguments.types or wrong):
+        write_page(by_outcome, arguments.output or PAGE)
     if wrong:
         sys.exit(f"Served wrongly: {', '.join(wrong)}")
-    if not named:
-        write_page(by_outcome)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

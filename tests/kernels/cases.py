@@ -13,6 +13,7 @@ from aserve.kernels.attention.work_lists import (
 )
 from aserve.kernels.batch import AttentionMetadata, LatentWork, Piece, WorkLists
 from aserve.kernels.gemm.mxfp4_layout import arrange
+from aserve.kernels.gemm.packed_layout import arrange_int4, arrange_nvfp4
 from aserve.kernels.gemm.reference import FP8, Matrix
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -96,9 +97,16 @@ def matrix_in(form, *shape, dtype=HALF):
     if form == "plain":
         return Matrix.plain((size * normal(*shape)).to(dtype))
     if form == "nvfp4":
-        codes = (1e4 * normal(*lines, inputs // 2)).int().to(torch.uint8)
+        codes = (1e4 * normal(*shape)).int().to(torch.uint8) % 16
         blocks = (normal(*lines, inputs // 16).abs() + 0.5).to(FP8)
-        return Matrix(form, codes, scales / 4, blocks, dtype)
+        return Matrix(form, *arrange_nvfp4(codes, blocks, scales / 4), dtype, inputs=inputs)
+    if form.startswith("int4"):  # then the size of a group, and "symmetric" if it is
+        codes, groups = (1e4 * normal(*shape)).int().to(torch.uint8) % 16, torch.arange(inputs)
+        groups //= int(form.split()[1])
+        steps = size / 8 * (normal(*lines, int(groups[-1]) + 1).abs() + 0.5)
+        zeros, symmetric = codes[..., : steps.shape[-1]], "symmetric" in form
+        *parts, _ = arrange_int4(codes, steps, 0 * zeros + 8 if symmetric else zeros, groups)
+        return Matrix("int4", *parts, dtype, inputs=inputs, symmetric=symmetric)
     if form == "mxfp4":
         codes = (1e4 * normal(*lines, inputs // 32, 16)).int().to(torch.uint8)
         exponents = (121 + normal(*lines, inputs // 32)).to(torch.uint8)

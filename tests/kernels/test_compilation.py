@@ -1,25 +1,60 @@
+"""The interpreter accepts much that the compiler does not, and has no shared memory to outgrow."""
+
 import os
+import re
 import subprocess
 import sys
+from collections import defaultdict
+from pathlib import Path
 
-from aserve.kernels.hardware import HOPPER_SHARED_MEMORY
+import pytest
+
+import aserve
+
+SOURCE = "".join(path.read_text() for path in Path(aserve.__file__).parent.rglob("*.py"))
+KERNELS = {*re.findall(r"@triton\.jit.*\ndef (\w+)", SOURCE)}
+LAUNCHED = KERNELS & {
+    *re.findall(r"^ +(?:fitted\()?(\w+)(?:\[.*\]\(|, .*device\)\()", SOURCE, re.M)
+}
+ONLY_FP8 = [
+    "_quantize",
+    "_quantize_blocks",
+    "_quantize_queries",
+    "_copy_contexts",
+    "_multiply_by_group",
+]
+# Without Hopper's shared memory, cuBLAS and an activation stand in for `_fused`.
+UNUSED = {"sm_80": {"_fused", *ONLY_FP8}, "sm_89": {"_fused"}}
 
 
-def test_every_kernel_compiles_for_hopper_and_fits():
-    """The interpreter accepts much that the compiler does not."""
+def compile_for(card, cases):
+    """By outcome, the kernels that had it."""
     run = subprocess.run(
-        [sys.executable, "-m", "tests.kernels.compile_for_hopper"],
+        [sys.executable, "-m", "tests.kernels.compile_kernels", card, cases],
         env=os.environ | {"TRITON_INTERPRET": "0"},
         capture_output=True,
         text=True,
-        timeout=280,
     )
     assert run.returncode == 0, run.stderr
-    kernels = [line.split() for line in run.stdout.splitlines()]
-    names = {name for name, _ in kernels}
-    assert {"_prefill", "_decode", "_rope_write", "_draw", "_multiply_mxfp4"} <= names
-    assert {"_multiply", "_gemv", "_fused", "_merge_verified", "_propose_ngrams"} <= names
-    assert {"_decode_latent", "_rope_queries", "_sigmoid_gate"} <= names
-    assert {"_attend_sparse", "_select_entries", "_compress", "_collapse_streams"} <= names
-    assert {"_send_tokens", "_barrier", "_return_sums", "_add_sums", "_quantize_blocks"} <= names
-    assert all(int(shared) <= HOPPER_SHARED_MEMORY for _, shared in kernels), kernels
+    outcomes = defaultdict(set)
+    for name, outcome in re.findall(r"^(_\w+) (\w+)", run.stdout, re.M):
+        outcomes[outcome].add(name)
+    assert not outcomes["overflows"], run.stdout
+    return outcomes
+
+
+@pytest.mark.parametrize("card", ["sm_89", "sm_90"])
+def test_every_kernel_compiles_and_fits(card):
+    assert compile_for(card, "EACH_KERNEL")["fits"] == LAUNCHED - UNUSED.get(card, set())
+
+
+@pytest.mark.parametrize("card", ["sm_80", "sm_100"])
+def test_a_small_step_compiles_for_other_cards_and_fits(card):
+    assert compile_for(card, "TIGHTEST")["fits"] == {"_multiply", "_prefill", "_decode"}
+
+
+@pytest.mark.skipif(not os.environ.get("ASERVE_TEST_SLOW"), reason="set ASERVE_TEST_SLOW=1")
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("card", ["sm_80", "sm_89", "sm_90", "sm_100"])
+def test_every_tiling_compiles_and_fits(card):
+    assert compile_for(card, "EACH_TILING")["fits"] == LAUNCHED - UNUSED.get(card, set())

@@ -10,7 +10,7 @@ from aserve.kernels.drafts.reference import LONGEST_DRAFT, NGRAM_STATE, Samples
 from aserve.kernels.step_layout.reference import StepLayout
 from aserve.kernels.suite import torch_kernels, triton_kernels
 from aserve.runner.tables import Tables
-from tests.kernels.cases import DEVICE, ints
+from tests.kernels.cases import DEVICE, DTYPES, assert_near, ints, normal
 
 KERNELS = torch_kernels(), triton_kernels()
 both = pytest.mark.parametrize("kernels", KERNELS, ids=lambda kernels: kernels.name)
@@ -82,3 +82,11 @@ def test_both_proposers_agree_on_random_texts():
         drafts = [propose(kernels, tables, state, accepted) for _ in range(2)]
         outcomes.append((drafts, state.tolist(), tables.tokens.tolist()))
     assert outcomes[0] == outcomes[1] and sum(map(bool, outcomes[0][0][1])) > 5
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("requests", "rank"), [(1, 256), (18, 8)])
+def test_add_markov_bias(dtype, requests, rank):
+    table, weight = normal(2, 101, rank, dtype=dtype) * rank**-0.25
+    logits, ids = normal(requests, 101, dtype=dtype), ints(range(100, 100 - requests, -1))
+    assert_near(*(k.add_markov_bias(logits, ids, table, weight) for k in KERNELS[::-1]))

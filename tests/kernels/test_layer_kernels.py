@@ -144,6 +144,15 @@ def test_attention_with_sinks_caps_and_wide_heads(size, window, sinks, cap, draf
     assert_near(TRITON.attend(queries, *arguments), REFERENCE.attend(queries.float(), *arguments))
 
 
+@pytest.mark.parametrize("window", [None, 70])
+def test_wide_heads_take_shorter_tiles_on_a_small_card(monkeypatch, window):
+    monkeypatch.setattr("aserve.kernels.attention.triton.fits_large_tiles", lambda _: False)
+    batch, slots = scattered_batch([5], [(0, 2), (100, 200)], 128, 1, 2, window)
+    cache, queries = normal(slots, 2, 1, 512, dtype=HALF), normal(203, 1, 512, dtype=HALF)
+    arguments = (cache, 0.1, window, batch)
+    assert_near(TRITON.attend(queries, *arguments), REFERENCE.attend(queries.float(), *arguments))
+
+
 def test_normalized_values_and_queries_with_no_keys():
     batch, slots = scattered_batch([0, 40], [(14, 5)], 16, 2)
     qkv, angles, cache = normal(7, 8, 32), normal(64, 32), normal(slots, 2, 2, 32)

@@ -35,7 +35,7 @@ def test_linear(tokens, kernels, outputs, inputs, launched):
 
 @pytest.mark.parametrize(
     "form, tokens, kernel",
-    [("fp8", 1, "_gemv"), ("fp8", 2, "_multiply"), ("block fp8", 1, "_multiply")],
+    [("fp8", 1, "_gemv"), ("fp8", 2, "_multiply"), ("block fp8", 1, "_gemv")],
 )
 def test_a_single_token_of_fp8_takes_the_gemv(form, tokens, kernel, launched):
     x, matrix = normal(tokens, 384, dtype=HALF), matrix_in(form, 70, 384)

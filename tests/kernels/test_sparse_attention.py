@@ -1,8 +1,13 @@
 """The kernels of DeepSeek V3.2 and V4, against their references."""
 
+from importlib.util import find_spec
+from types import SimpleNamespace
+
 import pytest
 import torch
 
+from aserve.kernels.deep_gemm import indexer as deep_indexer
+from aserve.kernels.deep_gemm.backend import import_deep_gemm
 from aserve.kernels.gemm.reference import FP8
 from aserve.kernels.hyper_connection.reference import Mixing
 from aserve.kernels.indexer import triton as indexer
@@ -10,10 +15,11 @@ from aserve.kernels.norm.reference import Norm
 from aserve.kernels.sparse_attention.reference import Context
 from aserve.kernels.suite import torch_kernels, triton_kernels
 from aserve.kernels.vector_cache.reference import Transform, VectorCache
-from tests.kernels.cases import DTYPES, HALF, assert_near, ints, normal, scattered_batch
+from tests.kernels.cases import DTYPES, HALF, assert_near, ints, matrix_in, normal, scattered_batch
 
 REFERENCE, TRITON = torch_kernels(), triton_kernels()
 GPU = pytest.mark.gpu
+DEEP = [GPU, pytest.mark.skipif(not find_spec("deep_gemm"), reason="needs deep_gemm")]
 SPANS = [(0, 1), (127, 1), (700, 1), (0, 9), (250, 8)]
 
 
@@ -92,6 +98,41 @@ def test_choose_entries(monkeypatch, ratio, most, tied):
     assert torch.equal((got >= 0).sum(1), ((metadata.positions + 1) // ratio).clamp(max=most))
 
 
+def flat_logits(queries, keys, weights, starts, ends, max_seqlen_k):
+    """What DeepGEMM's `fp8_mqa_logits` computes."""
+    scores = torch.full((len(queries), max_seqlen_k), torch.nan, device=queries.device)
+    for token, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
+        matches = (queries[token].float() @ keys[0][start:end].float().T).relu()
+        scores[token, : end - start] = weights[token] @ matches * keys[1][start:end]
+    return scores
+
+
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=DEEP)])
+def test_deep_gemm_scores_the_prefills_that_fit_its_buffer(monkeypatch, real):
+    """A decode, a prefill, one that needs no scores, another, and one that finds no room."""
+    monkeypatch.setattr(indexer, "SCORES", 8 * 192)
+    monkeypatch.setattr(deep_indexer, "SHORTEST", 3)
+    library = import_deep_gemm() if real else SimpleNamespace(fp8_mqa_logits=flat_logits)
+    metadata = step([(700, 1), (253, 5), (0, 4), (400, 3), (300, 3)])
+    keys, most = cache(metadata, 128, 4), 32
+    queries, weights = normal(16, 32, 128, dtype=HALF), normal(16, 40, dtype=HALF)[:, -32:]
+    scorer = deep_indexer.prepare(library, queries, weights, keys, most)
+    scored = scorer(slice(0, 8))[1]
+    assert scored.tolist() == [False] + [True] * 5 + [False] * 4 + [True] * 3 + [False] * 3
+    got = indexer.choose_entries(queries, weights, keys, most, scorer)
+    wanted = REFERENCE.choose_entries(queries, weights, keys, most)
+    assert torch.equal(got[~scored], wanted[~scored])
+    # FP8 changes the order of scores that nearly tie. A random choice would share half at most.
+    assert (got[:, :, None] == wanted[:, None]).any(2)[scored].sum(1).min() >= most - 4
+
+
+@pytest.mark.parametrize("form", ["plain", "fp8", "block fp8"])
+@pytest.mark.parametrize("tokens", [1, 2, 20, pytest.param(300, marks=GPU)])
+def test_multiply_by_group(form, tokens):
+    x, matrix = normal(tokens, 3, 272, dtype=HALF), matrix_in(form, 3 * 20, 272)
+    assert_near(*(k.multiply_by_group(x, matrix) for k in (TRITON, REFERENCE)))
+
+
 @pytest.mark.parametrize(
     ("dtype", "stored", "heads", "size"),
     [
@@ -124,9 +165,10 @@ def mixing(count, hidden, last=False):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("count", "last"), [(4, False), (3, False), (4, True)])
-def test_hyper_connections(dtype, count, last):
-    streams, norm = normal(3, count * 80, dtype=dtype), Norm(normal(80, dtype=dtype), 1e-3, "both")
+@pytest.mark.parametrize(("tokens", "count", "last"), [(5, 4, False), (2, 3, False), (1, 4, True)])
+def test_hyper_connections(dtype, tokens, count, last):
+    streams = normal(tokens, count * 80, dtype=dtype)
+    norm = Norm(normal(80, dtype=dtype), 1e-3, "both")
     (got, weights), (wanted, expected) = (
         kernels.collapse_streams(streams, mixing(count, 80, last), norm)
         for kernels in (TRITON, REFERENCE)

@@ -58,7 +58,7 @@ class ScriptedRanks:
         if self.failing_starts or load.replica in self.broken_replicas:
             self.failing_starts = max(self.failing_starts - 1, 0)
             raise StartupError("The scripted ranks refused to start.")
-        self.tokenizer = Tokenizer(Path(load.folder))
+        self.tokenizer = Tokenizer(Path(load.tokenizer or load.folder))
         self.current = self.replicas[load.replica] = _Deployment(self, load, on_output)
         return self.current
 
@@ -74,11 +74,13 @@ class _Deployment:
             max_model_len=window,
             pages=4096,
             page_size=16,
+            reuses_prefixes=load.options.enable_prefix_caching,
         )
         rank = RankInfo(rank=0, pid=os.getpid(), host="here", layers=(0, 4), path=ranks.path)
         self.ready = Ready(capacity=capacity, ranks=[rank], phase_seconds={})
         self.restartable = ranks.restartable
         self.requests = {}
+        self.busy_seconds = [0.0]
         self._groups = load.options.dp
         self._ranks, self._on_output = ranks, on_output
         self._words = min(load.tokenizer_size - 3, 30000)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import textwrap
 
+import numpy as np
 import psutil
 import pytest
 
@@ -31,7 +32,8 @@ def test_a_chat_is_that_of_transformers(llm, smollm):
     expected = model.generate(**prompt, max_new_tokens=12, do_sample=False)[0, length:].tolist()
     miss, hit = (llm.chat(FRANCE, temperature=0, max_tokens=12).result() for _ in range(2))
     assert miss.token_ids == hit.token_ids == expected
-    assert miss.text == tokenizer.decode(expected, skip_special_tokens=True)
+    ends = np.atleast_1d(model.generation_config.eos_token_id)
+    assert miss.text == tokenizer.decode([token for token in expected if token not in ends])
     assert miss.usage.prompt_tokens == length
     assert (miss.usage.cached_tokens, hit.usage.cached_tokens > 0) == (0, True)
 
@@ -122,7 +124,7 @@ def test_a_script_with_no_guard_that_closes_nothing(checkpoint, tmp_path):
 
 def test_allowed_token_ids_and_bad_words(llm):
     def greedy(**sampling):
-        return llm.generate("The capital of France is", temperature=0, max_tokens=6, **sampling)
+        return llm.chat(FRANCE, temperature=0, max_tokens=12, **sampling)
 
     assert "Paris" in greedy().result().text
     assert "Paris" not in greedy(bad_words=["Paris"]).result().text

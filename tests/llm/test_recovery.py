@@ -2,6 +2,8 @@ import random
 
 import pytest
 
+from aserve.core.messages import Counters, Output
+from tests.llm import scripted
 from tests.llm.harness import scripted_engine
 from tests.llm.scripted import until
 
@@ -82,6 +84,23 @@ async def test_ranks_that_fail_on_everything_are_given_up(harness):
     assert harness.engine.state == "failed"
     assert all(reply.error for reply in replies)
     assert "no progress" in str(harness.submit().error)
+
+
+@pytest.mark.parametrize(("error", "said"), [("NaN logits.", "NaN logits."), (None, "no token in")])
+async def test_a_probe_that_fails_or_gets_no_answer_ends_the_recovery(
+    tmp_path, monkeypatch, error, said
+):
+    def send(deployment, submit):
+        if error:
+            deployment._on_output(Output(counters=Counters(), failed={submit.id: error}))
+
+    async with scripted_engine(
+        tmp_path, monkeypatch, stall_timeout=60 if error else 0.01
+    ) as harness:
+        monkeypatch.setattr(scripted._Deployment, "send", send)
+        harness.ranks.current.kill()
+        await until(lambda: harness.engine.state == "failed")
+        assert said in str(harness.submit().error)
 
 
 async def test_a_launchers_ranks_are_not_restarted(harness):

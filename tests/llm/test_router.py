@@ -2,13 +2,13 @@
 
 import random
 from collections import Counter
-from types import SimpleNamespace
 
 import pytest
 
 from aserve.core.capacity import Capacity
 from aserve.core.sampling import Sampling
 from aserve.llm.prefixes import BlockChain
+from aserve.llm.prepare import Job
 from aserve.llm.router import Router
 
 PAGE = 16
@@ -16,7 +16,7 @@ PAGE = 16
 
 class Request:
     def __init__(self, prompt, salt=None):
-        self.job = SimpleNamespace(prompt=prompt, sampling=Sampling(max_tokens=1, cache_salt=salt))
+        self.job = Job(prompt=prompt, sampling=Sampling(max_tokens=1, cache_salt=salt))
         self.tokens, self.group = [], None
 
 

@@ -45,6 +45,7 @@ def test_on_a_cpu(checkpoint, monkeypatch, family, config, path):
     prompts = [rng.choices(range(3, 259), k=k) for k in (130, 40, 2)]
     with Engine(folder, dtype="bfloat16", kv_cache_tokens=1024) as engine:
         assert engine.runner.path["kernels"] == path
+        assert engine.runner.path["decode_kernels"] == "numba"
         replies = engine.generate(prompts, max_tokens=24, temperature=1.0, prompt_logprobs=0)
     sequences = [p + reply.tokens for p, reply in zip(prompts, replies, strict=True)]
     exact, narrow = (

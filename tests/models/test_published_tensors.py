@@ -17,7 +17,7 @@ from aserve.models.sharded import ShardedModel
 from aserve.moe.stacks import ExpertStacks
 from tests.models.published import PUBLISHED, expand
 
-# Static scales of activations and of the cache, which the manual says are not used.
+# Static scales of activations, which are not used, and those that only an FP8 cache takes.
 UNUSED_SCALES = ".input_scale", ".k_scale", ".v_scale"
 
 

@@ -105,7 +105,7 @@ def test_weights_stay_narrow(checkpoint, tmp_path, scheme, share):
 @pytest.mark.parametrize(
     ("config", "named"),
     [
-        (dict(quant_method="gptq", bits=4), "gptq"),
+        (dict(quant_method="bitsandbytes", load_in_4bit=True), "bitsandbytes"),
         (dict(quant_method="modelopt", quant_algo="MXFP8"), "ModelOpt's MXFP8"),
         (dict(quant_algo="NVFP4", group_size=32), "NVFP4 in groups of 32"),
         (
@@ -171,14 +171,15 @@ def test_each_familys_experts_load_quantized_from_a_file_opened_once(
     ("family", "options", "capability", "why"),
     [
         ("llama", dict(quantization="fp8"), (8, 0), "8.9, and this one has 8.0"),
-        ("llama", dict(kv_cache_dtype="fp8"), (8, 6), "8.9"),
-        ("deepseek_v3", {}, (8, 9), "Latent attention"),
+        ("llama", dict(kv_cache_dtype="fp8"), (8, 6), "kv_cache_dtype=fp8 needs"),
+        ("deepseek_v3", {}, (7, 5), "Latent attention"),
     ],
 )
 def test_a_gpu_that_is_too_old_is_named(checkpoint, family, options, capability, why):
     config = read_model_config(checkpoint(family))
     layout = ShardedModel(config, Options(), 0).cache_layout
-    check_capability(Options(**options), config, layout, (9, 0))
+    check_capability(Options(**options), config, layout, (8, 9))
+    check_capability(Options(), config, layout, (8, 0))
     with pytest.raises(StartupError, match=why):
         check_capability(Options(**options), config, layout, capability)
 

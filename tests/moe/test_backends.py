@@ -93,7 +93,7 @@ def test_teardown_keeps_its_order_past_a_failure(checkpoint, monkeypatch, failin
     monkeypatch.setattr("torch.compile", lambda function, **_: function)
     monkeypatch.setattr("torch.compiler.reset", step("compiler"))
     monkeypatch.setattr("aserve.comm.tensor_group.TensorGroup.close", step("group"))
-    monkeypatch.setattr("aserve.runner.runner.Runner._return_memory", step("memory"))
+    monkeypatch.setattr("aserve.runner.runner.return_memory", step("memory"))
     runner = Engine(checkpoint("mixtral"), compile=True, kv_cache_tokens=64).runner
     with pytest.raises(OSError, match=failing):
         runner.close()

@@ -112,7 +112,7 @@ def test_the_shape_in_common_holds_every_groups_batch():
     capacity = Capacity(rows=32, step_tokens=256, max_model_len=512, pages=1, page_size=16)
     common = Shapes(capacity, padded=True, verifies=True).common
     decode, verify = StepSize(20, "decode"), StepSize(3, "verify")
-    assert common([decode, StepSize(2, "decode")]) == (24, "decode")
-    assert common([decode, StepSize(2, "prefill")]) == (32, "prefill")
-    assert common([verify, verify]) == (4, "verify")
+    assert common([decode, StepSize(2, "decode")]) == Shape(24, "decode")
+    assert common([decode, StepSize(2, "prefill")]) == Shape(32, "prefill")
+    assert common([verify, verify]) == Shape(4, "verify")
     assert common([verify, decode]) is None

@@ -1,11 +1,14 @@
 """Data-parallel groups that share their experts, over real ranks."""
 
+import json
 import os
+import shutil
 from itertools import product
 
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from aserve import LLM, Workers
 from aserve.bench.checkpoints import write_checkpoint
@@ -123,34 +126,75 @@ async def test_two_groups_on_one_gpu(checkpoint, options, dispatch):
             assert (path["graphs"] == "0") == ("enforce_eager" in options)
 
 
+# Sizes that Mega MoE takes, and two of 16 experts a token.
+MEGA_V4 = SMALL_FLASH | dict(
+    hidden_size=1024, moe_intermediate_size=512, n_routed_experts=16, num_experts_per_tok=2
+)
+
+
 @pytest.fixture(scope="module")
 def small_v4(tmp_path_factory):
-    """In the makers' formats, with sizes that Mega MoE takes, and two of 16 experts a token."""
-    sizes = dict(hidden_size=1024, moe_intermediate_size=512, n_routed_experts=16)
-    folder = tmp_path_factory.mktemp("v4") / "model"
-    write_checkpoint(SMALL_FLASH | sizes | dict(num_experts_per_tok=2), folder)
+    """In the makers' formats."""
+    write_checkpoint(MEGA_V4, folder := tmp_path_factory.mktemp("v4") / "model")
     return folder
 
 
+def with_dspark(source, folder):
+    """A copy that holds three layers of DSpark too."""
+    layers = dict(num_hidden_layers=3, compress_ratios=[0] * 3, num_hash_layers=0)
+    write_checkpoint(MEGA_V4 | layers, folder / "layers")
+    shapes = {
+        "0.main_proj": (1024, 2048),
+        "0.main_norm": (1024,),
+        "2.confidence_head.proj": (1, 1040),
+    }
+    shapes |= {f"2.markov_head.markov_w{n}": (MEGA_V4["vocab_size"], 16) for n in (1, 2)}
+    tensors = {f"mtp.{name}.weight": torch.randn(shape) / 32 for name, shape in shapes.items()}
+    renames = ("layers.", "mtp."), ("hc_head", "mtp.2.hc_head"), ("norm", "mtp.2.norm")
+    for file in (folder / "layers").glob("*.safetensors"):
+        for name, tensor in load_file(file).items():
+            tensors |= {name.replace(a, b, 1): tensor for a, b in renames if name.startswith(a)}
+    for file in source.glob("*.safetensors"):
+        tensors |= load_file(file)
+    copy = shutil.copytree(source, folder / "model", ignore=shutil.ignore_patterns("model*"))
+    save_file(tensors, copy / "model.safetensors")
+    settings = dict(block_size=3, target_layer_ids=[1, 3], noise_token_id=7, markov_rank=16)
+    config = MEGA_V4 | {f"dspark_{key}": value for key, value in settings.items()}
+    config["compress_ratios"] = [*config["compress_ratios"][:4], 0, 0, 0]
+    (copy / "config.json").write_text(json.dumps(config))
+    return copy
+
+
+@pytest.mark.parametrize("speculative", [None, "dspark"])
 @pytest.mark.parametrize("backend", [pytest.param("mega", marks=DEEP)])
-def test_v4_is_as_near_to_exact_as_the_reference(small_v4, backend):
+def test_v4_is_as_near_to_exact_as_the_reference(small_v4, tmp_path, backend, speculative):
     """The first prompt runs alone, which leaves the other rank with no tokens."""
-    prompts, oracle, found = random_prompts(200, 150, 30), Oracle(small_v4), []
-    with LLM(small_v4, moe_backend=backend, **ON_ONE_GPU) as llm:
+    prompts, texts, found = random_prompts(200, 150, 30), [], []
+    folder = with_dspark(small_v4, tmp_path) if speculative else small_v4
+    options = ON_ONE_GPU | dict(max_num_seqs=4, max_num_batched_tokens=128, speculative=speculative)
+    sampling = dict(max_tokens=16, ignore_eos=True, seed=0, logprobs=0, prompt_logprobs=0)
+    with LLM(folder, moe_backend=backend, **options) as llm:
         for batch in prompts[:1], prompts[1:]:
-            streams = [llm.generate(each, max_tokens=1, prompt_logprobs=0) for each in batch]
-            for prompt, stream in zip(batch, streams, strict=True):
-                found += stream.result().prompt_logprobs[1 - len(prompt) :]
+            streams = [llm.generate(each, **sampling) for each in batch]
+            for prompt, reply in zip(batch, [each.result() for each in streams], strict=True):
+                texts.append(prompt + reply.token_ids)
+                found.append(reply.prompt_logprobs[1 - len(prompt) :] + reply.logprobs)
+        assert (llm.status()["drafted_tokens"] > 0) == bool(speculative)
         for rank in llm.status()["ranks"]:
             assert rank["path"]["moe_backend"].startswith("mega")
             assert rank["path"]["dispatch"].startswith("mega")
     with Engine(small_v4, dtype="bfloat16") as engine:
-        replies = engine.generate(prompts, max_tokens=1, prompt_logprobs=0)
-    reference = [score for reply in replies for score in reply.prompt_logprobs]
-    exact = torch.cat([oracle.scores(prompt) for prompt in prompts])
-    # Medians, because rounding changes some tokens' choice of experts.
-    error, bound = ((torch.tensor(each) - exact).abs().median() for each in (found, reference))
-    assert error < 2 * bound
+        replies = engine.generate(texts, max_tokens=1, prompt_logprobs=0)
+    exact = [*map(Oracle(small_v4).scores, texts)]
+
+    def error(scores, part):
+        """A median, because rounding changes some tokens' choice of experts."""
+        errors = [(torch.tensor(a) - b)[part] for a, b in zip(scores, exact, strict=True)]
+        return torch.cat(errors).abs().median()
+
+    bound = 2 * error([reply.prompt_logprobs for reply in replies], slice(None))
+    print(f"prompts {error(found, slice(-16))}, replies {error(found, slice(-16, None))}, {bound=}")
+    assert error(found, slice(-16)) < bound and error(found, slice(-16, None)) < bound
 
 
 @pytest.mark.parametrize(

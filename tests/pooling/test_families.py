@@ -4,11 +4,8 @@ import pytest
 import torch
 from transformers import PreTrainedTokenizerFast
 
-from aserve.core.pooling import InputSpan
 from aserve.core.pooling_files import DECODERS, ENCODERS
 from aserve.llm.pooling import EmbedParams, RerankParams
-from aserve.pooling.attention import PackedAttention, Pattern
-from aserve.pooling.batch import PackedBatch
 from aserve.pooling.executor import BACKBONES
 from tests.pooling.checkpoints import FAMILIES, TEXTS, InProcess, amend, write_model, write_modules
 
@@ -17,8 +14,6 @@ DEVICES = [
     pytest.param("cuda", "float32", 1e-3, id="cuda", marks=pytest.mark.gpu),
     pytest.param("cuda", "float16", 5e-2, id="cuda-float16", marks=pytest.mark.gpu),
 ]
-PATTERNS = [Pattern(), Pattern(causal=True), Pattern(reach=5), Pattern(causal=True, reach=5)]
-LENGTHS = [1, 32, 7, 40, 7]
 
 
 def alone(model, folder, *texts):
@@ -67,30 +62,3 @@ def test_modernbert_in_its_published_spelling(tmp_path):
     expected = alone(model.model, tmp_path, TEXTS[-1]).last_hidden_state[0].mean(0)
     assert list(vector) == pytest.approx(expected.tolist(), abs=1e-4)
     assert "no modules.json" in served.runner.warnings[0]
-
-
-def attention_inputs(device, dtype):
-    spans = [InputSpan(length, length) for length in LENGTHS]
-    batch = PackedBatch([0] * sum(LENGTHS), spans, torch.device(device))
-    random = torch.randn(sum(LENGTHS), 3, 2, 16, generator=torch.Generator().manual_seed(0))
-    return batch, random.to(device, dtype).unbind(1)
-
-
-@pytest.mark.parametrize("biased", [False, True])
-@pytest.mark.parametrize("pattern", PATTERNS)
-def test_rounding_lengths_up_as_on_a_gpu_changes_nothing(pattern, biased):
-    batch, qkv = attention_inputs("cpu", torch.float32)
-    bias = torch.randn(2, 64, 64) if biased else None
-    exact, rounded = (
-        PackedAttention(batch, pattern, torch.float32, bias).grouped(*qkv, grain)
-        for grain in (1, 32)
-    )
-    torch.testing.assert_close(rounded, exact)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("pattern", PATTERNS)
-def test_flash_attention_follows_each_pattern(pattern):
-    batch, qkv = attention_inputs("cuda", torch.float16)
-    attention = PackedAttention(batch, pattern, torch.float16)
-    torch.testing.assert_close(attention.flash(*qkv), attention.grouped(*qkv, 1), atol=5e-3, rtol=0)

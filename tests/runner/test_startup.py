@@ -175,7 +175,7 @@ def test_no_request_waits_for_the_compiler(checkpoint, monkeypatch, eager):
     folder = checkpoint(intermediate_size=256 + 128 * eager + 8)  # which no other test compiles for
     options = dict(device="cuda", dtype="bfloat16", kv_cache_tokens=8192, enforce_eager=eager)
     with Engine(folder, **options) as engine:
-        assert {"_gemv", "_multiply", "_gated"} <= {name.split(".")[-1] for name in compiled}
+        assert {"_gemv", "_multiply", "_fused"} <= {name.split(".")[-1] for name in compiled}
         compiled.clear()
         for streams, length in (1, 5), (2, 9), (3, 7), (13, 30), (30, 50):
             engine.generate([[3 + n] * length for n in range(streams)], max_tokens=3)

@@ -59,7 +59,7 @@ MESSAGES_PROMPT = TEMPLATED | dict(
 )  # fmt: skip
 REFUSED = """chat_template ec_transfer_params kv_transfer_params logits_processors logprob_token_ids
     moderation repetition_detection return_weight_versions thinking_token_budget use_beam_search
-    watermarking"""
+    watermarking adapter"""
 CHOICES_REFUSED = f"{REFUSED} best_of guided_whitespace_pattern prompt_embeds suffix"
 LOGPROBS = "logprobs top_logprobs prompt_logprobs"
 HARMLESS = """model user metadata priority request_id session_id service_tier vllm_xargs mm_payload

@@ -1,5 +1,7 @@
 """Activations in one pass, with or without quantization by token."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -10,19 +12,27 @@ from aserve.kernels.dependent_launch import await_previous, dependent_launch
 from aserve.kernels.norm import reference as norm
 
 _BLOCK = 1024
+_LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+@triton.jit
+def _sigmoid(x):
+    """Five instructions. `tl.sigmoid` takes twice as many to guard numbers that round to 0 here."""
+    root = tl.rsqrt(1 + tl.exp2(x * -_LOG2_E))
+    return root * root
 
 
 @triton.jit
 def activated(gate, up, ACTIVATION: tl.constexpr):
     """In float32. An activation with no gate reads only its first operand."""
     if ACTIVATION.kind == "swiglu":
-        out = gate * (tl.sigmoid(gate) * up)
+        out = gate * (_sigmoid(gate) * up)
     elif ACTIVATION.kind == "geglu":  # (1 + tanh(z)) / 2 is sigmoid(2 z)
-        out = gate * tl.sigmoid(1.5957691216 * gate * (1 + 0.044715 * gate * gate)) * up
+        out = gate * _sigmoid(1.5957691216 * gate * (1 + 0.044715 * gate * gate)) * up
     elif ACTIVATION.kind == "clamped swiglu":
         gate = tl.minimum(gate, ACTIVATION.limit)
         up = tl.minimum(tl.maximum(up, -ACTIVATION.limit), ACTIVATION.limit)
-        out = gate * tl.sigmoid(gate * ACTIVATION.alpha) * (up + ACTIVATION.up_offset)
+        out = gate * _sigmoid(gate * ACTIVATION.alpha) * (up + ACTIVATION.up_offset)
     else:
         out = tl.maximum(gate, 0.0) * gate
     return out
@@ -63,6 +73,9 @@ def _quantize(
     scale = tl.maximum(tl.max(tl.abs(value)), norm.SMALLEST_PEAK) * (1 / norm.FP8_MAX)
     tl.store(scales + token, scale)
     tl.store(out + token * WIDTH + columns, value * (1 / scale), inside)
+
+
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit

@@ -18,6 +18,7 @@ class Softmax(NamedTuple):
 
     sinks: Tensor | None = None  # for each head, in float32: a score that has no value
     cap: float | None = None  # a score s becomes cap * tanh(s / cap)
+    cache_scales: Tensor | None = None  # what the cached keys and values have been divided by
 
 
 def attend(
@@ -29,7 +30,9 @@ def attend(
     softmax: Softmax | None = None,
 ) -> Tensor:
     """[tokens, heads, head size] in, the same out. A window counts the token itself."""
-    wide = queries.float()
+    wide, scales = queries.float(), softmax.cache_scales if softmax else None
+    if scales is not None:
+        wide = wide * scales[0]
     outputs = torch.empty_like(wide)
     if metadata.decodes is None:
         metadata.decodes = _group_decodes(metadata.pieces)
@@ -46,6 +49,20 @@ def attend(
             scores = (grouped @ keys.mT * scale)[..., None, :]
             output = _weigh(scores, mask[..., None, :] == 0, softmax)[..., 0, :] @ values
         outputs.index_copy_(0, tokens, output.flatten(1, 2))
+    attend_prefills(wide, cache, outputs, scale, window, metadata, softmax)
+    return (outputs if scales is None else outputs * scales[1]).to(queries.dtype)
+
+
+def attend_prefills(
+    wide: Tensor,  # the queries, in float32
+    cache: Tensor,
+    outputs: Tensor,
+    scale: float,
+    window: int | None,
+    metadata: AttentionMetadata,
+    softmax: Softmax | None,
+) -> None:
+    """Fill in the outputs of the pieces of several tokens."""
     for piece in metadata.pieces:
         if (count := piece.tokens.stop - piece.tokens.start) == 1:
             continue
@@ -53,6 +70,9 @@ def attend(
         keys, values = cache.index_select(0, slots).float().permute(1, 2, 0, 3).split(1)
         before = len(slots) - count
         visible = torch.ones(count, len(slots), dtype=torch.bool, device=slots.device).tril(before)
+        if (ahead := metadata.seen_ahead(window)) is not None:
+            places = torch.arange(len(slots), device=slots.device)
+            visible = places <= (places[before:] + ahead[piece.tokens])[:, None]
         if window is not None:
             visible = visible.triu(before - window + 1)
         by_head = wide[None, piece.tokens].transpose(1, 2)
@@ -64,7 +84,6 @@ def attend(
             scores = by_head.unflatten(1, (keys.shape[1], -1)) @ keys[:, :, None].mT * scale
             output = (_weigh(scores, visible, softmax) @ values[:, :, None]).flatten(1, 2)
         outputs[piece.tokens] = output[0].transpose(0, 1)
-    return outputs.to(queries.dtype)
 
 
 def _weigh(scores: Tensor, visible: Tensor, softmax: Softmax) -> Tensor:

@@ -22,7 +22,7 @@ from aserve.kernels.batch import (
     AttentionMetadata,
 )
 from aserve.kernels.dependent_launch import await_previous, dependent_launch
-from aserve.kernels.hardware import fits_large_tiles
+from aserve.kernels.hardware import fits_large_tiles, fitted
 
 _FLOOR = tl.constexpr(-1e30)  # a running maximum that starts finite never subtracts -inf from -inf
 _LOG2_E = tl.constexpr(math.log2(math.e))
@@ -38,6 +38,7 @@ class Tuning(NamedTuple):
 DECODE = Tuning(64, 2, 3)
 VERIFY = Tuning(64, 4, 2)
 PREFILL = Tuning(64, 4, 4)
+NARROW = Tuning(64, 8, 3)  # a prefill on Hopper with heads of 128 bytes
 LARGE = Tuning(128, 8, 5)  # a prefill that fills Hopper's shared memory with heads of 256 bytes
 WIDE = Tuning(32, 4, 2)  # heads of more than 256 bytes, which would outgrow shared memory
 WIDE_LARGE = {256: Tuning(64, 8, 2), 512: Tuning(32, 8, 2)}  # their prefill on Hopper, by width
@@ -57,11 +58,12 @@ def start_softmax(sinks, heads, applies):
 def _absorb(
     out, peak, total, query, positions, cache, blocks, column, pages, begin, end, limit, scale,
     KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
-    KEYS: tl.constexpr, CAP: tl.constexpr, MASKED: tl.constexpr,
+    KEYS: tl.constexpr, CAP: tl.constexpr, MASKED: tl.constexpr, reach=None,
 ):  # fmt: skip
     """Take in the keys from `begin` to `end`. Unless MASKED, every query sees them all.
 
     An `out` that is narrower than the query takes the part of the values that the grid names.
+    `reach` is the last key that each query sees, if that is not its own.
     """
     stride: tl.constexpr = 2 * KV_HEADS * SIZE
     columns = tl.arange(0, query.shape[1])[None, :]
@@ -100,7 +102,7 @@ def _absorb(
             bound: tl.constexpr = CAP * _LOG2_E
             scores = (2 * tl.sigmoid(scores * (2 * scale / bound)) - 1) * (bound / scale)
         if MASKED:
-            visible = seen[None, :] <= positions
+            visible = seen[None, :] <= (positions if reach is None else reach)
             if WINDOW is not None:
                 visible &= seen[None, :] > positions - WINDOW
             scores = tl.where(visible, scores, float("-inf"))
@@ -116,12 +118,15 @@ def _absorb(
 
 @triton.jit
 def _prefill(
-    queries, cache, outputs, page_table, lengths, tiles, blocks, sinks, scale, row_pages,
+    queries, cache, outputs, page_table, lengths, tiles, blocks, ahead, sinks, cache_scales, scale,
+    row_pages,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
     WINDOW: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr, FIELDS: tl.constexpr,
     TOKENS: tl.constexpr, CAP: tl.constexpr, VALUES: tl.constexpr,
 ):  # fmt: skip
     head = tl.program_id(0)
+    if cache_scales is not None:
+        scale *= tl.load(cache_scales)
     column = head // (HEADS // KV_HEADS) * SIZE
     within = tl.arange(0, TOKENS)[:, None]
     columns = tl.arange(0, WIDTH)[None, :]
@@ -148,10 +153,20 @@ def _prefill(
             out, peak, total, query, first + within, cache, blocks, column, pages,
             clear, diagonal, limit, scale, KV_HEADS, SIZE, PAGE, WINDOW, KEYS, CAP, False,
         )  # fmt: skip
-        out, peak, total = _absorb(
-            out, peak, total, query, first + within, cache, blocks, column, pages,
-            diagonal, limit, limit, scale, KV_HEADS, SIZE, PAGE, WINDOW, KEYS, CAP, True,
-        )  # fmt: skip
+        if ahead is None:
+            out, peak, total = _absorb(
+                out, peak, total, query, first + within, cache, blocks, column, pages,
+                diagonal, limit, limit, scale, KV_HEADS, SIZE, PAGE, WINDOW, KEYS, CAP, True,
+            )  # fmt: skip
+        else:
+            reach = first + within + tl.load(ahead + tl.load(tile) + within, within < count, 0)
+            end = tl.max(tl.where(within < count, reach, 0)) + 1
+            out, peak, total = _absorb(
+                out, peak, total, query, first + within, cache, blocks, column, pages,
+                diagonal, end, end, scale, KV_HEADS, SIZE, PAGE, WINDOW, KEYS, CAP, True, reach,
+            )  # fmt: skip
+        if cache_scales is not None:
+            out *= tl.load(cache_scales + 1)
         if VALUES == WIDTH:
             tl.store(outputs + at, out / total[:, None], inside)
         else:
@@ -163,7 +178,7 @@ def _prefill(
 @triton.jit
 def _decode(
     queries, cache, outputs, page_table, lengths, items, positions, partials, arrivals, sinks,
-    scale, row_pages,
+    cache_scales, scale, row_pages,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
     WINDOW: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr, FIELDS: tl.constexpr,
     TOKENS: tl.constexpr, CAP: tl.constexpr, PDL: tl.constexpr,
@@ -175,6 +190,8 @@ def _decode(
     token, row, begin, end = tl.load(item), tl.load(item + 1), tl.load(item + 2), tl.load(item + 3)
     first, splits = tl.load(item + 4), tl.load(item + 5)
     count = tl.load(item + 6) if TOKENS > 1 else 1
+    if cache_scales is not None:
+        scale *= tl.load(cache_scales)
     await_previous(PDL)
     if index >= listed:
         return
@@ -197,6 +214,8 @@ def _decode(
         cache, None, kv_head * SIZE, page_table + row.to(tl.int64) * row_pages, begin, end, end,
         scale, KV_HEADS, SIZE, PAGE, WINDOW, KEYS, CAP, True,
     )  # fmt: skip
+    if cache_scales is not None:
+        out *= tl.load(cache_scales + 1)
     if splits == 1:
         tl.store(outputs + at, out / total[:, None], inside)
         return
@@ -277,38 +296,48 @@ def attend(
 ) -> Tensor:
     work = metadata.work
     assert work is not None
-    sinks, cap = softmax or Softmax()
+    sinks, cap, cache_scales = softmax or Softmax()
     tokens, heads, size = queries.shape
     kv_heads = cache.shape[2]
     width = max(triton.next_power_of_2(size), 16)
     wide = width * queries.element_size() > 256
+    # Queries stay in shared memory, and the widest heads' take most of a small card's.
+    cramped = width * queries.element_size() > 512 and not fits_large_tiles(cache.device)
     outputs = torch.empty_like(queries)
-    tensors = (queries, cache, outputs, metadata.page_table, work.lengths)
-    scalars = (sinks, scale * math.log2(math.e), metadata.page_table.stride(0))
+    tensors = (queries, cache, outputs, metadata.page_table)
+    scalars = (sinks, cache_scales, scale * math.log2(math.e), metadata.page_table.stride(0))
     shape = (heads, kv_heads, size, metadata.page_size, window)
     if len(work.tiles):
-        large = cache.element_size() == 2 and size == 128 and fits_large_tiles(cache.device)
-        keys, warps, stages = WIDE if wide else LARGE if large else PREFILL
+        keys, warps, stages = WIDE if wide else PREFILL
+        if cache.element_size() == 2 and size in (64, 128) and fits_large_tiles(cache.device):
+            keys, warps, stages = LARGE if size == 128 else NARROW
         if queries.element_size() == 2 and width in WIDE_LARGE and fits_large_tiles(cache.device):
             keys, warps, stages = WIDE_LARGE[width]
         values = min(width, _MOST_VALUES)
         blocks = None  # a TMA descriptor of the cache, which pays only for tensor-core types
         if values == size and cache.element_size() == 2 and metadata.page_size % keys == 0:
             blocks = TensorDescriptor.from_tensor(cache.flatten(1), [keys, size])
+        listed, rows = (work.lengths, work.tiles), TILE_TOKENS
+        if cramped:
+            rows = 64 * 1024 // (width * queries.element_size())
+            listed = _cut_tiles(*listed, rows)
         # Idle programs cost time, so the grid fits long pieces, and loops over many short ones.
-        _prefill[(heads, triton.cdiv(tokens, TILE_TOKENS) + 2, width // values)](
-            *tensors, work.tiles, blocks, *scalars, *shape, keys, width, TILE_FIELDS, TILE_TOKENS,
-            cap, values, num_warps=warps, num_stages=stages,
+        grid = heads, triton.cdiv(tokens, rows) + 2, width // values
+        fitted(_prefill, grid, cache.device)(
+            *tensors, *listed, blocks, metadata.seen_ahead(window), *scalars, *shape, keys,
+            width, TILE_FIELDS, rows, cap, values, num_warps=warps, num_stages=stages,
         )  # fmt: skip
     keys, warps, stages = WIDE if wide else DECODE if work.merges is None else VERIFY
+    if cramped:
+        keys //= 2
     if width == 256 and queries.element_size() == 2 and fits_large_tiles(cache.device):
         stages = 3  # with two, a block's load cannot overlap the previous block's arithmetic
     together = 1 if work.merges is None else VERIFY_TOKENS
     warps = max(warps, min(triton.next_power_of_2(together * heads // kv_heads) // 16, 8))
     partials = queries.new_empty(len(work.items), together, heads, width + 16, dtype=torch.float32)
-    _decode[(kv_heads, len(work.items))](
-        *tensors, work.items, metadata.positions, partials, work.arrivals, *scalars, *shape, keys,
-        width, ITEM_FIELDS, together, cap, num_warps=warps, num_stages=stages,
+    fitted(_decode, (kv_heads, len(work.items)), cache.device)(
+        *tensors, work.lengths, work.items, metadata.positions, partials, work.arrivals, *scalars,
+        *shape, keys, width, ITEM_FIELDS, together, cap, num_warps=warps, num_stages=stages,
         **dependent_launch(queries),
     )  # fmt: skip
     if work.merges is not None:
@@ -317,3 +346,12 @@ def attend(
             **dependent_launch(queries),
         )  # fmt: skip
     return outputs
+
+
+def _cut_tiles(lengths: Tensor, tiles: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+    """The same work in tiles of fewer rows. An empty one goes to position 0, and reads no key."""
+    done = torch.arange(0, TILE_TOKENS, rows, dtype=tiles.dtype, device=tiles.device)
+    token, row, first, count = tiles[:, :, None].unbind(1)
+    left = (count - done).clamp(0, rows)
+    fields = token + done, row.expand_as(left), (first + done) * (left > 0), left
+    return lengths * len(done), torch.stack(fields, -1).flatten(0, 1)

@@ -8,15 +8,19 @@ from torch import Tensor
 
 from aserve.core.quantization import FP8_BLOCK
 from aserve.kernels.activation.reference import SWIGLU, Activation
+from aserve.kernels.deep_gemm import indexer
 from aserve.kernels.deep_gemm.layout import lay_out, quantize_blocks
 from aserve.kernels.experts import triton as experts_triton
 from aserve.kernels.experts.reference import Choices
 from aserve.kernels.gemm import triton as gemm_triton
 from aserve.kernels.gemm.reference import FP8, GemmInput, Matrix
+from aserve.kernels.indexer import triton as indexer_triton
+from aserve.kernels.vector_cache.reference import VectorCache
 
-# Below these its tiles are mostly padding, and Triton's kernels win.
-_FROM_TOKENS = 256
-_FROM_ROWS = 64  # of an average expert
+# Below these, Triton's kernels win on an H100: see `benchmarks.deep_gemm`.
+_FROM_TOKENS = 64
+_FROM_ROWS = 128  # of an average expert
+_INDEXED_FROM = 257  # tokens. A smaller step may well hold only decodes, which it does not score
 
 
 def import_deep_gemm() -> Any:
@@ -25,7 +29,7 @@ def import_deep_gemm() -> Any:
         return importlib.import_module("deep_gemm")
     except Exception as error:  # it asserts that there is a CUDA toolkit, and loads a library
         reason = f"{type(error).__name__}: {error}".partition("\n")[0]
-        return f"deep_gemm does not import ({reason}); the extra aserve[deep-gemm] installs it"
+        return f"deep_gemm does not import ({reason}); aserve's extra deep-gemm installs it"
 
 
 def is_swiglu(activation: Activation) -> bool:
@@ -67,6 +71,14 @@ class DeepGemmKernels:
 
         results = gemm(gemm(x.plain, gate_up, sources), down, None)
         return experts_triton.weighted_sum(results, choices, places)
+
+    def choose_entries(
+        self, queries: Tensor, weights: Tensor, keys: VectorCache, most: int
+    ) -> Tensor:
+        scorer = None
+        if len(queries) >= _INDEXED_FROM and indexer.fits(queries):
+            scorer = indexer.prepare(self._library, queries, weights, keys, most)
+        return indexer_triton.choose_entries(queries, weights, keys, most, scorer)
 
 
 def _empty_scales(rows: Tensor) -> Tensor:

@@ -89,3 +89,8 @@ def _last_match(known: np.ndarray) -> tuple[int, int]:
     ):
         matched += 1
     return source, matched
+
+
+def add_markov_bias(logits: Tensor, ids: Tensor, table: Tensor, weight: Tensor) -> Tensor:
+    """DSpark's bias from the previous token. `table` and `weight` are [vocabulary, rank]."""
+    return torch.addmm(logits, table[ids], weight.T)

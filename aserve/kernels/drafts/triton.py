@@ -1,15 +1,18 @@
-"""Acceptance and the n-gram search, a program for each sample. Only a piece's first one works."""
+"""Acceptance and the n-gram search take a program for each sample. Only a piece's first works."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from aserve.core import capacity
+from aserve.kernels.dependent_launch import await_previous, dependent_launch
 from aserve.kernels.drafts import reference
 from aserve.kernels.drafts.reference import Samples
 from aserve.kernels.step_layout.reference import RowTables
 
 _SEARCH_BLOCK = 4096
+_BIASED = 64  # logits of a request, by one program
 
 
 @triton.jit
@@ -72,6 +75,35 @@ def _propose_ngrams(
     tl.store(state + reference.EXTRA_MATCH, extra)
     tl.store(state + reference.LAST_ACCEPTED, last_accepted)
     tl.store(state + reference.LAST_PROPOSED, count)
+
+
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["logits"])
+def _add_markov_bias(
+    logits, ids, table, weight, out, count,
+    VOCABULARY: tl.constexpr, RANK: tl.constexpr, LINES: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """It fetches its weights while the previous draft is still being sampled."""
+    tokens = tl.program_id(0) * LINES + tl.arange(0, LINES)[:, None]
+    ranks = tl.arange(0, max(triton.next_power_of_2(RANK), 16))
+    inside = tokens < VOCABULARY
+    tile = tl.load(weight + tokens * RANK + ranks[None, :], inside & (ranks[None, :] < RANK), 0.0)
+    await_previous(PDL)
+    for first in tl.range(0, count, 16, num_stages=1):
+        requests = first + tl.arange(0, 16)[None, :]
+        real = requests < count
+        lines = table + tl.load(ids + requests, real, 0) * RANK + ranks[:, None]
+        at = requests * VOCABULARY + tokens
+        before = tl.load(logits + at, inside & real, 0.0).to(tl.float32)
+        embedded = tl.load(lines, real & (ranks[:, None] < RANK), 0.0)
+        tl.store(out + at, tl.dot(tile, embedded, before, input_precision="ieee"), inside & real)
+
+
+def add_markov_bias(logits: Tensor, ids: Tensor, table: Tensor, weight: Tensor) -> Tensor:
+    out = torch.empty_like(logits)
+    _add_markov_bias[(triton.cdiv(len(weight), _BIASED),)](
+        logits, ids, table, weight, out, len(ids), *weight.shape, _BIASED, **dependent_launch(out)
+    )
+    return out
 
 
 def accept_drafts(samples: Samples, ids: Tensor, picks: Tensor, tables: RowTables) -> None:

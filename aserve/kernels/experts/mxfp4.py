@@ -13,15 +13,19 @@ from aserve.kernels.activation.triton import activated
 from aserve.kernels.dependent_launch import await_previous, dependent_launch
 from aserve.kernels.gemm.reference import Matrix
 from aserve.kernels.gemm.triton import ExpertGroups, Tiling, choose_tiling, find_tile
+from aserve.kernels.hardware import capability, fits_large_tiles, fitted
 
 # By the largest number of tokens for the average expert. Here a depth is in inputs, and columns
 # count gates and ups alike. Weights are small to fetch, so large tiles take more of them than rows.
 TILINGS = {
-    10: Tiling(16, 64, 256, 4, 4),
-    24: Tiling(32, 128, 128, 4, 4),
-    80: Tiling(64, 128, 128, 4, 3),
-    1 << 31: Tiling(128, 256, 128, 8, 3),
+    10: Tiling(16, 64, 256, 4, 3),
+    20: Tiling(32, 128, 128, 8, 4),
+    96: Tiling(64, 128, 128, 4, 3),
+    200: Tiling(128, 256, 128, 8, 3),
+    1 << 31: Tiling(256, 128, 128, 8, 3),
 }
+_LONE = Tiling(16, 64, 256, 4, 4)  # one token makes few programs, so each fetches further ahead
+_SIZES = {64: 2, 128: 3, 256: 3}  # of tiles, by the rows of a full one
 _FLOAT32 = Tiling(16, 32, 128, 4, 2)  # without tensor cores, large tiles are very slow to compile
 
 
@@ -74,34 +78,18 @@ def _load_tile(
     return tl.join(even, odd).permute(0, 1, 4, 5, 2, 3).reshape(height, DEPTH)
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _multiply_mxfp4(
-    x, matrix, out, groups, tokens,
-    N: tl.constexpr, K: tl.constexpr, EXPERTS: tl.constexpr, FAN_OUT: tl.constexpr,
-    TILE: tl.constexpr, ACTIVATION: tl.constexpr, NATIVE: tl.constexpr, PDL: tl.constexpr,
+@triton.jit
+def _multiply_tile(
+    x, matrix, out, expert, strip, rows, real,
+    N: tl.constexpr, K: tl.constexpr, FAN_OUT: tl.constexpr, TILE: tl.constexpr,
+    ACTIVATION: tl.constexpr, NATIVE: tl.constexpr,
 ):  # fmt: skip
-    """N counts outputs. With an ACTIVATION, an expert has N gates above N ups."""
     weights, scales, blocks, bias = matrix
-    counts, members = groups
     halves: tl.constexpr = 1 if ACTIVATION is None else 2
-    ROWS: tl.constexpr = TILE.rows
+    ROWS: tl.constexpr = rows.shape[0]
     LINES: tl.constexpr = TILE.columns
     DEPTH: tl.constexpr = TILE.depth
     width: tl.constexpr = LINES // halves
-    strips: tl.constexpr = (N + width - 1) // width
-    await_previous(PDL)
-    tile, strip = tl.program_id(0) // strips, tl.program_id(0) % strips
-    within = tl.arange(0, ROWS)
-    if counts is None:
-        expert, real, rows = tl.load(members + tile), within == 0, tile + 0 * within
-        if expert < 0:
-            return
-    else:
-        expert, earlier = find_tile(counts, tile, EXPERTS, ROWS)
-        if expert >= EXPERTS:
-            return
-        real = earlier + within < tl.load(counts + expert)
-        rows = tl.load(members + expert * tokens + earlier + within, real, 0)
     # Eight gates alternate with their eight ups: a thread's accumulators then hold both of a pair.
     each = tl.arange(0, LINES)[:, None]
     column = tl.minimum(strip * width + each // (8 * halves) * 8 + each % 8, N - 1)
@@ -126,18 +114,61 @@ def _multiply_mxfp4(
     tl.store(out + rows.to(tl.int64)[None, :] * N + columns, total, real[None, :] & (columns < N))
 
 
+@triton.jit(do_not_specialize=["tokens"])
+def _multiply_mxfp4(
+    x, matrix, out, groups, tokens,
+    N: tl.constexpr, K: tl.constexpr, EXPERTS: tl.constexpr, FAN_OUT: tl.constexpr,
+    TILE: tl.constexpr, SIZES: tl.constexpr, ACTIVATION: tl.constexpr, NATIVE: tl.constexpr,
+    PDL: tl.constexpr,
+):  # fmt: skip
+    """N counts outputs. With an ACTIVATION, an expert has N gates above N ups.
+
+    An expert's last tile is mostly padding, so it takes the least of SIZES halvings that holds it.
+    """
+    counts, members = groups
+    strips: tl.constexpr = (N * (1 if ACTIVATION is None else 2) + TILE.columns - 1) // TILE.columns
+    await_previous(PDL)
+    tile, strip = tl.program_id(0) // strips, tl.program_id(0) % strips
+    if counts is None:
+        expert, left = tl.load(members + tile), 1
+        if expert < 0:
+            return
+    else:
+        expert, earlier = find_tile(counts, tile, EXPERTS, TILE.rows)
+        if expert >= EXPERTS:
+            return
+        left = tl.minimum(tl.load(counts + expert) - earlier, TILE.rows)
+    for size in tl.static_range(SIZES):
+        if (left <= TILE.rows >> size) & ((size == SIZES - 1) | (left > TILE.rows >> size + 1)):
+            within = tl.arange(0, TILE.rows >> size)
+            if counts is None:
+                rows = tile + 0 * within
+            else:
+                rows = tl.load(members + expert * tokens + earlier + within, within < left, 0)
+            _multiply_tile(
+                x, matrix, out, expert, strip, rows, within < left, N, K, FAN_OUT, TILE,
+                ACTIVATION, NATIVE,
+            )  # fmt: skip
+
+
 def multiply_mxfp4(
     x: Tensor, stack: Matrix, groups: ExpertGroups, activation: Activation | None = None
 ) -> Tensor:
     """A row for each pair of a token and an expert. An activation must be a gated one."""
     (experts, lines, _), (pairs, counts, members) = stack.values.shape, groups
-    tiling = _FLOAT32 if x.dtype == torch.float32 else choose_tiling(TILINGS, pairs / experts)
+    tiling = _LONE if counts is None else choose_tiling(TILINGS, pairs / experts)
+    if x.dtype == torch.float32:
+        tiling = _FLOAT32
+    elif tiling.rows > 64 and not fits_large_tiles(x.device):
+        tiling = choose_tiling(TILINGS, 64)
+    elif capability(x.device) >= (10, 0):  # Triton 3.6 cannot compile a taller strip for Blackwell
+        tiling = tiling._replace(columns=64, warps=4)
     tiles = pairs if counts is None else min(pairs, pairs // tiling.rows + experts)
     out = x.new_empty(pairs, lines // 2 if activation else lines)
-    _multiply_mxfp4[(tiles * triton.cdiv(lines, tiling.columns),)](
+    fitted(_multiply_mxfp4, (tiles * triton.cdiv(lines, tiling.columns),), x.device)(
         x, (stack.values, stack.scales, stack.blocks, stack.bias), out, (counts, members),
-        members.shape[1], out.shape[1], x.shape[1], experts, pairs // len(x), tiling, activation,
-        x.dtype == torch.bfloat16, num_warps=tiling.warps, num_stages=tiling.stages,
-        **dependent_launch(x),
+        members.shape[1], out.shape[1], x.shape[1], experts, pairs // len(x), tiling,
+        _SIZES.get(tiling.rows, 1), activation, x.dtype == torch.bfloat16, num_warps=tiling.warps,
+        num_stages=tiling.stages, **dependent_launch(x),
     )  # fmt: skip
     return out

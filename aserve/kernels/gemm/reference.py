@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from aserve.core.quantization import FP4_BLOCK, FP8_BLOCK, MX_BLOCK, FormatName
-from aserve.kernels.gemm import mxfp4_layout
+from aserve.kernels.gemm import mxfp4_layout, packed_layout
 from aserve.kernels.norm.reference import FP8_MAX, SMALLEST_PEAK, quantize_rows
 
 FP8 = torch.float8_e4m3fn
@@ -27,17 +27,20 @@ class GemmInput(NamedTuple):
 class Matrix(NamedTuple):
     """[outputs, inputs], or a stack of those. A weight is its value times the scales there are.
 
-    MXFP4 has the layout that `mxfp4_layout` describes.
+    MXFP4 has the layout of `mxfp4_layout`, and INT4 and NVFP4 that of `packed_layout`.
     """
 
     format: FormatName
-    values: Tensor  # floats, FP8, or two FP4 codes a byte with the even column in the low bits
+    values: Tensor  # floats, FP8, or words of 4-bit codes
     scales: Tensor | None  # one for each output
     blocks: Tensor | None  # one for each output and block of inputs
     dtype: torch.dtype  # of the GEMM's output
     fp8_inputs: bool = False  # whether activations are quantized too
     tiles: Tensor | None = None  # for DeepGEMM: `blocks` with one row for each block of outputs
     bias: Tensor | None = None  # of a stack of experts
+    inputs: int = 0  # of a packed matrix, whose columns are padded
+    order: Tensor | None = None  # of INT4 columns that are sorted by group; one for each expert
+    symmetric: bool = False  # whether every zero point of INT4 is 8
 
     @staticmethod
     def plain(values: Tensor) -> "Matrix":
@@ -45,17 +48,20 @@ class Matrix(NamedTuple):
 
     @property
     def packed(self) -> bool:
-        return self.format == "nvfp4"
+        return self.format in ("int4", "nvfp4")
 
     @property
     def block(self) -> int:
+        if self.format == "int4" and self.blocks is not None:
+            return 8 * self.values.shape[-1] // self.blocks.shape[-1]
         return {"nvfp4": FP4_BLOCK, "mxfp4": MX_BLOCK}.get(self.format, FP8_BLOCK)
 
     def apply(self, change: Callable[[Tensor], Tensor]) -> "Matrix":
-        scales, blocks = (
-            None if part is None else change(part) for part in (self.scales, self.blocks)
+        scales, blocks, order = (
+            None if part is None else change(part)
+            for part in (self.scales, self.blocks, self.order)
         )
-        return self._replace(values=change(self.values), scales=scales, blocks=blocks)
+        return self._replace(values=change(self.values), scales=scales, blocks=blocks, order=order)
 
 
 def to_fp8(x: Tensor) -> Tensor:
@@ -88,17 +94,32 @@ def _best_scales(weight: Tensor) -> Tensor:
 def dequantize(matrix: Matrix) -> Tensor:
     """The weights in float32."""
     values, blocks = matrix.values, matrix.blocks
+    if matrix.packed:
+        return _unpack(matrix)
     if matrix.format == "mxfp4":
         assert blocks is not None
         codes, blocks = mxfp4_layout.restore(values, blocks)
         values = _fp4_values(codes)
-    elif matrix.packed:
-        values = _fp4_values(torch.stack([values & 15, values >> 4], dim=-1).flatten(-2))
     values = values.float()
     if blocks is not None:
         blocks = blocks.float().repeat_interleave(matrix.block, dim=-1)
         values = values * blocks[..., : values.shape[-1]]
     return values if matrix.scales is None else values * matrix.scales[..., None]
+
+
+def _unpack(matrix: Matrix) -> Tensor:
+    assert matrix.scales is not None and matrix.blocks is not None
+    codes: Tensor = packed_layout.unpack_codes(matrix.values).unflatten(-1, (-1, matrix.block))
+    if matrix.format == "int4":
+        steps, zeros = packed_layout.int4_steps_and_zeros(matrix.blocks)
+        values = codes.float().sub_(zeros[..., None])
+    else:
+        steps, values = packed_layout.nvfp4_steps(matrix.blocks), _fp4_values(codes)
+    values = values.mul_((steps * matrix.scales[..., None])[..., None]).flatten(-2)
+    if matrix.order is not None:
+        columns = matrix.order.argsort()[..., None, -matrix.inputs :]  # padding sorts first
+        return values.take_along_dim(columns, -1)
+    return values[..., : matrix.inputs].contiguous()
 
 
 def _fp4_values(codes: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
-"""One GEMM kernel for linears and for experts, in every weight format.
+"""One GEMM kernel for linears and for experts, with unquantized or FP8 weights.
 
 It computes the transposed output, weights times activations. Tensor cores need 64 rows in their
 left operand but only 8 columns in the right, which suits a few tokens. They also take the left
-operand from registers, which is where quantized weights are expanded.
+operand from registers, which is where FP8 weights are widened.
 """
 
 from typing import NamedTuple
@@ -16,8 +16,12 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from aserve.kernels.activation.reference import Activation
 from aserve.kernels.activation.triton import activated, quantize_rows
 from aserve.kernels.dependent_launch import await_previous, dependent_launch, prefetch_to_l2
+from aserve.kernels.gemm.expert_groups import ExpertGroups as ExpertGroups
+from aserve.kernels.gemm.expert_groups import find_tile as find_tile
 from aserve.kernels.gemm.gemv import fits_gemv, gemv
+from aserve.kernels.gemm.packed import multiply_packed
 from aserve.kernels.gemm.reference import FP8, GemmInput, Matrix
+from aserve.kernels.hardware import fitted
 from aserve.kernels.norm import reference as norm
 
 
@@ -42,14 +46,6 @@ class _Shape(NamedTuple):
     block: int  # inputs that share a scale of the weights
 
 
-class ExpertGroups(NamedTuple):
-    """Which expert multiplies which rows. A pair is a token and one of its choices."""
-
-    pairs: int
-    counts: Tensor | None  # by expert; None where `members` is just each pair's expert
-    members: Tensor  # [experts, tokens]: each expert's pairs
-
-
 # Tilings, by the largest number of tokens that each is used for. Beyond the last entry, FP8 goes to
 # torch._scaled_mm if it can, and the rest takes `_LARGE`.
 FEW_OUTPUTS = {
@@ -71,37 +67,12 @@ _LARGE = Tiling(128, 128, 128, 8, 4, True)
 
 
 @triton.jit
-def find_tile(counts, tile, EXPERTS: tl.constexpr, ROWS: tl.constexpr):
-    """The tile's expert (EXPERTS or more past the last tile), and its offset among their pairs."""
-    each = tl.arange(0, triton.next_power_of_2(EXPERTS))
-    sizes = tl.cdiv(tl.load(counts + each, each < EXPERTS, 0), ROWS)
-    before = tl.cumsum(sizes) <= tile
-    return tl.sum(before.to(tl.int32)), (tile - tl.sum(tl.where(before, sizes, 0))) * ROWS
-
-
-@triton.jit
-def _expand_fp4(codes):
-    """A code's bits, moved to their places in a float16, are its value over 2 ** 14."""
-    codes = codes.to(tl.uint16)
-    return ((codes & 7) << 9 | (codes & 8) << 12).to(tl.uint16).to(tl.float16, bitcast=True) * 16384
-
-
-@triton.jit
 def _accumulate(
     total, x, x_scale, weights, descriptor, blocks, first, lines, start,
     K: tl.constexpr, BLOCK: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """Add the product of `x`, [DEPTH, rows], and these lines of the weights from `start` on."""
-    packed: tl.constexpr = weights.dtype.element_ty == tl.uint8
-    if packed:
-        at = start // 2 + tl.arange(0, DEPTH // 2)[None, :]
-        codes = tl.load(weights + lines * (K // 2) + at, at < K // 2, 0)
-        at = start // BLOCK + tl.arange(0, DEPTH // BLOCK)[None, :]
-        steps = tl.load(blocks + lines * (K // BLOCK) + at, at < K // BLOCK, 0.0).to(tl.float16)
-        tile = tl.interleave(_expand_fp4(codes), _expand_fp4(codes >> 4))
-        tile = tile.reshape(lines.shape[0], DEPTH // BLOCK, BLOCK) * steps[:, :, None]
-        tile = tile.reshape(lines.shape[0], DEPTH)
-    elif descriptor is not None:
+    if descriptor is not None:
         tile = descriptor.load([first, start])
     elif K % DEPTH == 0:
         tile = tl.load(weights + lines * K + start + tl.arange(0, DEPTH)[None, :])
@@ -109,7 +80,7 @@ def _accumulate(
         at = start + tl.arange(0, DEPTH)[None, :]
         tile = tl.load(weights + lines * K + at, at < K, 0.0)
     tile = tile.to(x.dtype)
-    if x_scale is None and (packed or blocks is None):
+    if x_scale is None and blocks is None:
         total = tl.dot(tile, x, total, input_precision="ieee")
     else:
         part = tl.dot(tile, x, input_precision="ieee")
@@ -233,6 +204,8 @@ def launch(
     activation: Activation | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """The output, and its scales if it is FP8. After an activation, it feeds the next GEMM."""
+    if matrix.packed:
+        return multiply_packed(x, matrix, bias, activation, groups), None
     gated = activation is not None and activation.gated
     if x.dtype == torch.float32:
         tiling = _FLOAT32
@@ -249,7 +222,7 @@ def launch(
         rows, depth = min(rows, 64), min(depth, matrix.block)
         stages = 6 if rows <= 32 and columns <= 64 else stages
     descriptor, row_bytes = None, inputs * weights.element_size()
-    copyable = not matrix.packed and row_bytes % 16 == 0
+    copyable = row_bytes % 16 == 0
     prefetch = min(prefetch, row_bytes) if copyable else 0
     if tma and copyable:
         descriptor = TensorDescriptor.from_tensor(weights, [columns, depth])
@@ -263,7 +236,7 @@ def launch(
     strips, narrow = triton.cdiv(outputs, columns), activation is not None and matrix.fp8_inputs
     out = x.new_empty(count // fold, outputs // fold, dtype=FP8 if narrow else matrix.dtype)
     out_scales = x.new_empty(count, strips, dtype=torch.float32) if narrow else None
-    _multiply[(tiles * strips,)](
+    fitted(_multiply, (tiles * strips,), x.device)(
         (x, x_scales),
         (weights, matrix.scales, matrix.blocks, bias),
         descriptor,

@@ -8,9 +8,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from aserve.kernels.activation.reference import Activation
 from aserve.kernels.activation.triton import activate, activated
+from aserve.kernels.gemm.packed import multiply_packed, widened, widens
 from aserve.kernels.gemm.reference import GemmInput, Matrix
 from aserve.kernels.gemm.triton import multiply
-from aserve.kernels.hardware import fits_large_tiles, multiprocessors
+from aserve.kernels.hardware import fits_large_tiles, fitted, multiprocessors
 
 _CUBLAS_FROM = 33  # tokens
 _FUSED_FROM = 1024
@@ -63,10 +64,18 @@ def activated_linear(x: Tensor, weight: Tensor, activation: Activation) -> Tenso
         return activate(linear(x, weight, None), activation)
     halves = () if activation.gated else (2,)
     out = x.new_empty(len(x), *halves, half)
-    _fused[(multiprocessors(x.device),)](
+    fitted(_fused, (multiprocessors(x.device),), x.device)(
         TensorDescriptor.from_tensor(x, [_ROWS, _DEPTH]),
         TensorDescriptor.from_tensor(weight.view(2, half, inputs), [2, _COLUMNS, _DEPTH]),
         TensorDescriptor.from_tensor(out, [_ROWS, *[1] * len(halves), _COLUMNS]),
         len(x), half, inputs, _BAND, activation, num_warps=8, num_stages=4,
     )  # fmt: skip
     return out.flatten(1)
+
+
+def activated_packed(x: Tensor, matrix: Matrix, activation: Activation) -> Tensor:
+    """The same with INT4 or NVFP4 weights, which a large step widens first."""
+    x = x.contiguous()
+    if widens(x):
+        return activated_linear(*widened(x, matrix), activation)
+    return multiply_packed(x, matrix, None, activation)

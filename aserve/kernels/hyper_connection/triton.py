@@ -15,6 +15,7 @@ from aserve.kernels.norm.reference import Norm, Normed
 from aserve.kernels.norm.triton import empty_normed, store_normed
 
 _TOKENS, _DEPTH, _SPLITS = 32, 64, 32
+_FEW_TOKENS, _TOGETHER = 4, 4  # for the GEMV: the most tokens, and a program's outputs
 _BLOCK = 512
 
 
@@ -40,6 +41,25 @@ def _project_streams(
         squares += wide * wide
     total = tl.where(outputs == OUTPUTS, tl.sum(squares, 1, keep_dims=True), total)
     tl.store(partials + (rows * SPLITS + split) * LINE + outputs, total, rows < tokens)
+
+
+@triton.jit
+def _project_few(
+    streams, weight, partials,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, LINE: tl.constexpr, SPLITS: tl.constexpr,
+    TOGETHER: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """The same as a GEMV, which holds its weights before the previous kernel has ended."""
+    span: tl.constexpr = triton.next_power_of_2((INPUTS + SPLITS - 1) // SPLITS)
+    split, token = tl.program_id(1), tl.program_id(2)
+    outputs = tl.program_id(0) * TOGETHER + tl.arange(0, TOGETHER)
+    inputs = split * span + tl.arange(0, span)[None, :]
+    real, lines = inputs < INPUTS, outputs[:, None]
+    weights = tl.load(weight + lines * INPUTS + inputs, (lines < OUTPUTS) & real, 0.0)
+    await_previous(PDL)
+    x = tl.load(streams + token * INPUTS + inputs, real, 0.0).to(tl.float32)
+    total = tl.sum(tl.where(lines == OUTPUTS, x, weights) * x, 1)
+    tl.store(partials + (token * SPLITS + split) * LINE + outputs, total)
 
 
 @triton.jit
@@ -123,10 +143,16 @@ def collapse_streams(streams: Tensor, mixing: Mixing, norm: Norm) -> tuple[Norme
     partials = streams.new_empty(tokens, splits, line, dtype=torch.float32)
     # TF32 holds 16-bit streams exactly, and rounds the weights less than BF16 would.
     precision = "ieee" if streams.dtype == torch.float32 else "tf32"
-    _project_streams[(triton.cdiv(tokens, _TOKENS), splits)](
-        streams, mixing.weight, partials, tokens, outputs, inputs, line, _TOKENS, _DEPTH, splits,
-        precision, **dependent_launch(streams),
-    )  # fmt: skip
+    if tokens <= _FEW_TOKENS:
+        _project_few[(outputs // _TOGETHER + 1, splits, tokens)](
+            streams, mixing.weight, partials, outputs, inputs, line, splits, _TOGETHER,
+            num_warps=2, **dependent_launch(streams),
+        )  # fmt: skip
+    else:
+        _project_streams[(triton.cdiv(tokens, _TOKENS), splits)](
+            streams, mixing.weight, partials, tokens, outputs, inputs, line, _TOKENS, _DEPTH,
+            splits, precision, **dependent_launch(streams),
+        )  # fmt: skip
     normed = empty_normed(streams.new_empty(tokens, hidden), norm)
     weights = partials.new_empty(tokens, 1 + count, count) if outputs > count else None
     _collapse_streams[(tokens, 1 if weights is None else 2)](

@@ -1,7 +1,9 @@
-"""One launch scores the entries, and another finds each token's best by radix selection.
+"""One launch scores the entries, and another finds each token's best by bisection.
 
 Both loop over as many entries as the token sees, so one CUDA graph serves any context length.
 """
+
+from collections.abc import Callable
 
 import torch
 import triton
@@ -17,10 +19,14 @@ SCORES = 64 << 20  # held at once. A step with more is scored a few tokens at a 
 _KEYS = 128
 _RANKED = 4096  # scores at a time
 
+# Another kernel, which scores some of these tokens. It gives a line for each of them, and for each
+# token of the step whether its line is filled.
+Scorer = Callable[[slice], tuple[Tensor, Tensor]]
+
 
 @triton.jit(do_not_specialize=["first"])
 def _score_entries(
-    queries, weights, keys, scores, first, weight_stride, score_stride,
+    queries, weights, keys, scores, scored, first, weight_stride, score_stride,
     HEADS: tl.constexpr, MOST: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     await_previous(PDL)
@@ -28,6 +34,9 @@ def _score_entries(
     count = visible_entries(keys, token)
     if count <= MOST:
         return
+    if scored is not None:  # noqa: SIM102, since Triton decides this one as it compiles
+        if tl.load(scored + token):
+            return
     heads = tl.arange(0, max(triton.next_power_of_2(HEADS), 16))[None, :]
     columns = tl.arange(0, max(triton.next_power_of_2(keys.SIZE), 16))
     at = queries + (token * HEADS + heads) * keys.SIZE + columns[:, None]
@@ -45,10 +54,11 @@ def _score_entries(
 
 @triton.jit
 def _load_ranks(scores, entries, count):
-    """Unsigned integers in the order of the scores."""
+    """Unsigned integers in the order of the scores, and 0 past the last."""
     score = tl.load(scores + entries, entries < count, 0.0)
     bits = tl.where(score == 0, 0.0, score).to(tl.int32, bitcast=True)  # -0 ranks as 0
-    return (bits ^ (bits >> 31 | -(1 << 31))).to(tl.uint32, bitcast=True)
+    ranks = tl.where(entries < count, bits ^ (bits >> 31 | -(1 << 31)), 0)
+    return ranks.to(tl.uint32, bitcast=True)
 
 
 @triton.jit(do_not_specialize=["first"])
@@ -65,17 +75,19 @@ def _select_entries(
         tl.store(chosen + every, tl.where(every < count, every, -1), every < MOST)
         return
     scores += tl.program_id(0).to(tl.int64) * score_stride
-    # Find the rank of the last entry to be chosen, a byte at a time from the highest.
-    cutoff, ties = tl.zeros((), tl.uint32), tl.full((), MOST, tl.int32)
-    for shift in tl.static_range(24, -1, -8):
-        counts = tl.zeros((256,), tl.int32)
-        for start in range(0, count, BLOCK):
-            ranks = _load_ranks(scores, start + within, count) >> shift
-            open = (start + within < count) & (ranks >> 8 == cutoff)
-            counts += tl.histogram((ranks & 255).to(tl.int32), 256, open)
-        reached = tl.cumsum(counts, reverse=True) >= ties
-        ties -= tl.sum(tl.where(reached, 0, counts))
-        cutoff = cutoff << 8 | (tl.sum(reached.to(tl.int32)) - 1).to(tl.uint32)
+    # Find the rank of the last entry to be chosen, a bit at a time from the highest. Counting is
+    # several times faster than `tl.histogram`, and it can stop once just enough entries are left.
+    held = _load_ranks(scores, within, count)
+    cutoff, bit = tl.zeros((), tl.uint32), tl.full((), 1 << 31, tl.uint32)
+    ties = tl.full((), MOST, tl.int32)
+    while bit > 0:
+        reaching = (held >= cutoff + bit).to(tl.int32)
+        for start in tl.range(BLOCK, count, BLOCK, num_stages=1, loop_unroll_factor=2):
+            reaching += (_load_ranks(scores, start + within, count) >= cutoff + bit).to(tl.int32)
+        reached = tl.sum(reaching)
+        cutoff = tl.where(reached >= MOST, cutoff + bit, cutoff)
+        ties = tl.where(reached < MOST, MOST - reached, tl.where(reached == MOST, MOST, ties))
+        bit = tl.where(reached == MOST, 0, bit >> 1)
     # All above the cutoff are chosen, and the first `ties` that equal it.
     better, equal = 0, 0
     for start in range(0, count, BLOCK):
@@ -91,21 +103,32 @@ def _select_entries(
         better, equal = better + (total >> 16), equal + (total & 0xFFFF)
 
 
-def choose_entries(queries: Tensor, weights: Tensor, keys: VectorCache, most: int) -> Tensor:
+def longest_context(keys: VectorCache) -> int:
+    """In entries."""
+    return keys.metadata.page_table.shape[1] * keys.pages.shape[1]
+
+
+def choose_entries(
+    queries: Tensor, weights: Tensor, keys: VectorCache, most: int, head_start: Scorer | None = None
+) -> Tensor:
     (tokens, heads, _), arguments = queries.shape, CacheArguments.of(keys)
-    longest = keys.metadata.page_table.shape[1] * keys.pages.shape[1]
+    longest = longest_context(keys)
     at_once = min(tokens, max(SCORES // longest, 1))
-    scores = queries.new_empty(at_once, longest, dtype=torch.float32)
     chosen = queries.new_empty(tokens, most, dtype=torch.int32)
     splits = min(triton.cdiv(4 * multiprocessors(queries.device), at_once), longest // _KEYS + 1)
     for first in range(0, tokens, at_once):
         count = min(at_once, tokens - first)
+        if head_start is None:
+            scores, scored = queries.new_empty(count, longest, dtype=torch.float32), None
+        else:
+            scores, scored = head_start(slice(first, first + count))
         _score_entries[(count, splits)](
-            queries, weights, arguments, scores, first, weights.stride(0), longest, heads, most,
-            _KEYS, num_stages=2, **dependent_launch(scores),
+            queries, weights, arguments, scores, scored, first, weights.stride(0), scores.stride(0),
+            heads, most, _KEYS, num_stages=2, **dependent_launch(scores),
         )  # fmt: skip
         _select_entries[(count,)](
-            scores, arguments, chosen, first, longest, most, _RANKED, num_warps=16,
+            scores, arguments, chosen, first, scores.stride(0), most, _RANKED, num_warps=16,
             **dependent_launch(scores),
         )  # fmt: skip
+        del scores  # so that the next tokens' can take their memory
     return chosen

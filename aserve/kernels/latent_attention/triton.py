@@ -16,6 +16,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from aserve.kernels.attention.triton import Tuning
 from aserve.kernels.batch import ITEM_FIELDS, TILE_FIELDS, TILE_TOKENS, AttentionMetadata
 from aserve.kernels.dependent_launch import await_previous, dependent_launch
+from aserve.kernels.hardware import fitted
 from aserve.kernels.latent_attention.reference import Latent
 
 DECODE = Tuning(64, 4, 2)
@@ -276,7 +277,8 @@ def attend_latent(
         **dependent_launch(up),
     )  # fmt: skip
     keys, warps, stages = WIDE if wide else DECODE
-    _decode_latent[(triton.cdiv(heads, _FEW.value), min(len(work.items), _PROGRAMS))](
+    grid = triton.cdiv(heads, _FEW.value), min(len(work.items), _PROGRAMS)
+    fitted(_decode_latent, grid, up.device)(
         absorbed, turned, cache, partials, masses, table, work.lengths, work.items, work.tokens,
         metadata.positions, scale, row_pages, metadata.page_size, keys, ITEM_FIELDS, *shape,
         num_warps=warps, num_stages=stages, **dependent_launch(up),
@@ -291,13 +293,13 @@ def attend_latent(
     expanded = up.new_empty(len(work.contexts) * TILE_TOKENS, heads * both + rope)
     depth, warps, stages = EXPAND
     strip = math.gcd(both, 128)
-    _expand[(heads * both // strip, min(len(work.contexts), 32))](
+    fitted(_expand, (heads * both // strip, min(len(work.contexts), 32)), up.device)(
         cache, up, expanded, table, work.lengths, work.contexts, row_pages, metadata.page_size,
         TILE_TOKENS, min(depth, rank), strip, *shape, num_warps=warps, num_stages=stages,
     )  # fmt: skip
     keys, warps, stages = PREFILL
     views = (TensorDescriptor.from_tensor(expanded, [keys, size]) for size in (key, rope, value))
-    _prefill_latent[(heads, triton.cdiv(tokens, TILE_TOKENS) + 2)](
+    fitted(_prefill_latent, (heads, triton.cdiv(tokens, TILE_TOKENS) + 2), up.device)(
         queries, turned, *views, outputs, work.lengths, work.tiles, scale, stride, keys,
         TILE_FIELDS, TILE_TOKENS, *shape, num_warps=warps, num_stages=stages,
     )  # fmt: skip

@@ -14,7 +14,8 @@ from aserve.kernels.dependent_launch import await_previous, dependent_launch
 from aserve.kernels.recurrence.reference import Recurrence
 
 _VALUE_BLOCK = 32
-# Idle programs cost time, so these many take pieces side by side, and loop over further ones.
+_UPDATED_VALUES = 16  # by a program of one warp, whose sums need no shared memory
+# Idle programs cost time. In a step with prefills, these many take pieces side by side, and loop.
 _DECODES_AT_ONCE, _PREFILLS_AT_ONCE = 32, 4
 
 
@@ -200,12 +201,11 @@ def recur(mixed: Tensor, rule: Recurrence, cache: StateCache, metadata: StateMet
     out = mixed.new_empty(tokens, heads * value_size)
     counts, pieces, snapshots = metadata.counts, metadata.pieces, metadata.snapshots
     lists = metadata.positions, counts, pieces, metadata.absorbed, snapshots
-    # A block that divides the values leaves no lane idle, which counts where memory is the limit.
-    block = _VALUE_BLOCK if value_size % _VALUE_BLOCK == 0 else 16
-    _update[(heads * triton.cdiv(value_size, block), min(len(pieces), _DECODES_AT_ONCE))](
+    at_once = min(len(pieces), _DECODES_AT_ONCE) if len(metadata.chunks) else len(pieces)
+    _update[(heads * triton.cdiv(value_size, _UPDATED_VALUES), at_once)](
         mixed, drafts, states, out, rule[1:], lists, states.stride(0),
         0 if drafts is None else drafts.stride(0), snapshots.stride(0), sizes,
-        cache.inputs.shape[1], block, num_warps=block // 8, **dependent_launch(mixed),
+        cache.inputs.shape[1], _UPDATED_VALUES, num_warps=1, **dependent_launch(mixed),
     )  # fmt: skip
     if not len(metadata.chunks):
         return out

@@ -18,7 +18,7 @@ class HeadNorms(NamedTuple):
 
 
 def to_cache(x: Tensor, cache: Tensor) -> Tensor:
-    """An FP8 cache has no scales: its exponent spans what keys and values need."""
+    """An FP8 cache needs no scales where its exponent spans what keys and values take."""
     return to_fp8(x) if cache.dtype == FP8 else x.to(cache.dtype)
 
 
@@ -28,8 +28,9 @@ def rope_write(
     angles: Tensor | None,
     norms: HeadNorms | None,
     metadata: AttentionMetadata,
+    scales: Tensor | None = None,
 ) -> Tensor:
-    """Store keys and values, and return the queries.
+    """Store keys and values, divided by their two `scales` if any, and return the queries.
 
     `angles` is [positions, cosines + sines], and turns as much of each head as it is wide.
     """
@@ -40,11 +41,14 @@ def rope_write(
         query = rms_norm(turned[:, :-kv_heads], norms.query, norms.eps)
         turned = torch.cat([query, rms_norm(turned[:, -kv_heads:], norms.key, norms.eps)], 1)
     if angles is not None:
-        turned = _rotate(turned, angles.index_select(0, metadata.rotary_positions))
+        turned = rotate(turned, angles.index_select(0, metadata.rotary_positions))
     heads[:, :-kv_heads] = turned
     if norms is not None and norms.value is not None:
         heads[:, -kv_heads:] = rms_norm(heads[:, -kv_heads:], norms.value, norms.eps)
-    cache[metadata.slots] = to_cache(heads[:, -2 * kv_heads :].unflatten(1, (2, kv_heads)), cache)
+    stored = heads[:, -2 * kv_heads :].unflatten(1, (2, kv_heads))
+    if scales is not None:
+        stored = stored.float() / scales[:, None, None]
+    cache[metadata.slots] = to_cache(stored, cache)
     return heads[:, : -2 * kv_heads]
 
 
@@ -53,10 +57,10 @@ def rope_queries(
 ) -> Tensor:
     """For a layer that has no keys of its own. Queries are [tokens, heads, head size]."""
     normed = rms_norm(queries.float(), norms.query, norms.eps)
-    return _rotate(normed, angles.index_select(0, metadata.rotary_positions)).to(queries.dtype)
+    return rotate(normed, angles.index_select(0, metadata.rotary_positions)).to(queries.dtype)
 
 
-def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
+def rotate(heads: Tensor, angles: Tensor) -> Tensor:
     cos, sin = angles.unsqueeze(1).chunk(2, dim=-1)
     low, high = heads[..., : angles.shape[1]].chunk(2, dim=-1)
     rest = heads[..., angles.shape[1] :]

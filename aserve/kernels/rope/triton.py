@@ -10,7 +10,7 @@ from aserve.kernels.rope.reference import HeadNorms
 
 
 @triton.jit
-def _turn(source, target, angles, norm, eps, HEADS: tl.constexpr, HALF: tl.constexpr):
+def _turn(source, target, angles, norm, eps, HEADS: tl.constexpr, HALF: tl.constexpr, divisor=None):
     heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
     columns = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
     at = heads * 2 * HALF + columns
@@ -25,6 +25,8 @@ def _turn(source, target, angles, norm, eps, HEADS: tl.constexpr, HALF: tl.const
             low *= scale * tl.load(norm + columns, columns < HALF).to(tl.float32)
             high *= scale * tl.load(norm + columns + HALF, columns < HALF).to(tl.float32)
         low, high = low * cos - high * sin, high * cos + low * sin
+    if divisor is not None:
+        low, high = low / tl.load(divisor), high / tl.load(divisor)
     tl.store(target + at, low, inside)
     tl.store(target + at + HALF, high, inside)
 
@@ -32,6 +34,7 @@ def _turn(source, target, angles, norm, eps, HEADS: tl.constexpr, HALF: tl.const
 @triton.jit
 def _turn_part(
     source, target, angles, norm, eps, HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
+    divisor=None,
 ):  # fmt: skip
     """Rotate only the first 2 * HALF numbers of each head, which may be none."""
     heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
@@ -49,23 +52,25 @@ def _turn_part(
         cos = tl.load(angles + columns % HALF, turns, 1.0)
         sin = tl.load(angles + columns % HALF + HALF, turns, 0.0)
         value = value * cos + other * tl.where(columns < HALF, -sin, sin)
+    if divisor is not None:
+        value /= tl.load(divisor)
     tl.store(target + heads * SIZE + columns, value, inside)
 
 
 @triton.jit
 def _prepare(
     source, target, angles, norm, eps, HEADS: tl.constexpr, SIZE: tl.constexpr,
-    TURNED: tl.constexpr,
+    TURNED: tl.constexpr, divisor=None,
 ):  # fmt: skip
     if TURNED == SIZE:
-        _turn(source, target, angles, norm, eps, HEADS, SIZE // 2)
+        _turn(source, target, angles, norm, eps, HEADS, SIZE // 2, divisor)
     else:
-        _turn_part(source, target, angles, norm, eps, HEADS, SIZE, TURNED // 2)
+        _turn_part(source, target, angles, norm, eps, HEADS, SIZE, TURNED // 2, divisor)
 
 
 @triton.jit
 def _rope_write(
-    qkv, queries, cache, angles, positions, slots, query_norm, key_norm, eps, value_norm,
+    qkv, queries, cache, angles, positions, slots, query_norm, key_norm, eps, value_norm, scales,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, TURNED: tl.constexpr,
     STRIDE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -76,16 +81,21 @@ def _rope_write(
     if angles is not None:
         angles += tl.load(positions + token).to(tl.int64) * TURNED
     cache += tl.load(slots + token).to(tl.int64) * 2 * KV_HEADS * SIZE
+    value_scale = None if scales is None else scales + 1
     if part == 0:
-        _prepare(qkv, queries + token * HEADS * SIZE, angles, query_norm, eps, HEADS, SIZE, TURNED)
+        if HEADS > 0:
+            target = queries + token * HEADS * SIZE
+            _prepare(qkv, target, angles, query_norm, eps, HEADS, SIZE, TURNED)
     elif part == 1:
-        _prepare(qkv + HEADS * SIZE, cache, angles, key_norm, eps, KV_HEADS, SIZE, TURNED)
+        _prepare(qkv + HEADS * SIZE, cache, angles, key_norm, eps, KV_HEADS, SIZE, TURNED, scales)
     elif value_norm is not None:
         values = qkv + (HEADS + KV_HEADS) * SIZE
-        _turn_part(values, cache + KV_HEADS * SIZE, None, value_norm, eps, KV_HEADS, SIZE, 0)
+        _turn_part(
+            values, cache + KV_HEADS * SIZE, None, value_norm, eps, KV_HEADS, SIZE, 0, value_scale
+        )
     else:
         values = qkv + (HEADS + KV_HEADS) * SIZE
-        _turn(values, cache + KV_HEADS * SIZE, None, None, eps, KV_HEADS, SIZE // 2)
+        _turn(values, cache + KV_HEADS * SIZE, None, None, eps, KV_HEADS, SIZE // 2, value_scale)
 
 
 @triton.jit
@@ -117,6 +127,7 @@ def rope_write(
     angles: Tensor | None,
     norms: HeadNorms | None,
     metadata: AttentionMetadata,
+    scales: Tensor | None = None,
 ) -> Tensor:
     _, _, kv_heads, size = cache.shape
     tokens, heads = qkv.shape[0], qkv.shape[1] // size - 2 * kv_heads
@@ -124,7 +135,7 @@ def rope_write(
     turned = 0 if angles is None else angles.shape[1]
     _rope_write[(3 * tokens,)](
         qkv, queries, cache, angles, metadata.rotary_positions, metadata.slots,
-        *(norms or (None, None, 0.0, None)), heads, kv_heads, size, turned, qkv.stride(0),
+        *(norms or (None, None, 0.0, None)), scales, heads, kv_heads, size, turned, qkv.stride(0),
         **dependent_launch(qkv),
     )  # fmt: skip
     return queries

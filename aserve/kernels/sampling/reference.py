@@ -1,5 +1,6 @@
 """Choose each row's next token: penalties, temperature, top-k, top-p, min-p, then Gumbel-max."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,21 +33,41 @@ class SamplingState:
     vocabulary: int  # the ids that may be sampled; logits can have more
 
 
+def choose(scores: Tensor, temperatures: Tensor, *keys: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's best score after temperature and noise, and its token. It changes `scores`."""
+    if (warm := temperatures[:, 0] > 0).any():
+        noise = _gumbel(*(each[warm].cpu() for each in keys), count=scores.shape[1])
+        scores[warm] = scores[warm] / temperatures[warm] + noise.to(scores.device)
+    return scores.max(1)
+
+
 def sample(
-    logits: Tensor, rows: Tensor, positions: Tensor, state: SamplingState, picks: Tensor
+    logits: Tensor,
+    rows: Tensor,
+    positions: Tensor,
+    state: SamplingState,
+    picks: Tensor,
+    choose: Callable[..., tuple[Tensor, Tensor]] = choose,
+    numbers_at_once: int = _NUMBERS_AT_ONCE,
 ) -> None:
     """Write the token of each position to `state.tokens` and to `picks[0]`.
 
     `picks[1]` gets the bits of its raw logprob, which is NaN where no token could be chosen.
     """
-    at_once = max(_NUMBERS_AT_ONCE // logits.shape[1], 1)
+    at_once = max(numbers_at_once // logits.shape[1], 1)
     for first in range(0, len(logits), at_once):
         part = slice(first, min(first + at_once, len(logits)))
-        _sample_rows(logits[part].float(), rows[part], positions[part], state, picks[:, part])
+        raw = logits[part].float()
+        _sample_rows(raw, rows[part], positions[part], state, picks[:, part], choose)
 
 
 def _sample_rows(
-    raw: Tensor, rows: Tensor, positions: Tensor, state: SamplingState, picks: Tensor
+    raw: Tensor,
+    rows: Tensor,
+    positions: Tensor,
+    state: SamplingState,
+    picks: Tensor,
+    choose: Callable[..., tuple[Tensor, Tensor]],
 ) -> None:
     whole = state.settings[rows]
     real = whole[:, TEMPERATURE:].view(torch.float32)
@@ -59,11 +80,7 @@ def _sample_rows(
         if settings[FLAGS] & FILTERED:
             heated = scores[index] / temperatures[index]
             scores[index].masked_fill_(heated < _cutoff(heated, settings), -torch.inf)
-    if (warm := temperatures[:, 0] > 0).any():
-        keys = (each[warm].cpu() for each in (whole[:, SEED_LOW], whole[:, SEED_HIGH], positions))
-        noise = _gumbel(*keys, count=state.vocabulary).to(scores.device)
-        scores[warm] = scores[warm] / temperatures[warm] + noise
-    best, tokens = scores.max(1)
+    best, tokens = choose(scores, temperatures, whole[:, SEED_LOW], whole[:, SEED_HIGH], positions)
     logprobs = raw.gather(1, tokens[:, None])[:, 0] - raw.logsumexp(1)
     state.tokens[rows, positions] = picks[0] = tokens.int()
     picks[1] = torch.where(best > -torch.inf, logprobs, torch.nan).view(torch.int32)
@@ -113,11 +130,16 @@ def _mix(word: np.ndarray, key: np.ndarray | int) -> np.ndarray:
     return mixed
 
 
-def _gumbel(*keys: Tensor, count: int) -> Tensor:
-    """Noise as a function of seed, position and token, so that any rank can replay a request."""
+def noise_keys(*keys: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """Two words for each row, from the two halves of its seed and its position."""
     low, high, place = (key.int().numpy().view(np.uint32)[:, None] for key in keys)
     first = _mix(_mix(low + np.uint32(MIX_A), high), place)
-    second = _mix(_mix(high + np.uint32(MIX_B), place), low)
+    return first, _mix(_mix(high + np.uint32(MIX_B), place), low)
+
+
+def _gumbel(*keys: Tensor, count: int) -> Tensor:
+    """Noise as a function of seed, position and token, so that any rank can replay a request."""
+    first, second = noise_keys(*keys)
     words = _mix(np.arange(count, dtype=np.uint32) + first, second)
     # Small fractions give the large noise, since that is where floats are finest.
     fractions = torch.from_numpy(words.astype(np.float32)).add_(0.5).mul_(2.0**-32)

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from aserve.kernels.dependent_launch import await_previous, dependent_launch
 from aserve.kernels.sampling import reference as sampling
 from aserve.kernels.sampling.reference import SamplingState
 
@@ -22,8 +23,9 @@ def _real(settings, column: tl.constexpr):
 @triton.jit
 def _adjust(
     logits, scores, rows, positions, settings, history, bias, allowed, stride,
-    WIDTH: tl.constexpr, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
+    await_previous(PDL)
     index = tl.program_id(0).to(tl.int64)
     row = tl.load(rows + index).to(tl.int64)
     settings += row * stride
@@ -90,8 +92,9 @@ def _bisect(scores, low, peak, slope, target, VOCABULARY: tl.constexpr, BLOCK: t
 @triton.jit
 def _cutoff(
     scores, cutoffs, rows, settings, stride,
-    WIDTH: tl.constexpr, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
+    await_previous(PDL)
     index = tl.program_id(0).to(tl.int64)
     settings += tl.load(rows + index).to(tl.int64) * stride
     cutoff = tl.full((), _NOTHING, tl.float32)
@@ -133,9 +136,10 @@ def _gumbel(settings, position, ids):
 @triton.jit
 def _draw(
     logits, scores, cutoffs, rows, positions, settings, leaders, stride,
-    WIDTH: tl.constexpr, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Each block's winner, and its share of the raw softmax's denominator."""
+    await_previous(PDL)
     index = tl.program_id(0).to(tl.int64)
     settings += tl.load(rows + index).to(tl.int64) * stride
     ids = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -160,8 +164,9 @@ def _draw(
 @triton.jit
 def _pick(
     logits, leaders, rows, positions, settings, history, tokens, picks, row_tokens, logprobs_at,
-    stride, WIDTH: tl.constexpr, VOCABULARY: tl.constexpr, BLOCKS: tl.constexpr,
+    stride, WIDTH: tl.constexpr, VOCABULARY: tl.constexpr, BLOCKS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
+    await_previous(PDL)
     index = tl.program_id(0).to(tl.int64)
     row = tl.load(rows + index).to(tl.int64)
     blocks = tl.arange(0, triton.next_power_of_2(BLOCKS))
@@ -192,14 +197,16 @@ def sample(
     blocks = triton.cdiv(width, _BLOCK)
     scores = torch.empty_like(logits, dtype=torch.float32)
     cutoffs, leaders = scores.new_empty(count), scores.new_empty(count, blocks, 4)
-    chosen = (rows, positions, state.settings)
+    chosen, early = (rows, positions, state.settings), dependent_launch(logits)
     _adjust[(count, blocks)](
         logits, scores, *chosen, state.history, state.bias, state.allowed, *sizes, _BLOCK,
-        num_warps=8,
+        num_warps=8, **early,
     )  # fmt: skip
-    _cutoff[(count,)](scores, cutoffs, rows, state.settings, *sizes, _SWEEP, num_warps=32)
-    _draw[(count, blocks)](logits, scores, cutoffs, *chosen, leaders, *sizes, _BLOCK, num_warps=8)
+    _cutoff[(count,)](scores, cutoffs, rows, state.settings, *sizes, _SWEEP, num_warps=32, **early)
+    _draw[(count, blocks)](
+        logits, scores, cutoffs, *chosen, leaders, *sizes, _BLOCK, num_warps=8, **early
+    )
     _pick[(count,)](
         logits, leaders, *chosen, state.history, state.tokens, picks, state.tokens.stride(0),
-        picks.stride(0), *sizes, blocks, num_warps=1,
+        picks.stride(0), *sizes, blocks, num_warps=1, **early,
     )  # fmt: skip

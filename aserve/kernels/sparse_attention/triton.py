@@ -14,7 +14,7 @@ from torch import Tensor
 
 from aserve.kernels.attention.triton import merge_splits, start_softmax
 from aserve.kernels.dependent_launch import await_previous, dependent_launch
-from aserve.kernels.hardware import multiprocessors
+from aserve.kernels.hardware import fits_large_tiles, fitted, multiprocessors
 from aserve.kernels.sparse_attention.reference import Context
 from aserve.kernels.vector_cache.triton import CacheArguments, locate, visible_entries
 
@@ -35,7 +35,8 @@ FLOAT32 = _Tuning(16, 16, 8, 1)  # which would outgrow shared memory
 
 class _ContextArguments(NamedTuple):
     cache: CacheArguments
-    chosen: Tensor | None
+    chosen: Tensor
+    CHOSEN: Any  # if not, `chosen` is unused, and a token takes its latest entries
     MOST: Any  # entries of a token, or 0 for no limit
 
 
@@ -51,7 +52,7 @@ def _absorb(
     for start in range(split * KEYS, count, tl.num_programs(2) * KEYS):
         index = start + tl.arange(0, KEYS)
         real = index < count
-        if context.chosen is None:
+        if not context.CHOSEN:
             entries = visible - count + index
         else:
             entries = tl.load(context.chosen + token * context.MOST + index, real, 0)
@@ -127,6 +128,7 @@ def attend_sparse(
 ) -> Tensor:
     (tokens, heads, _), processors = queries.shape, multiprocessors(queries.device)
     many = heads > FEW_TOKENS.heads and tokens * heads >= processors * MANY_TOKENS.heads // 4
+    many &= fits_large_tiles(queries.device)
     tuning = FLOAT32 if queries.element_size() > 2 else MANY_TOKENS if many else FEW_TOKENS
     blocks, width = triton.cdiv(heads, tuning.heads), max(triton.next_power_of_2(values), 16)
     splits = min(max(2 * processors // (tokens * blocks), 1), _MOST_SPLITS)
@@ -134,7 +136,7 @@ def attend_sparse(
     if splits > 1:
         partials = queries.new_empty(tokens, splits, heads, width + 16, dtype=torch.float32)
     first, second, *_ = *map(_arguments, contexts), None
-    _attend_sparse[(blocks, tokens, splits)](
+    fitted(_attend_sparse, (blocks, tokens, splits), queries.device)(
         queries, first, second, sinks, outputs, partials, scale * math.log2(math.e), heads, values,
         width, tuning.heads, tuning.keys, num_warps=tuning.warps, num_stages=tuning.stages,
         **dependent_launch(queries),
@@ -149,4 +151,7 @@ def attend_sparse(
 def _arguments(context: Context) -> _ContextArguments:
     cache, window, chosen = context
     most = (window or 0) if chosen is None else chosen.shape[1]
-    return _ContextArguments(CacheArguments.of(cache), chosen, tl.constexpr(most))
+    # Triton cannot compare a tuple that holds None with None.
+    listed = cache.metadata.positions if chosen is None else chosen
+    constants = tl.constexpr(chosen is not None), tl.constexpr(most)
+    return _ContextArguments(CacheArguments.of(cache), listed, *constants)

@@ -1,6 +1,7 @@
 """What a weight format must do, and the sharding of scales that the quantized ones share."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -27,8 +28,12 @@ class WeightFormat(ABC):
         """Whether the checkpoint stores this weight in this format."""
 
     @abstractmethod
-    def read(self, checkpoint: Checkpoint, weight: Weight, *, fp8_inputs: bool) -> Matrix:
+    def read(self, checkpoint: Checkpoint, weight: Weight, declared: Quantization) -> Matrix:
         """This rank's shard of the weight, with the matching shard of its scales."""
+
+    def conform(self, matrices: Sequence[Matrix], *, stacked: bool) -> list[Matrix]:
+        """These matrices in a form in which they can be fused or stacked, or none."""
+        return list(matrices)
 
     def prepare(self, kernels: Kernels, matrix: Matrix) -> Matrix:
         """Rearrange a dense linear's matrix once, for `multiply`."""

@@ -20,10 +20,10 @@ class Fp8(WeightFormat):
     def recognizes(self, checkpoint: Checkpoint, weight: Weight, declared: Quantization) -> bool:
         return scale_name(checkpoint, weight) in checkpoint
 
-    def read(self, checkpoint: Checkpoint, weight: Weight, *, fp8_inputs: bool) -> Matrix:
+    def read(self, checkpoint: Checkpoint, weight: Weight, declared: Quantization) -> Matrix:
         scales = read_output_scales(checkpoint, scale_name(checkpoint, weight), weight.shard)
         values = checkpoint.read_as(weight.name, weight.shard, FP8)
-        return Matrix(self.name, values, scales, None, checkpoint.dtype, fp8_inputs)
+        return Matrix(self.name, values, scales, None, checkpoint.dtype, declared.fp8_inputs)
 
 
 class BlockFp8(WeightFormat):
@@ -40,13 +40,13 @@ class BlockFp8(WeightFormat):
         *leading, last = counts = _block_counts(weight)
         return list(checkpoint.peek(name).shape) in (counts, [*leading, 1, last, 1])
 
-    def read(self, checkpoint: Checkpoint, weight: Weight, *, fp8_inputs: bool) -> Matrix:
+    def read(self, checkpoint: Checkpoint, weight: Weight, declared: Quantization) -> Matrix:
         scales = checkpoint.peek(scale_name(checkpoint, weight)).view(_block_counts(weight))
         # Repeated for each output, the scales let outputs be sharded and fused at any boundary.
         by_output = scales.repeat_interleave(FP8_BLOCK, dim=-2)[..., : weight.shard.shape[-2], :]
         blocks = take_shard(by_output, shard_of_blocks(weight, FP8_BLOCK)).to(checkpoint.device)
         values = checkpoint.read_as(weight.name, weight.shard, FP8)
-        return Matrix(self.name, values, None, blocks, checkpoint.dtype, fp8_inputs)
+        return Matrix(self.name, values, None, blocks, checkpoint.dtype, declared.fp8_inputs)
 
 
 def _block_counts(weight: Weight) -> list[int]:

@@ -31,7 +31,7 @@ class Mxfp4(WeightFormat):
             for name in (scale_name(checkpoint, weight), weight.name)
         )
 
-    def read(self, checkpoint: Checkpoint, weight: Weight, *, fp8_inputs: bool) -> Matrix:
+    def read(self, checkpoint: Checkpoint, weight: Weight, declared: Quantization) -> Matrix:
         name, inputs = weight.name, weight.shard.shape[-1]
         if inputs % MX_BLOCK:
             raise StartupError(f"{name} has {inputs} inputs, which are not blocks of {MX_BLOCK}.")

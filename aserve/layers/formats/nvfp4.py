@@ -3,6 +3,7 @@
 import torch
 
 from aserve.core.quantization import FP4_BLOCK, Quantization
+from aserve.kernels.gemm.packed_layout import arrange_nvfp4, split_bytes
 from aserve.kernels.gemm.reference import FP8, Matrix
 from aserve.layers.checkpoint import Checkpoint
 from aserve.layers.formats.base import WeightFormat, read_output_scales, shard_of_blocks
@@ -18,7 +19,7 @@ class Nvfp4(WeightFormat):
         marks = "weight_packed", "weight_scale_2"  # compressed-tensors', and ModelOpt's
         return any(weight.companion(mark) in checkpoint for mark in marks)
 
-    def read(self, checkpoint: Checkpoint, weight: Weight, *, fp8_inputs: bool) -> Matrix:
+    def read(self, checkpoint: Checkpoint, weight: Weight, declared: Quantization) -> Matrix:
         shard, companion = weight.shard, weight.companion
         if (codes := companion("weight_packed")) in checkpoint:
             # compressed-tensors stores the inverse of ModelOpt's global scale.
@@ -28,5 +29,6 @@ class Nvfp4(WeightFormat):
             scales = read_output_scales(checkpoint, companion("weight_scale_2"), shard)
         by_block = shard_of_blocks(weight, FP4_BLOCK)
         blocks = checkpoint.read_as(companion("weight_scale"), by_block, FP8)
-        values = checkpoint.read_as(codes, shard_of_blocks(weight, 2), torch.uint8)
-        return Matrix(self.name, values, scales, blocks, checkpoint.dtype)
+        pairs = checkpoint.read_as(codes, shard_of_blocks(weight, 2), torch.uint8)
+        arranged = arrange_nvfp4(split_bytes(pairs), blocks, scales)
+        return Matrix(self.name, *arranged, checkpoint.dtype, inputs=shard.held[-1])

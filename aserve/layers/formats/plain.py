@@ -16,7 +16,7 @@ class Plain(WeightFormat):
     def recognizes(self, checkpoint: Checkpoint, weight: Weight, declared: Quantization) -> bool:
         return True  # reading then names a tensor that is missing or is not of floats
 
-    def read(self, checkpoint: Checkpoint, weight: Weight, *, fp8_inputs: bool) -> Matrix:
+    def read(self, checkpoint: Checkpoint, weight: Weight, declared: Quantization) -> Matrix:
         return Matrix.plain(checkpoint.read(weight))
 
     def prepare(self, kernels: Kernels, matrix: Matrix) -> Matrix:

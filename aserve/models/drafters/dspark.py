@@ -6,7 +6,6 @@ and says how likely each draft is to be accepted.
 """
 
 from abc import abstractmethod
-from collections.abc import Iterator
 from typing import Any, Literal
 
 import torch
@@ -18,7 +17,8 @@ from aserve.core.sharding import Shard
 from aserve.kernels.batch import Batch
 from aserve.kernels.gemm.reference import GemmInput
 from aserve.layers.attention import Attention
-from aserve.layers.linear import Linear, ReplicatedLinear, UnpairedLinear
+from aserve.layers.linear import ColumnParallelLinear, Linear, UnpairedLinear
+from aserve.layers.loader import Loader
 from aserve.layers.mlp import MLP
 from aserve.layers.module import Module, Weight
 from aserve.layers.norm import ResidualNorm, RMSNorm
@@ -36,16 +36,23 @@ class MarkovHead(Module):
     """A bias of low rank on the logits, from the previous token. Every rank holds all of it."""
 
     def __init__(self, name: str, vocabulary: int, rank: int) -> None:
-        self._table = SmallTensor(f"{name}.markov_w1.weight", Shard((vocabulary, rank)), None)
-        self._head = ReplicatedLinear(f"{name}.markov_w2", rank, vocabulary, quantizable=False)
+        self._shard = shard = Shard((vocabulary, rank))
+        self._table = SmallTensor(f"{name}.markov_w1.weight", shard, None)
+        self._head = SmallTensor(f"{name}.markov_w2.weight", shard, None)
 
     def active_parameters(self) -> float:
-        return self._head.active_parameters()
+        return self._shard.numel
 
-    def __call__(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """The bias, and the embedding that it came from."""
-        embedded = F.embedding(ids, self._table.values)
-        return self._head(GemmInput(embedded)), embedded
+    def load(self, loader: Loader) -> None:
+        super().load(loader)
+        self._kernels = loader.kernels
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return F.embedding(ids, self._table.values)
+
+    def __call__(self, logits: Tensor, ids: Tensor) -> Tensor:
+        tensors = self._table.values, self._head.values
+        return self._kernels.add_markov_bias(logits.contiguous(), ids, *tensors)
 
 
 class ConfidenceHead(Linear):
@@ -67,7 +74,8 @@ class BlockDrafter(Drafter):
     context_norm: RMSNorm
 
     @abstractmethod
-    def attentions(self) -> Iterator[Any]: ...
+    def write_caches(self, context: GemmInput, batch: Batch) -> None:
+        """Give every layer its keys and values for the target's tokens."""
 
     @abstractmethod
     def backbone(self, embedded: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -75,31 +83,27 @@ class BlockDrafter(Drafter):
 
     def catch_up(self, carry: Carry, batch: Batch, next_ids: Tensor) -> None:
         taps = torch.cat([carry[f"tap {depth}"] for depth in self.taps], dim=1)
-        context = GemmInput(self.context_norm.plain(self.fc(GemmInput(taps))))
-        for attention in self.attentions():
-            attention.write_cache(context, batch)
+        self.write_caches(GemmInput(self.context_norm.plain(self.fc(GemmInput(taps)))), batch)
 
     def draft(self, drafting: DraftRound) -> Tensor | None:
         batch = drafting.block()
         ids = batch.ids.view(-1, self.block)
-        ids[:, 1:], previous = self.mask_token, ids[:, 0].clone()
+        ids[:, 1:], newest = self.mask_token, ids[:, 0].contiguous()
         slots = slice(self.first_slot, self.first_slot + drafting.count)
         normed, states = (
             each.unflatten(0, ids.shape)[:, slots].transpose(0, 1).contiguous()
             for each in self.backbone(self.vocabulary.embed(batch.ids), batch)
         )
         all_logits = self.vocabulary.logits(normed.flatten(0, 1)).unflatten(0, normed.shape[:2])
-        embedded = []
+        chain = [newest]
         for offset, logits in enumerate(all_logits, 1):
             if self.markov is not None:
-                bias, embedding = self.markov(previous)
-                logits = logits + bias
-                embedded.append(embedding)
-            previous = drafting.sample(logits, offset)
+                logits = self.markov(logits, chain[-1])
+            chain.append(drafting.sample(logits, offset))
         if self.confidence is None:
             return None
-        if self.confidence.inputs > states.shape[2]:
-            states = torch.cat([states, torch.stack(embedded)], dim=2)
+        if self.markov is not None and self.confidence.inputs > states.shape[2]:
+            states = torch.cat([states, self.markov.embed(torch.stack(chain[:-1]))], dim=2)
         return self.confidence(GemmInput(states.flatten(0, 1))).view(drafting.count, -1).T.sigmoid()
 
 
@@ -144,14 +148,19 @@ class DSpark(BlockDrafter):
             mlp = MLP(f"{name}.mlp", hidden, config.intermediate_size, partition)
             self._layers.append(LlamaLayer(name, config, attention, mlp))
         self._norm = ResidualNorm("norm", hidden, eps)
+        # A second copy of these weights: one GEMM then serves all layers, and reads no `q_proj`.
+        outputs = [each for layer in self.find(Attention) for each in layer.key_value_outputs]
+        self._keys_values = ColumnParallelLinear(hidden, outputs, bias=config.attention_bias)
         if rank := config.markov_rank:
             self.markov = MarkovHead("markov_head", config.vocab_size, rank)
         if config.enable_confidence_head:
             inputs = hidden + rank * config.confidence_head_with_markov
             self.confidence = ConfidenceHead("confidence_head", inputs, bias=True)
 
-    def attentions(self) -> Iterator[Attention]:
-        return self.find(Attention)
+    def write_caches(self, context: GemmInput, batch: Batch) -> None:
+        parts = self._keys_values(context).chunk(len(self._layers), dim=1)
+        for attention, part in zip(self.find(Attention), parts, strict=True):
+            attention.write_cache(part, batch)
 
     def backbone(self, embedded: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         normed = self._norm(*run_layers(self._layers, embedded, batch), "plain")[0].plain

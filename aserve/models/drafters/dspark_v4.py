@@ -1,10 +1,9 @@
 """DeepSeek V4's own DSpark: layers of V4's kind, which its checkpoint stores under `mtp`."""
 
-from collections.abc import Iterator
-
 from torch import Tensor
 
 from aserve.kernels.batch import Batch
+from aserve.kernels.gemm.reference import GemmInput
 from aserve.layers.compressed_attention import CompressedAttention
 from aserve.layers.hyper_connection import Collapse
 from aserve.layers.linear import UnpairedLinear
@@ -42,8 +41,9 @@ class DeepseekV4DSpark(BlockDrafter):
         self.markov = MarkovHead(f"{last}.markov_head", config.vocab_size, rank)
         self.confidence = ConfidenceHead(f"{last}.confidence_head", hidden + rank, bias=False)
 
-    def attentions(self) -> Iterator[CompressedAttention]:
-        return self.find(CompressedAttention)
+    def write_caches(self, context: GemmInput, batch: Batch) -> None:
+        for attention in self.find(CompressedAttention):
+            attention.write_cache(context, batch)
 
     def backbone(self, embedded: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         streams = embedded.repeat(1, self._streams)

@@ -9,7 +9,6 @@ from torch import Tensor
 from aserve.core.cache_layout import PagedSpec
 from aserve.kernels.attention.reference import Softmax
 from aserve.kernels.batch import Batch
-from aserve.kernels.suite import Kernels
 from aserve.layers.loader import Loader
 from aserve.layers.mixer import PagedCache
 from aserve.models.generic.shares import Share
@@ -23,15 +22,13 @@ class AttentionSizes(NamedTuple):
 
 
 class PagedAttention(PagedCache):
-    kernels: Kernels
-
     def __init__(self, sizes: AttentionSizes, share: Share | None = None) -> None:
         self._sizes = sizes
         self._own, self._own_kv = share.spans if share else map(range, sizes[:2])
         super().__init__(PagedSpec("gqa", (2, len(self._own_kv), sizes.size), sizes.window), None)
 
     def load(self, loader: Loader) -> None:
-        self.kernels = loader.kernels
+        self._kernels = loader.kernels
 
     def __call__(
         self, batch: Batch, q: Tensor, k: Tensor, v: Tensor, settings: dict[str, Any]
@@ -43,12 +40,12 @@ class PagedAttention(PagedCache):
             x = x[:, span.start : span.stop, 0].to(v.dtype)
             parts.append(x if x.shape[2] == size else F.pad(x, (0, size - x.shape[2])))
         fused = torch.cat(parts, dim=1).flatten(1)
-        queries = self.kernels.rope_write(fused, self._cache, None, None, metadata)
+        queries = self._kernels.rope_write(fused, self._cache, None, None, metadata, None)
         sinks, cap, softmax = settings.get("s_aux"), settings.get("softcap"), None
         if sinks is not None or cap:
             softmax = Softmax(None if sinks is None else sinks[own.start : own.stop].float(), cap)
         scale = settings.get("scaling") or q.shape[3] ** -0.5
-        out = self.kernels.attend(
+        out = self._kernels.attend(
             queries, self._cache, scale, self.cache_spec.window, metadata, softmax
         )[:, None, :, : v.shape[3]]
         if len(own) < self._sizes.heads:

@@ -1,5 +1,6 @@
 """A transformers model with no weights, and the modules in it that aserve can take over."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -47,6 +48,8 @@ class Definition:
             parameter._is_hf_initialized = True
         self.model.initialize_weights()
         lists = [name for name, each in self.modules.items() if isinstance(each, nn.ModuleList)]
+        planned = self.config.base_model_pp_plan or ()
+        lists = [name for name in lists if name.partition(".")[2] in planned] or lists
         self.layers_name = max(lists, key=lambda name: _size(self.modules[name]))
         self.layers: list[Any] = [*self.modules[self.layers_name]]
         self.embedding_name = self._name_of(self.model.get_input_embeddings())
@@ -57,7 +60,7 @@ class Definition:
             raise ValueError("its LM head is not a plain linear")
 
     def linears(self) -> dict[str, tuple[int, int]]:
-        """Each one's inputs and outputs."""
+        """The input and output sizes of each plain linear, by its name."""
         sizes = {}
         for name, module in self.modules.items():
             if isinstance(module, nn.Linear) and _is_plain_linear(type(module).forward):
@@ -69,6 +72,11 @@ class Definition:
     def experts(self) -> list[str]:
         """The modules that follow transformers' interface for a stack of experts."""
         return [name for name, each in self.modules.items() if hasattr(each, "is_concatenated")]
+
+    def tp_style(self, name: str) -> str | None:
+        """What the model's `tp_plan` says of a module."""
+        style = (self.model._tp_plan or {}).get(re.sub(r"\.\d+\.", ".*.", name))
+        return None if style is None else str(style)
 
     def put(self, name: str, tensor: Tensor) -> None:
         """Set a parameter or a buffer."""
@@ -88,11 +96,11 @@ class Definition:
             if hasattr(getattr(module, "config", None), "_attn_implementation"):
                 module.config._attn_implementation = implementation
 
-    def fix_rope(self) -> None:
-        """Two scalings read positions on the host, to no effect within the context length."""
+    def skip_host_reads(self) -> None:
+        """Those that cannot change a result: a warning's, and two scalings' within the context."""
         for module in self.modules.values():
-            kind = getattr(module, "rope_type", None)
-            if kind in ("dynamic", "longrope"):
+            module.warn_if_padding_and_no_attention_mask = lambda *_, **__: None
+            if getattr(module, "rope_type", None) in ("dynamic", "longrope"):
                 module.rope_type = "default"
 
     def _name_of(self, module: object) -> str:

@@ -14,6 +14,7 @@ from torch import Tensor
 from aserve.kernels.batch import Batch
 from aserve.models.generic.attention import PagedAttention
 from aserve.models.generic.definition import SERVING, Definition
+from aserve.models.generic.fused import FusedLayer, OwnBlock
 from aserve.models.generic.survey import Survey
 
 
@@ -27,25 +28,31 @@ class Driver:
         definition: Definition,
         survey: Survey,
         attentions: dict[int, Sequence[PagedAttention]],  # by layer, in the order of their calls
+        fused: dict[int, FusedLayer],  # these run in the places of the model's own
         look_up: Callable[[Tensor], Tensor] | None,  # from ids to embeddings, on the first stage
     ) -> None:
         self._definition, self._survey = definition, survey
         self._attentions, self._look_up = attentions, look_up
         self._forwards = [layer.forward for layer in definition.layers]
+        self._fused = {index: layer.__call__ for index, layer in fused.items()}
         self._hidden: Tensor | None = None
+        self._residual: Tensor | None = None  # between the layers of a fused run
         self._layers = range(0)
         self._waiting: Iterator[Callable[..., Tensor]] = iter(())
         for index, layer in enumerate(definition.layers):
             layer.forward = partial(self._layer, index)
+        for block in (block for layer in fused.values() for block in layer.find(OwnBlock)):
+            block.module = definition.modules[block.name]
         embedding = definition.modules[definition.embedding_name]
         embedding.forward = partial(self._embed, embedding, embedding.forward)
         embedding.padding_idx = None
         definition.attend_with(SERVING, self._attend)
-        definition.fix_rope()
+        definition.skip_host_reads()
 
     def run(self, layers: range, batch: Batch, hidden: Tensor | None) -> Tensor:
         """Without `hidden`, the first layer gets the embeddings."""
         self._waiting = (partial(each, batch) for n in layers for each in self._attentions[n])
+        self._batch, self._residual = batch, None
         try:
             self._call(layers, hidden, batch.ids, batch.groups[0].rotary_positions)
         except _StageEnds as ended:
@@ -58,6 +65,7 @@ class Driver:
 
     def compile(self) -> None:
         self._forwards = [torch.compile(each, dynamic=True) for each in self._forwards]
+        self._fused = {n: torch.compile(each, dynamic=True) for n, each in self._fused.items()}
         self._definition.attend_with(SERVING, torch.compiler.disable(self._attend))
 
     def _call(self, layers: range, hidden: Tensor | None, ids: Tensor, positions: Tensor) -> Tensor:
@@ -70,10 +78,16 @@ class Driver:
         return output.logits  # type: ignore[no-any-return]
 
     def _embed(self, module: Any, forward: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
-        """A subclass may scale the vectors, so it looks them up again in a table of just these."""
         if self._hidden is not None:
             return self._hidden.new_zeros(*ids.shape, module.embedding_dim)
+        vectors, overlay = self._vectors(module, forward, ids), self._batch.overlay
+        return vectors if overlay is None else overlay.over(vectors[:, 0])[:, None]
+
+    def _vectors(self, module: Any, forward: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
+        """A subclass may scale them, so it looks them up again in a table of just these."""
         assert self._look_up is not None
+        if type(module).forward is torch.nn.Embedding.forward and module.max_norm is None:
+            return self._look_up(ids.flatten())[:, None]
         table = module._parameters["weight"]
         module._parameters["weight"] = self._look_up(ids.flatten())
         try:
@@ -82,16 +96,21 @@ class Driver:
             module._parameters["weight"] = table
 
     def _layer(self, index: int, x: Tensor, *arguments: Any, **settings: Any) -> Any:
-        results = self._survey.layers[index].results
-        if index not in self._layers:
-            x = x if self._hidden is None else self._hidden
-            return x if results is None else (x, *[None] * (results - 1))
-        if index == self._layers.start and self._hidden is not None:
+        results, last = self._survey.layers[index].results, index + 1 == self._layers.stop
+        if self._hidden is not None and index not in self._layers[1:]:
             x = self._hidden
-        result = self._forwards[index](x, *arguments, **settings)
-        if index == self._layers[-1]:
-            raise _StageEnds(result if results is None else result[0])
-        return result
+        if index in self._layers and index not in self._fused:
+            result = self._forwards[index](x, *arguments, **settings)
+            if not last:
+                return result
+            x = result if results is None else result[0]
+        elif index in self._layers:
+            needed = self._batch.needed if last else None
+            x, self._residual = self._fused[index](x[:, 0], self._residual, self._batch, needed)
+            x = x[:, None]
+        if last:
+            raise _StageEnds(x)
+        return x if results is None else (x, *[None] * (results - 1))
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, *mask: Any, **settings: Any) -> Tensor:
         return next(self._waiting)(q, k, v, settings)

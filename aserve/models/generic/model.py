@@ -9,7 +9,7 @@ from torch import Tensor
 
 from aserve.core.model_config import ModelConfig
 from aserve.core.placement import Placement
-from aserve.kernels.batch import Batch
+from aserve.kernels.batch import Batch, Overlay
 from aserve.layers.loader import Loader
 from aserve.layers.module import Module
 from aserve.layers.partition import Partition
@@ -18,6 +18,7 @@ from aserve.models.base import Carry, Model
 from aserve.models.generic.attention import PagedAttention
 from aserve.models.generic.definition import Definition, refusing
 from aserve.models.generic.driver import Driver
+from aserve.models.generic.fused import build_fused, join_runs
 from aserve.models.generic.names import TensorNames
 from aserve.models.generic.parts import (
     ExpertsPart,
@@ -31,6 +32,8 @@ from aserve.models.generic.self_check import check_model
 from aserve.models.generic.shares import derive_shares
 from aserve.models.generic.survey import survey_model
 
+# A rank declares the model up to three times: its share, the first rank's, and the whole.
+_described = lru_cache(maxsize=1)(Definition)
 _shares = lru_cache(maxsize=2)(derive_shares)
 
 
@@ -45,12 +48,14 @@ class GenericModel(Model):
     def __init__(self, config: ModelConfig, partition: Partition) -> None:
         self._text, self._model_type = config.json, config.model_type
         with refusing(self._model_type):
-            self._declare(Definition(self._text), partition)
+            self._declare(_described(self._text), partition)
 
     def _declare(self, definition: Definition, partition: Partition) -> None:
         self._survey = survey = survey_model(self._text)
         self._names = names = TensorNames(definition)
-        shares = _shares(self._text, partition) if partition.tp > 1 else {}
+        wholly_fused = sum(not isinstance(form.mlp, str) for form in survey.forms.values())
+        derives = partition.tp > 1 and wholly_fused < len(survey.layers)
+        shares = _shares(self._text, partition) if derives else {}
         experts, head = definition.experts(), definition.head_name
         self.hidden_size = math.prod(survey.hidden_shape)
         self.carry = {"hidden": self.hidden_size}
@@ -81,11 +86,17 @@ class GenericModel(Model):
         def outside(name: str) -> bool:
             return not within(definition.layers_name)(name)
 
+        def parts_in(block: str) -> Parts:
+            called = (name for layer in survey.layers for name in layer.calls)
+            return gather([*filter(within(block), called)], within(block), partition)
+
+        self._fused = fused = build_fused(survey, definition, partition, parts_in)
         vocabulary, width = definition.stored[table].shape
         embedding = Embedding(definition.embedding_name, vocabulary, width, partition)
         self._embedding: Embedding | None = embedding
         self.layers = [
-            gather(layer.calls, within(f"{definition.layers_name}.{index}"), partition)
+            fused.get(index)
+            or gather(layer.calls, within(f"{definition.layers_name}.{index}"), partition)
             for index, layer in enumerate(survey.layers)
         ]
         # These run in every call of the model's `forward`, so they must issue no collective.
@@ -96,6 +107,11 @@ class GenericModel(Model):
         if definition.stored[head_weight].shape != definition.stored[table].shape:
             raise ValueError("its LM head and its embedding differ in shape")
         self._head: HeadPart | None = HeadPart(definition, embedding, tied=tied)
+
+    @property
+    def path(self) -> dict[str, str]:
+        mlps = sum(layer.partial_sums for layer in self._fused.values())
+        return {"fused": f"{len(self._fused)} of {len(self.layers)} layers and {mlps} MLPs"}
 
     def declared_name(self, stored: str) -> str:
         return self._names.declared(stored)
@@ -108,6 +124,8 @@ class GenericModel(Model):
         with refusing(self._model_type):
             check_model(self._text, tuple(filter(None, stages)))
         self.layers, self._held = self.layers[layers.start : layers.stop], layers
+        self._fused = {index: layer for index, layer in self._fused.items() if index in layers}
+        join_runs(self._fused, layers)
         if not placement.embeds:
             self._embedding = None
         if not placement.samples:
@@ -131,14 +149,17 @@ class GenericModel(Model):
         for part in self.find(Part):  # type: ignore[type-abstract]
             part.install(definition)
         attentions = [[*layer.find(PagedAttention)] for layer in self.layers]
-        by_layer = dict(zip(self._held, attentions, strict=True))
-        self._driver = Driver(definition, self._survey, dict(by_layer), self._embedding)
+        held = dict(zip(self._held, attentions, strict=True))
+        self._driver = Driver(definition, self._survey, dict(held), self._fused, self._embedding)
 
     def _compile_layers(self) -> None:
         self._driver.compile()
 
     def embed(self, ids: Tensor) -> Carry:
         """Embedding is a part of the model's own `forward`, which reads the batch's ids."""
+        return {}
+
+    def embed_with_images(self, ids: Tensor, overlay: Overlay) -> Carry:
         return {}
 
     def forward(self, carry: Carry, batch: Batch, out: Carry) -> None:

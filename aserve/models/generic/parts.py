@@ -175,12 +175,14 @@ class OwnTensors(Module):
         precise = model._keep_in_fp32_modules_strict or ()
         ties = model.all_tied_weights_keys
         partners = ties | {source: target for target, source in ties.items()}
+        self._tensors: dict[str, Tensor] = {}  # where an update of the weights finds them
         for name, shard, _ in self._declared:
             dtype = definition.stored[name].dtype
             if dtype.is_floating_point and any(part in name for part in precise):
                 dtype = torch.float32
             stored = name if name in checkpoint else partners.get(name, name)
             if definition.stored[name].ndim:
-                definition.put(name, checkpoint.read_as(stored, shard, dtype))
+                self._tensors[name] = checkpoint.read_as(stored, shard, dtype)
             else:
-                definition.put(name, checkpoint.peek(stored).to(checkpoint.device, dtype))
+                self._tensors[name] = checkpoint.peek(stored).to(checkpoint.device, dtype)
+            definition.put(name, self._tensors[name])

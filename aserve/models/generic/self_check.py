@@ -5,7 +5,7 @@ positions that they are given, or do not pass on all that their attention depend
 """
 
 from functools import lru_cache, partial
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 import torch
@@ -14,18 +14,24 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from aserve.kernels.batch import AttentionMetadata, Batch, Piece
-from aserve.kernels.suite import torch_kernels
+from aserve.layers.mixer import PagedCache
+from aserve.layers.module import Module
+from aserve.layers.partition import Partition
 from aserve.models.generic.attention import PagedAttention
 from aserve.models.generic.driver import Driver
+from aserve.models.generic.fused import build_fused, join_runs
 from aserve.models.generic.survey import survey_model
-from aserve.models.generic.synthetic import TOKEN_IDS, synthetic_model
+from aserve.models.generic.synthetic import TOKEN_IDS, synthetic_loader, synthetic_model
 
 _LENGTH = 11
 # Each step has a piece of each of two texts: a chunk of a prompt, or a decode.
 _STEPS = (range(0, 6), range(0, 2)), (range(6, 7), range(2, 10)), (range(7, 11), range(10, 11))
 _TOLERANCE = 1e-3  # of the logits' spread
 _DRAWS = 3  # of texts. Rounding may tip a router's choice in one, but a fault shows in all
-_HOST_READS = {"item", "tolist", "nonzero", "unique", "__bool__", "__int__", "__index__"}
+_HOST_READS = {
+    "item", "tolist", "numpy", "nonzero", "argwhere", "masked_select", "unique", "equal",
+    "allclose", "__bool__", "__int__", "__float__", "__index__", "__contains__",
+}  # fmt: skip
 
 
 class _NoHostReads(TorchFunctionMode):
@@ -62,11 +68,20 @@ def _agrees(text: str, stages: tuple[range, ...], draw: int) -> bool:
     for name in definition.stored:
         if name.rpartition(".")[0] in taken_over:
             definition.withhold(name, wanted.device)
+    fused = build_fused(survey, definition, Partition(), lambda name: Module())
+    loader = synthetic_loader(definition)
+    for stage in stages:
+        join_runs(fused, stage)
     attentions = {
-        index: [_with_cache(PagedAttention(sizes)) for sizes in layer.attentions.values()]
+        index: [] if index in fused else [*map(PagedAttention, layer.attentions.values())]
         for index, layer in enumerate(survey.layers)
     }
-    driver, got = Driver(definition, survey, dict(attentions), look_up), torch.empty_like(wanted)
+    for module in chain(fused.values(), *attentions.values()):
+        module.load(loader)
+        for each in module.find(PagedCache):
+            each.attach(torch.zeros(2 * _LENGTH, *each.cache_spec.slot), 0, _LENGTH)
+    driver = Driver(definition, survey, dict(attentions), fused, look_up)
+    got = torch.empty_like(wanted)
     for step in _STEPS:
         batch, hidden = _batch(texts, step), None
         with _NoHostReads():
@@ -76,12 +91,6 @@ def _agrees(text: str, stages: tuple[range, ...], draw: int) -> bool:
             logits = driver.logits(hidden)
         got.flatten(0, 1)[batch.groups[0].slots] = logits
     return bool((got - wanted).abs().max() <= _TOLERANCE * wanted.std())
-
-
-def _with_cache(attention: PagedAttention) -> PagedAttention:
-    attention.kernels = torch_kernels()
-    attention.attach(torch.zeros(2 * _LENGTH, *attention.cache_spec.slot), 0, _LENGTH)
-    return attention
 
 
 def _batch(texts: Tensor, step: tuple[range, ...]) -> Batch:

@@ -4,7 +4,8 @@ A rank computes only the outputs of a linear that its own work reads. They keep 
 zeros, so the model's code needs to know nothing about sharding, and fused or interleaved weights
 need no rule. Working back from a layer's output:
 
-- A linear that reads only other linears or attention, and not the residual stream, is row-parallel.
+- A linear is row-parallel if the model's `tp_plan` says so or, where that is silent, if it reads
+  only other linears or attention, and not the residual stream.
 - Attention runs the heads that such a linear's share reads.
 - A linear is column-parallel if these shares read only some of its outputs.
 """
@@ -18,6 +19,7 @@ from torch import Tensor
 
 from aserve.core.sharding import scaled, split_heads
 from aserve.layers.partition import Partition
+from aserve.models.generic.definition import Definition
 from aserve.models.generic.tracing import Call, Trace
 
 
@@ -27,12 +29,12 @@ class Share(NamedTuple):
 
 
 def derive_shares(text: str, partition: Partition) -> dict[str, Share]:
-    """By the name of a call. What is not listed is whole."""
+    """This rank's share of each call, by the call's name. A call with none is replicated."""
     trace, shares = Trace(text), dict[str, Share]()
     calls = [call for layer in trace.layers for call in layer.calls]
     repeated = {name for name, n in Counter(call.name for call in calls).items() if n > 1}
     for layer in trace.layers:
-        shares |= _divide_layer(layer.calls, partition, repeated)
+        shares |= _divide_layer(layer.calls, partition, repeated, trace.definition)
     # Gradients miss what depends on a value only through a comparison, so this proves the result.
     kept = {call.name: _own_outputs(call, shares.get(call.name)) for call in calls}
     again = [call for layer in Trace(text, kept).layers for call in layer.calls]
@@ -43,7 +45,9 @@ def derive_shares(text: str, partition: Partition) -> dict[str, Share]:
     return shares
 
 
-def _divide_layer(calls: list[Call], partition: Partition, repeated: set[str]) -> dict[str, Share]:
+def _divide_layer(
+    calls: list[Call], partition: Partition, repeated: set[str], definition: Definition
+) -> dict[str, Share]:
     layer, shares = calls[0], dict[str, Share]()
     whole, needed = set(_sources(layer.inputs, calls)), dict[Call, Tensor]()
     for call in reversed(calls[1:]):
@@ -51,7 +55,8 @@ def _divide_layer(calls: list[Call], partition: Partition, repeated: set[str]) -
         if call.kind == "attention" and need is not None:
             share = _own_heads(call, need, partition)
         elif call.kind == "linear" and call.name not in repeated:
-            share = _own_rows(call, calls, partition) if need is None else _own_columns(need)
+            style = definition.tp_style(call.name)
+            share = _own_rows(call, calls, partition, style) if need is None else _own_columns(need)
         sources = _sources(_reads(call, share), calls)
         if share is None or share.kind == "columns":
             whole |= sources.keys()
@@ -73,9 +78,12 @@ def _own_columns(need: Tensor) -> Share | None:
     return None if need.all() else Share("columns", tuple(map(range, edges[::2], edges[1::2])))
 
 
-def _own_rows(call: Call, calls: list[Call], partition: Partition) -> Share | None:
+def _own_rows(
+    call: Call, calls: list[Call], partition: Partition, style: str | None
+) -> Share | None:
     sources, inputs = _sources(call.inputs, calls), call.inputs[0].shape[-1]
-    if not sources or any(each.kind in ("layer", "experts") for each in sources):
+    paired = sources and all(each.kind not in ("layer", "experts") for each in sources)
+    if not ("rowwise" in style if style else paired):
         return None
     for each in sources:
         if each.kind == "attention" and inputs % (heads := each.inputs[0].shape[1]) == 0:

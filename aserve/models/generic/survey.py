@@ -8,6 +8,7 @@ import torch
 from aserve.kernels.norm.reference import rms_norm
 from aserve.layers.norm import NormConfig
 from aserve.models.generic.attention import AttentionSizes
+from aserve.models.generic.recognition import LayerForm, may_be_recognized, recognize_layers
 from aserve.models.generic.tracing import Call, LayerTrace, Trace
 
 
@@ -22,6 +23,7 @@ class Survey(NamedTuple):
     called: set[str]  # a linear that is never called may still have its weight read
     norms: dict[str, NormConfig]  # the modules that compute an RMSNorm, and nothing else
     hidden_shape: tuple[int, ...]  # of one token, between layers
+    forms: dict[int, LayerForm]  # by index, the layers that aserve's own blocks can compute
 
 
 @lru_cache(maxsize=1)
@@ -31,13 +33,11 @@ def survey_model(text: str) -> Survey:
     if not any(layer.attentions for layer in layers):
         raise ValueError("no layer attends through transformers' attention interface")
     called = {call.name for call in trace.outside}.union(*(layer.calls for layer in layers))
-    norms = {name: _as_rms_norm(each) for name, each in trace.definition.modules.items()}
-    return Survey(
-        layers,
-        called,
-        {name: norm for name, norm in norms.items() if norm},
-        tuple(trace.layers[0].calls[0].output.shape[2:]),
-    )
+    modules = trace.definition.modules.items()
+    norms = {name: norm for name, each in modules if (norm := _as_rms_norm(each))}
+    likely = any(may_be_recognized(layer, norms) for layer in trace.layers)
+    forms = recognize_layers(text, norms) if likely else {}
+    return Survey(layers, called, norms, tuple(trace.layers[0].calls[0].output.shape[2:]), forms)
 
 
 def _survey_layer(layer: LayerTrace) -> LayerSurvey:

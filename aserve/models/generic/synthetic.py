@@ -5,11 +5,19 @@ these: in little memory, with no rounding to hide a fault, and before any weight
 """
 
 import math
+from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
 
+from aserve.comm.tensor_group import TensorGroup
+from aserve.core.sharding import Shard
+from aserve.kernels.suite import torch_kernels
+from aserve.layers.checkpoint import Checkpoint
+from aserve.layers.loader import Loader
+from aserve.layers.module import Weight
 from aserve.models.generic.definition import Definition
 
 TOKEN_IDS = 200  # the rows of the embedding
@@ -38,6 +46,38 @@ def synthetic_model(text: str) -> Definition:
     for name in experts:
         definition.modules[name].forward = _experts
     return definition
+
+
+class _SyntheticCheckpoint:
+    """A synthetic linear has no matrix, so `read` gives a placeholder that `linear` looks up."""
+
+    dtype = torch.float32
+
+    def __init__(self, definition: Definition) -> None:
+        self._definition = definition
+        self._linears: dict[int, tuple[Weight, ...]] = {}  # by their placeholder's address
+
+    def read(self, *weights: Weight) -> Tensor:
+        if not weights[0].quantizable:
+            return self.read_as(weights[0].name, weights[0].shard, self.dtype)
+        placeholder = torch.zeros(1, 1)
+        self._linears[placeholder.data_ptr()] = weights
+        return placeholder
+
+    def read_as(self, name: str, shard: Shard, dtype: torch.dtype) -> Tensor:
+        owner, _, own = name.rpartition(".")
+        return torch.clone(getattr(self._definition.modules[owner], own))
+
+    def linear(self, x: Tensor, placeholder: Tensor, bias: Tensor | None) -> Tensor:
+        weights, modules = self._linears[placeholder.data_ptr()], self._definition.modules
+        return torch.cat([modules[each.stem](x) for each in weights], dim=1)
+
+
+def synthetic_loader(definition: Definition) -> Loader:
+    """With this, aserve's blocks take the weights of a synthetic model, whole."""
+    checkpoint = _SyntheticCheckpoint(definition)
+    kernels = replace(torch_kernels(), linear=checkpoint.linear)
+    return Loader(cast(Checkpoint, checkpoint), kernels, TensorGroup(kernels), None, False)
 
 
 def _random_like(tensor: Tensor, generator: torch.Generator) -> Tensor:

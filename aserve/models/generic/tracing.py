@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from aserve.models.generic.config import context_length
-from aserve.models.generic.definition import attend_by_module
+from aserve.models.generic.definition import SERVING, attend_by_module
 from aserve.models.generic.synthetic import synthetic_model
 
 _TRACING = "aserve-tracing"
@@ -26,28 +26,37 @@ _KNOWN_ARGUMENTS = "s_aux", "position_ids", "cache_position", "position_embeddin
 
 @dataclass(eq=False)
 class Call:
-    kind: Literal["layer", "linear", "attention", "experts"]
+    kind: Literal["layer", "block", "linear", "attention", "experts"]
     name: str
     inputs: list[Tensor]
     output: Tensor  # for a layer, this stands in for its input
     window: int | None = None
+    settings: dict[str, Any] = field(default_factory=dict)  # attention's keyword arguments
 
 
 @dataclass
 class LayerTrace:
     calls: list[Call] = field(default_factory=list)  # first the layer's own, and then those inside
     results: int | None = None  # how many it returns, if it returns a sequence
+    follows: bool = False  # whether its input is the very tensor that the previous layer returned
+    blocks: list[Call] = field(default_factory=list)  # its children that map a tensor to another
 
 
 class Trace(TorchFunctionMode):
-    """`kept` has, by a call's name, a factor for its result."""
+    """`kept` has, by a call's name, a factor for its result.
 
-    def __init__(self, text: str, kept: dict[str, Tensor] | None = None) -> None:
+    A `stressed` run has positions up to the context's end, and values from tiny to huge, so that
+    clamps and late changes of scale show. It has no masks, and so finds no windows.
+    """
+
+    def __init__(
+        self, text: str, kept: dict[str, Tensor] | None = None, *, stressed: bool = False
+    ) -> None:
         super().__init__()
         self.definition = definition = synthetic_model(text)
         self.layers: list[LayerTrace] = []
         self.outside: list[Call] = []  # before and after the layers
-        self._calls, self._kept = self.outside, kept or {}
+        self._calls, self._kept, self._stressed = self.outside, kept or {}, stressed
         self._generator = torch.Generator().manual_seed(0)
         for name, (_, outputs) in definition.linears().items():
             definition.modules[name].forward = partial(self._linear, name, outputs)
@@ -55,10 +64,16 @@ class Trace(TorchFunctionMode):
             definition.modules[name].forward = partial(self._experts, name)
         for index, layer in enumerate(definition.layers):
             layer.forward = partial(self._layer, index, layer.forward)
-        definition.attend_with(_TRACING, self._attention)
-        ids = torch.arange(_TOKENS)[None]
-        with self, torch.enable_grad():
-            definition.model(input_ids=ids + 3, position_ids=ids, use_cache=False)
+            for name, child in layer.named_children() if stressed else ():
+                child.register_forward_hook(partial(self._block, name), with_kwargs=True)
+        definition.attend_with(SERVING if stressed else _TRACING, self._attention)
+        self.positions = ids = torch.arange(_TOKENS)
+        if stressed:
+            self.positions = (context_length(definition.config) - 1) >> 2 * ids.flip(0)
+        with self, torch.set_grad_enabled(not stressed):
+            definition.model(
+                input_ids=ids[None] + 3, position_ids=self.positions[None], use_cache=False
+            )
         if len(self.layers) != len(definition.layers):
             raise ValueError("it does not run every layer")
 
@@ -72,14 +87,18 @@ class Trace(TorchFunctionMode):
     def _record(self, call: Call) -> Tensor:
         """Half the tokens get only positive values, so that no ReLU can hide a dependency."""
         values = call.output.uniform_(-0.9, 0.9, generator=self._generator)
-        (values[0] if len(values) == 1 else values)[::2].abs_()
+        by_token = values[0] if len(values) == 1 else values
+        by_token[::2].abs_()
+        if self._stressed:
+            by_token.movedim(0, -1).mul_(torch.logspace(-2, 4, len(by_token)))
         self._calls.append(call)
         return values.requires_grad_() * self._kept.get(call.name, 1)
 
     def _layer(self, index: int, forward: Callable[..., Any], x: Tensor, *a: Any, **k: Any) -> Any:
         if index != len(self.layers):
             raise ValueError("it does not run each layer once and in order")
-        self.layers.append(layer := LayerTrace())
+        follows = index > 0 and x is self.layers[-1].calls[0].inputs[0]
+        self.layers.append(layer := LayerTrace(follows=follows))
         self._calls = layer.calls
         own = Call("layer", f"{self.definition.layers_name}.{index}", [], torch.empty(x.shape))
         result = forward(self._record(own), *a, **k)
@@ -88,6 +107,11 @@ class Trace(TorchFunctionMode):
         if own.inputs[0].shape != x.shape or x.shape[:2] != (1, _TOKENS):
             raise ValueError("its layers do not map a hidden state for each token to another")
         return result
+
+    def _block(self, name: str, module: Any, inputs: Any, settings: Any, output: Any) -> None:
+        if not settings and len(inputs) == 1 and isinstance(output, Tensor):
+            layer = self.layers[-1]
+            layer.blocks.append(Call("block", f"{layer.calls[0].name}.{name}", [*inputs], output))
 
     def _linear(self, name: str, outputs: int, x: Tensor) -> Tensor:
         return self._record(Call("linear", name, [x], torch.empty(*x.shape[:-1], outputs)))
@@ -108,7 +132,7 @@ class Trace(TorchFunctionMode):
         name = f"{self._calls[0].name} attention {len(self._calls)}"
         output = torch.empty(1, _TOKENS, q.shape[1], v.shape[3])
         window = getattr(attention_mask, "window", None)
-        return self._record(Call("attention", name, [q, k, v], output, window))
+        return self._record(Call("attention", name, [q, k, v], output, window, settings))
 
 
 def _mask_with_window(*, mask_function: Callable[..., Tensor], config: Any, **_: Any) -> Tensor:

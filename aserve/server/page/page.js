@@ -1,134 +1,196 @@
-"use strict";
-// Whatever a model or a user wrote enters the page through textContent or append, never as HTML.
+// The chat. Whatever a model or a user wrote enters the page as text, never as HTML.
 
-const $ = (id) => document.getElementById(id);
-const rates = Array(60).fill(0);
-let messages = [];
+import { add, renderMarkdown } from "./markdown.js";
+import { status } from "./panel.js";
+import { $, call, chunks } from "./server.js";
+
+const DOUBLE_TAP_MS = 500;
+// Each is a question, its images as data: URLs, and the reply's reasoning, answer and note.
+let turns = JSON.parse(sessionStorage.getItem("turns") ?? "[]");
 let replying = null; // the AbortController of the reply under way
-let previous = null; // the last status, and when it came
+let pressedAt = -Infinity;
 
-function add(parent, tag, className = "", text = "") {
-  const element = Object.assign(document.createElement(tag), { className, textContent: text });
-  return parent.appendChild(element);
+function addButton(parent, text, onclick) {
+  return Object.assign(add(parent, "button", "", text), { type: "button", onclick });
 }
 
-async function call(path, options = {}) {
-  const key = sessionStorage.getItem("key");
-  const headers = key ? { Authorization: `Bearer ${key}` } : {};
-  const response = await fetch(path, { ...options, headers });
-  $("login").hidden = response.status !== 401;
-  if (!response.ok) throw new Error((await response.json()).error.message);
-  return response;
+function report(message, action, onclick) {
+  $("problem").replaceChildren();
+  if (message) add($("problem"), "span", "fault", message);
+  if (action) addButton($("problem"), action, onclick);
 }
 
-async function* chunks(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let unread = "";
-  for (let read; !(read = await reader.read()).done; ) {
-    const events = (unread + read.value).split("\n\n");
-    unread = events.pop();
-    for (const event of events) {
-      if (event === "data: [DONE]") return;
-      yield JSON.parse(event.slice("data: ".length));
+function addThumbnail(alt) {
+  const button = addButton($("attached"), "", () => (button.remove(), $("message").focus()));
+  button.title = "Remove";
+  return Object.assign(add(button, "img"), { alt });
+}
+
+function attach(files) {
+  report("");
+  for (const file of files) {
+    if (!status?.takes_images) return report("This model takes no images.");
+    if (!/^image\/(png|jpeg|webp|gif)$/.test(file.type)) {
+      report(`${file.name} is not a PNG, JPEG, WebP or GIF image.`);
+      continue;
     }
+    const image = addThumbnail(file.name);
+    Object.assign(new FileReader(), { onload: (event) => (image.src = event.target.result) }).readAsDataURL(file);
   }
-  throw new Error("The connection ended before the reply did.");
 }
 
-async function reply(question) {
+// Adds a turn to the chat, and returns the function that brings its reply up to date.
+function showTurn(turn) {
   const chat = $("chat");
-  const history = messages; // "New chat" replaces the list, and this reply stays with the old one
-  add(chat, "div", "turn user", question);
-  const turn = add(chat, "div", "turn assistant");
-  const [reasoning, answer] = [add(turn, "div", "reasoning"), add(turn, "div", "answer")];
-  const note = add(turn, "small");
+  const images = turn.images.map((src) => Object.assign(new Image(), { src, alt: "An image that was sent" }));
+  add(chat, "div", "turn user", turn.question).prepend(...images);
+  const box = add(chat, "div", "turn assistant");
+  const [reasoning, answer, note] = [add(box, "div", "reasoning"), add(box, "div", "answer"), add(box, "small")];
+  const draw = () => {
+    const following = chat.scrollHeight - chat.scrollTop - chat.clientHeight < 40;
+    reasoning.textContent = turn.reasoning;
+    renderMarkdown(answer, turn.answer);
+    Object.assign(note, { textContent: turn.note, className: turn.cut ? "fault" : "" });
+    if (turn.full) addButton(note, "Start a new chat", newChat);
+    if (following) chat.scrollTop = chat.scrollHeight;
+  };
+  draw();
   chat.scrollTop = chat.scrollHeight;
-  const asked = { role: "user", content: question };
-  const request = { messages: [...history, asked], stream: true, stream_options: { include_usage: true } };
+  return draw;
+}
+
+function showChat() {
+  $("chat").replaceChildren();
+  turns.forEach(showTurn);
+}
+
+function messagesOf({ question, images, answer }) {
+  const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
+  const content = parts.length ? [...parts, { type: "text", text: question }] : question;
+  return [{ role: "user", content }, ...(answer ? [{ role: "assistant", content: answer }] : [])];
+}
+
+// Fills in the turn's reply, which is drawn once a frame at most.
+async function stream(turn, draw, signal) {
+  const messages = turns.filter((each) => each.answer || each === turn).flatMap(messagesOf);
+  const body = JSON.stringify({ messages, stream: true, stream_options: { include_usage: true } });
   const began = performance.now();
+  let frame = 0;
+  for await (const { choices, usage } of chunks(await call("v1/chat/completions", { method: "POST", body, signal }))) {
+    turn.reasoning += choices[0]?.delta.reasoning ?? "";
+    turn.answer += choices[0]?.delta.content ?? "";
+    turn.cut ||= choices[0]?.finish_reason === "length";
+    if (usage) {
+      turn.full = turn.cut && !(usage.total_tokens < status?.max_model_len);
+      turn.note = `${usage.completion_tokens} tokens in ${((performance.now() - began) / 1000).toFixed(1)} s`;
+      const reason = turn.full ? "the chat has filled the model's context" : "it reached the server's limit";
+      if (turn.cut) turn.note += `. This reply was cut: ${reason}.`;
+    }
+    frame ||= requestAnimationFrame(() => ((frame = 0), draw()));
+  }
+}
+
+async function ask(question, images) {
+  const turn = { question, images, reasoning: "", answer: "", note: "", cut: false, full: false };
+  turns.push(turn);
+  report("");
+  const draw = showTurn(turn);
   replying = new AbortController();
   $("send").textContent = "Stop";
+  $("chat").ariaBusy = "true";
   try {
-    const options = { method: "POST", body: JSON.stringify(request), signal: replying.signal };
-    for await (const chunk of chunks(await call("v1/chat/completions", options))) {
-      if (chunk.error) throw new Error(chunk.error.message);
-      const following = chat.scrollHeight - chat.scrollTop - chat.clientHeight < 40;
-      const delta = chunk.choices[0]?.delta ?? {};
-      if (delta.reasoning) reasoning.append(delta.reasoning);
-      if (delta.content) answer.append(delta.content);
-      if (chunk.usage) {
-        const seconds = (performance.now() - began) / 1000;
-        note.textContent = `${chunk.usage.completion_tokens} tokens in ${seconds.toFixed(1)} s`;
-      }
-      if (following) chat.scrollTop = chat.scrollHeight;
-    }
+    await stream(turn, draw, replying.signal);
   } catch (error) {
-    const stopped = error.name === "AbortError";
-    Object.assign(note, { textContent: stopped ? "Stopped" : error.message, className: stopped ? "" : "fault" });
+    if (turns.includes(turn)) interrupt(turn, error); // unless New chat has dropped it
   }
-  if (answer.textContent) history.push(asked, { role: "assistant", content: answer.textContent });
+  draw();
   replying = null;
   $("send").textContent = "Send";
+  $("chat").ariaBusy = "false";
 }
 
-function show(status) {
-  const now = performance.now() / 1000;
-  const before = previous ?? { status, at: now - 1 };
-  const perSecond = (value, earlier) => Math.max(0, value - (earlier ?? value)) / (now - before.at);
-  previous = { status, at: now };
-
-  rates.push(perSecond(status.generated_tokens, before.status.generated_tokens));
-  rates.shift();
-  const peak = Math.max(1, ...rates);
-  $("history").setAttribute("points", rates.map((rate, x) => `${x},${20 - (20 * rate) / peak}`).join(" "));
-  $("rate").textContent = Math.round(rates.at(-1)).toLocaleString();
-  for (const name of ["model", "state", "running", "waiting", "restarts"]) $(name).textContent = status[name];
-  $("state").className = status.state;
-
-  const used = status.cache_tokens - status.free_cache_tokens;
-  const hits = Math.round((100 * status.cached_tokens) / (status.prompt_tokens || 1));
-  $("cache").value = used / (status.cache_tokens || 1);
-  $("cache-note").textContent =
-    `${used.toLocaleString()} of ${status.cache_tokens.toLocaleString()} tokens in use, ${hits}% of prompts reused`;
-
-  $("ranks").replaceChildren();
-  for (const rank of status.ranks) {
-    const busy = Math.min(1, perSecond(rank.busy_seconds, before.status.ranks[rank.rank]?.busy_seconds));
-    const box = add($("ranks"), "div", "rank");
-    add(box, "div", "", `Rank ${rank.rank}: layers ${rank.layers[0]} to ${rank.layers[1] - 1}`);
-    add(box, "progress").value = busy;
-    add(box, "small", "", `${Math.round(100 * busy)}% busy, ${rank.path.device} on ${rank.host}, pid ${rank.pid}`);
+// A question that got no reply at all goes back into the box.
+function interrupt(turn, error) {
+  const stopped = error.name === "AbortError";
+  let retry = () => $("ask").requestSubmit();
+  if (turn.answer || turn.reasoning) {
+    Object.assign(turn, { note: stopped ? "Stopped" : "This reply was cut by a failure.", cut: !stopped });
+    retry = () => (turns.pop(), showChat(), ask(turn.question, turn.images));
+  } else {
+    turns.pop();
+    showChat();
+    $("message").value = [turn.question, $("message").value].filter(Boolean).join("\n");
+    for (const src of turn.images) addThumbnail("An image to send").src = src;
+  }
+  if (stopped) return;
+  if (error.code !== "context_length_exceeded") {
+    // fetch reports every failure of the network as a TypeError.
+    const message = error instanceof TypeError ? "The server cannot be reached." : error.message;
+    report(message, "Retry", () => (retry(), $("message").focus()));
+  } else if (turns.some((each) => each.answer)) {
+    report("This chat has no room for your message.", "Start a new chat", newChat);
+  } else {
+    report(error.message);
   }
 }
 
-async function watch() {
-  try {
-    show(await (await call("status")).json());
-  } catch {
-    Object.assign($("state"), { textContent: $("login").hidden ? "unreachable" : "locked", className: "" });
-  }
-  setTimeout(watch, 1000);
+function newChat() {
+  turns = [];
+  replying?.abort();
+  showChat();
+  report("");
+  $("message").focus();
 }
 
+$("clear").onclick = newChat;
+$("send").onclick = (event) => {
+  // The second half of a double click or tap would stop what the first half sent.
+  if (event.detail > 1 || event.timeStamp - pressedAt < DOUBLE_TAP_MS) event.preventDefault();
+  pressedAt = event.timeStamp;
+};
 $("ask").onsubmit = (event) => {
   event.preventDefault();
   if (replying) return replying.abort();
-  const question = $("message").value.trim();
+  const question = $("message").value;
+  const images = [...$("attached").querySelectorAll("img")].map((image) => image.src);
+  if (images.includes("") || !(question.trim() || images.length)) return; // "" is a file still being read
   $("message").value = "";
-  if (question) reply(question);
+  $("attached").replaceChildren();
+  ask(question, images);
 };
 $("message").onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
   if (!replying) $("ask").requestSubmit();
 };
-$("clear").onclick = () => {
-  replying?.abort();
-  messages = [];
-  $("chat").replaceChildren();
-};
-$("login").onsubmit = (event) => {
+document.onpaste = (event) => {
+  // Text that is copied from a spreadsheet comes with a picture of itself.
+  if (!event.clipboardData.files.length || event.clipboardData.types.includes("text/rtf")) return;
   event.preventDefault();
-  sessionStorage.setItem("key", $("key").value.trim());
+  attach(event.clipboardData.files);
 };
-watch();
+document.ondragover = (event) => {
+  if (event.dataTransfer.types.includes("Files")) event.preventDefault();
+};
+document.ondrop = (event) => {
+  if (!event.dataTransfer.files.length) return;
+  event.preventDefault();
+  attach(event.dataTransfer.files);
+};
+window.onpagehide = () => {
+  if (replying) {
+    replying.abort();
+    turns = [...turns.slice(0, -1), { ...turns.at(-1) }]; // a copy, which the abort then leaves alone
+    interrupt(turns.at(-1), { name: "AbortError" });
+  }
+  sessionStorage.setItem("draft", $("message").value);
+  try {
+    sessionStorage.setItem("turns", JSON.stringify(turns));
+  } catch {
+    // The browser keeps about 5 MB, which images soon fill.
+    const lighten = (turn) => ({ ...turn, images: [], note: `${turn.note} (Its images were too large to keep.)` });
+    sessionStorage.setItem("turns", JSON.stringify(turns.map((turn) => (turn.images.length ? lighten(turn) : turn))));
+  }
+};
+$("message").value = sessionStorage.getItem("draft") ?? "";
+showChat();

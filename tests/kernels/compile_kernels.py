@@ -1,25 +1,40 @@
-"""Compile every kernel for an H100, with no GPU, and print each one's shared memory in bytes."""
+"""`compile_kernels CARD CASES` compiles with no GPU, and prints whether each launch fits.
 
+`EACH_KERNEL` is kept quick: beyond `TIGHTEST`, it compiles only a kernel's first launch.
+"""
+
+import sys
+from dataclasses import replace
+from functools import partial
+from itertools import product
 from types import SimpleNamespace
 
 import torch
 import triton
+from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 
 from aserve.core.capacity import Capacity
+from aserve.kernels import hardware
 from aserve.kernels.activation.reference import SQUARED_RELU, SWIGLU
 from aserve.kernels.all_reduce.triton import Workspace, all_reduce
 from aserve.kernels.attention.reference import Softmax
-from aserve.kernels.deep_gemm.layout import quantize_blocks
+from aserve.kernels.batch import Lookahead
+from aserve.kernels.deep_gemm import indexer as deep_indexer
+from aserve.kernels.deep_gemm.layout import lay_out, quantize_blocks
 from aserve.kernels.dispatch import triton as dispatch
 from aserve.kernels.drafts.reference import Samples
 from aserve.kernels.experts.reference import Choices, Routing
 from aserve.kernels.gated_norm.reference import GatedNorm
 from aserve.kernels.gemm.reference import FP8, GemmInput, Matrix
+from aserve.kernels.gemm.unquantized import activated_packed
+from aserve.kernels.hardware import FP8_SINCE, Card
 from aserve.kernels.latent_attention.reference import Latent
+from aserve.kernels.lora.work_lists import tile_height
 from aserve.kernels.norm.reference import Norm
+from aserve.kernels.packed_attention.reference import Pattern
+from aserve.kernels.packed_attention.triton import attend_packed
 from aserve.kernels.rope.reference import HeadNorms
-from aserve.kernels.sparse_attention import triton as sparse_attention
 from aserve.kernels.sparse_attention.reference import Context
 from aserve.kernels.step_layout.reference import StepLayout
 from aserve.kernels.suite import triton_kernels
@@ -37,13 +52,16 @@ from tests.kernels.cases import (
     verify_batch,
 )
 from tests.kernels.test_recurrence import step
+from tests.lora import test_kernels as lora
 
-launch = triton.JITFunction.run
-
-
-def compile_only(kernel, *arguments, warmup, **options):
-    compiled = launch(kernel, *arguments, warmup=True, **options)
-    print(compiled.name, compiled.metadata.shared)
+# Shared memory is from the table of compute capabilities in CUDA's programming guide.
+CARDS = {
+    "sm_80": Card((8, 0), 163 * 1024, 108),  # A100
+    "sm_89": Card((8, 9), 99 * 1024, 58),  # L4
+    "sm_90": Card((9, 0), 227 * 1024, 132),  # H100
+    "sm_100": Card((10, 0), 227 * 1024, 148),  # B200
+}
+NOTHING = SimpleNamespace(metadata=SimpleNamespace(shared=0, tmem_size=0))
 
 
 def call_each_kernel(dtype, size, window):
@@ -59,6 +77,8 @@ def call_each_kernel(dtype, size, window):
         kernels.activated_linear(*(normal(n, 1024, dtype=dtype) for n in (tokens, 512)), SWIGLU)
     queries = kernels.rope_write(x, cache, normal(8, size), HeadNorms(x[0], x[1], 1e-5), batch)
     kernels.attend(queries, cache, 0.1, window, batch)
+    two_way = replace(batch, lookahead=Lookahead(batch.positions, windowed_only=False))
+    kernels.attend(queries, cache, 0.1, window, two_way)
     capacity = Capacity(rows=3, step_tokens=3, max_model_len=16, pages=1, page_size=16)
     kernels.attend(queries, cache, 0.1, window, verify_batch([(0, 3)], 8, window, 0)[0])
     tables = Tables(capacity, x.shape[1] - 5, torch.device(DEVICE))
@@ -68,6 +88,7 @@ def call_each_kernel(dtype, size, window):
     kernels.sample(x, three, three, tables.sampling, picks)
     kernels.accept_drafts(samples, three, picks, tables.rows)
     kernels.propose_ngrams(samples, three, tables.rows, picks, picks)
+    kernels.add_markov_bias(x, three, *normal(2, x.shape[1], 256, dtype=dtype))
 
 
 def call_latent_kernels(stored):
@@ -128,6 +149,15 @@ def call_mxfp4_kernels():
         triton_kernels().mix_experts(x, choices, *stacks, ACTIVATIONS[-1])
 
 
+def call_packed_kernels():
+    """Those that NVFP4's experts leave out: the GEMV, split inputs, an order, and float16."""
+    kernels, x = triton_kernels(), normal(600, 1024).half()
+    matrix = matrix_in("int4 128", 128, 1024, dtype=x.dtype)._replace(order=ints(range(1024)))
+    activated_packed(x[:1].bfloat16(), matrix, SWIGLU)
+    for tokens in 40, 600:
+        kernels.multiply(GemmInput(x[:tokens]), matrix, x[0, :128])
+
+
 def call_sparse_kernels(stored, spans):
     """At DeepSeek's sizes. The attention takes other tiles for one token than for many."""
     kernels, metadata = triton_kernels(), sparse.step(spans)
@@ -135,8 +165,11 @@ def call_sparse_kernels(stored, spans):
     recent, latents = (sparse.cache(metadata, size, 1, stored) for size in (512, 576))
     entries, keys = (sparse.cache(metadata, size, 4, stored) for size in (512, 128))
     chosen = kernels.choose_entries(x, x[:, 0], keys, 512)
+    deep_indexer.prepare(None, x[..., :128], x[:, 0], keys, 512)
+    kernels.multiply_by_group(x[:, :8, :512], matrix_in("block fp8", 1024, 512, dtype=x.dtype))
     contexts = [Context(recent, 128), Context(entries, chosen=chosen)]
     kernels.attend_sparse(x, contexts, 512, 0.1, normal(64))
+    kernels.attend_sparse(x, [contexts[0], Context(entries)], 512, 0.1, normal(64))
     kernels.attend_sparse(x, [Context(latents, chosen=chosen)], 512, 0.1, None)
     normed = Transform(angles, 448, eps=1e-6, weight=normal(512))
     kernels.write_vectors(x[:, 0, :512], normed, recent)
@@ -167,30 +200,140 @@ def call_dispatch_kernels():
     dispatch.barrier(space)
     dispatch.return_sums(rows, space)
     dispatch.add_sums(choices.experts, space)
+    lay_out(ints([0] * 48), ints([[0] * 2] * 48), choices.experts)
     quantize_blocks(x, normal(2, 3584, dtype=FP8), normal(2, 28), limit=10.0)
 
 
-if __name__ == "__main__":
+def call_packed_attention():
+    tiles, x = ints([[0, 3, 0]]), normal(3, 4, 128).half()
+    attend_packed(*[x.view(3, 8, 64)] * 3, tiles, Pattern(), normal(8, 128, 128).half())
+    attend_packed(x, x, x, tiles, Pattern(causal=True, reach=100), None)
+
+
+def call_lora_kernels(tokens, ends, activation):
+    x, out, stacks, work, _ = lora.operands(
+        tokens, tile_height(tokens), 4096, ends, 16, torch.bfloat16
+    )
+    kernels = triton_kernels()
+    shrunk = kernels.lora_shrink(GemmInput(x), stacks, work)
+    kernels.lora_expand(out, shrunk, stacks, work, activation)
+
+
+def call_gemm_tilings(form, outputs, tokens=(1, 3, 12, 24, 48, 100, 200, 300)):
+    matrix = matrix_in(form, outputs, 2048, dtype=torch.bfloat16)
+    for count in tokens:
+        if form != "plain" or count <= 32:  # cuBLAS takes the rest
+            triton_kernels().multiply(GemmInput(normal(count, 2048).bfloat16()), matrix, None)
+
+
+def call_expert_tilings(form):
+    stacks = [matrix_in(form, 2, 1024, n, dtype=torch.bfloat16) for n in (1024, 512)]
+    for tokens in 1, 2, 16, 36, 100, 300, 512:
+        choices = Choices(ints([[0]] * tokens), normal(tokens, 1))
+        x = GemmInput(normal(tokens, 1024).bfloat16())
+        triton_kernels().mix_experts(x, choices, *stacks, SWIGLU)
+
+
+def call_block_diagonal_tilings():
+    matrix = matrix_in("block fp8", 1024, 512, dtype=torch.bfloat16)
+    for tokens in 12, 100, 300:
+        triton_kernels().multiply_by_group(normal(tokens, 8, 512).bfloat16(), matrix)
+
+
+def call_attention(size, group, dtype=torch.bfloat16, stored=None, drafts=True):
+    """`group` heads share a KV head."""
+    batch, slots = scattered_batch([3], [(0, 2)], 128, 2)
+    queries, cache = normal(3, 2 * group, size, dtype=dtype), normal(slots, 2, 2, size)
+    for each in [batch] + [verify_batch([(0, 3)], 2, None, 0)[0]] * drafts:
+        triton_kernels().attend(queries, cache.to(stored or dtype), 0.1, None, each)
+
+
+def call_kernels_without_fp8():
+    """Those that the other cases call only with FP8, which sm_80 lacks."""
+    kernels, x = triton_kernels(), normal(3, 4 * 4096).bfloat16()
+    norm = Norm(x[0, :4096], 1e-5)
+    kernels.add_norm(x[:1, :4096], x[:1, :4096], norm)
+    space = Workspace.create(0, [normal(*Workspace.inbox_shape(2, 2, 4096)).bfloat16()] * 2, 1)
+    all_reduce(x[:1, :4096], x[:1, :4096], norm, space, two_shot=False)
+    out, weights = kernels.collapse_streams(x, sparse.mixing(4, 4096, False), norm)
+    kernels.expand_streams(out.plain, x, weights)
+    kernels.multiply_by_group(
+        x.view(3, 32, 512)[:, :8], matrix_in("plain", 1024, 512, dtype=x.dtype)
+    )
+
+
+def calls(function, *lists):
+    return [partial(function, *arguments) for arguments in product(*lists)]
+
+
+BF16, NARROW, PACKED = torch.bfloat16, ("fp8", "block fp8"), ("nvfp4", "int4 128")
+# What small cards have the least room for.
+TIGHTEST = [
+    partial(call_gemm_tilings, "plain", 1024, (3, 24)),
+    partial(call_attention, 128, 4, drafts=False),
+]
+EACH_KERNEL = [
+    *TIGHTEST,
+    partial(call_each_kernel, BF16, 128, None),
+    *calls(call_each_kernel, [BF16], (128, 256), [4096]),
+    *calls(call_latent_kernels, (BF16, FP8)),
+    call_other_activations_and_rotations,
+    call_mxfp4_kernels,
+    call_packed_kernels,
+    call_dispatch_kernels,
+    partial(call_lora_kernels, 64, (512, 1024), SWIGLU),
+    partial(call_lora_kernels, 640, (512, 640, 768), None),
+    call_packed_attention,
+    partial(call_sparse_kernels, BF16, [(0, 40)]),
+    partial(call_sparse_kernels, FP8, [(0, 1)]),
+    partial(call_recurrent_kernels, False, 2, 80, 1, 128),
+    partial(call_recurrent_kernels, True, 2, 128, 1, 128),
+    *calls(call_expert_kernels, ("plain", *NARROW, "nvfp4"), (1, 512)),
+    call_kernels_without_fp8,
+]
+EACH_TILING = [
+    *EACH_KERNEL,
+    *calls(call_gemm_tilings, ("plain", *NARROW, "fp8 weights", *PACKED), (1024, 8320)),
+    *calls(call_expert_tilings, ("plain", *NARROW, "fp8 weights", *PACKED, "mxfp4")),
+    *calls(call_attention, (64, 96, 128, 256, 512), [8], [BF16], (None, FP8)),
+    *calls(call_attention, (128, 256), [16]),
+    call_block_diagonal_tilings,
+    partial(call_attention, 128, 4, torch.float32),
+    partial(call_sparse_kernels, BF16, [(0, 1)]),
+    partial(call_sparse_kernels, FP8, [(0, 40)]),
+]
+
+
+def main(name, cases):
+    card, run, seen = CARDS[name], triton.JITFunction.run, set()
+
+    def compile_only(kernel, *arguments, warmup, **options):
+        if cases == "EACH_KERNEL" and kernel.fn in seen and case not in TIGHTEST:
+            return NOTHING
+        tensors = [each for each in tree_leaves(arguments) if isinstance(each, torch.Tensor)]
+        if card.capability < FP8_SINCE and any(each.dtype == FP8 for each in tensors):
+            print(kernel.__name__, "refused")  # as `check_capability` refuses all that uses FP8
+            return NOTHING
+        compiled = run(kernel, *arguments, warmup=True, **options)
+        if not warmup:
+            seen.add(kernel.fn)
+            needs = compiled.metadata
+            fits = needs.shared <= card.shared_memory and (needs.tmem_size or 0) <= 512
+            print(compiled.name, "fits" if fits else "overflows", needs.shared, flush=True)
+        return compiled
+
     triton.JITFunction.run = compile_only
+    hardware.card_of = lambda device: card
     driver = SimpleNamespace(
         get_current_device=lambda: 0,
         get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+        get_current_target=lambda: GPUTarget("cuda", int(name.removeprefix("sm_")), 32),
     )
     triton.runtime.driver.set_active(driver)
-    call_each_kernel(torch.bfloat16, 128, None)
-    call_each_kernel(torch.bfloat16, 128, 4096)
-    call_each_kernel(torch.bfloat16, 256, 4096)
-    call_latent_kernels(torch.bfloat16)
-    call_latent_kernels(FP8)
-    call_other_activations_and_rotations()
-    call_mxfp4_kernels()
-    call_dispatch_kernels()
-    sparse_attention.multiprocessors = lambda device: 132
-    call_sparse_kernels(torch.bfloat16, [(0, 40)])
-    call_sparse_kernels(FP8, [(0, 1)])
-    call_recurrent_kernels(False, 2, 80, 1, 128)
-    call_recurrent_kernels(True, 2, 128, 1, 128)
-    for form in "plain", "fp8", "block fp8", "nvfp4":
-        call_expert_kernels(form, 1)
-        call_expert_kernels(form, 512)
+    for case in globals()[cases]:
+        print("#", getattr(case, "func", case).__name__, *getattr(case, "args", ()))
+        case()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,1 @@
+"""`aserve run-batch`: the requests of one file, answered into another."""

@@ -1,0 +1,1 @@
+"""The checks of `aserve doctor`, which run in rank processes."""

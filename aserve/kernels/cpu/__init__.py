@@ -1,0 +1,1 @@
+"""What the Numba kernels are written with, and how they are launched."""

@@ -1,0 +1,1 @@
+"""The low-rank terms of LoRA adapters, for a batch that mixes several."""

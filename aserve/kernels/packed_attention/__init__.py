@@ -1,0 +1,1 @@
+"""Attention within each input of a packed batch, with no cache."""
