@@ -1,7 +1,7 @@
 """The kernels that one engine runs, chosen once for its device."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -60,7 +60,7 @@ _OPERATIONS = {
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Kernels:
     name: str
-    decode: str | None = None  # the kernels of small steps, if they are others
+    details: dict[str, str] = field(default_factory=dict)  # for /status, beside the name
     lay_out_step: Callable[[Tensor, Tensor, RowTables, StepLayout], None]
     linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]  # with unquantized weights
     multiply: Callable[[GemmInput, Matrix, Tensor | None], Tensor]  # with weights of any format
@@ -127,23 +127,28 @@ def choose_kernels(device: torch.device, dtype: torch.dtype, *, compiled: bool) 
 
 
 def _numba_kernels(kernels: Kernels) -> Kernels:
-    """For BF16 on a CPU. The name is that of the GEMMs of many tokens."""
+    """For BF16 on a CPU. The name says how the GEMMs of many tokens take their weights."""
     from aserve.kernels.activation.numba import activate
     from aserve.kernels.attention.numba import attend
     from aserve.kernels.gemm.numba import PackedLinear, few_tokens_or
+    from aserve.kernels.gemm.numba_tiles import tiled_linear
     from aserve.kernels.norm.numba import add_norm
     from aserve.kernels.rope.numba import rope_write
     from aserve.kernels.sampling.numba import sample
 
+    details = {"decode_kernels": "numba"}
     if torch.cpu._is_avx512_bf16_supported():
         packed, unpacked = PackedLinear(), few_tokens_or(F.linear, 8)
         kernels = replace(kernels, name="torch+onednn", linear=packed, pack=packed.pack)
     else:
-        unpacked = few_tokens_or(WideningLinear(), 16)
+        if torch.backends.cpu.get_cpu_capability() == "AVX2":  # whose registers the tiles fill
+            unpacked, details["prefill_gemm"] = few_tokens_or(tiled_linear, 8), "numba"
+        else:
+            unpacked = few_tokens_or(WideningLinear(), 16)
         kernels = replace(kernels, name="torch+widening", linear=unpacked)
     return replace(
         kernels,
-        decode="numba",
+        details=details,
         mix_experts=partial(experts.mix_experts, linear=unpacked),
         activate=activate,
         add_norm=add_norm,

@@ -162,8 +162,7 @@ class Runner:
             torch.cuda.set_stream(torch.cuda.Stream())
         kernels = self._base_kernels = choose_kernels(device, dtype, compiled=options.compile)
         self.path |= {"dtype": dtype_name(dtype), "kernels": kernels.name, "graphs": "0"}
-        if kernels.decode is not None:
-            self.path["decode_kernels"] = kernels.decode
+        self.path |= kernels.details
         folder = Path(load.weights or load.folder)
         reader = ParallelCheckpoint if device.type == "cuda" else Checkpoint
         checkpoint = reader(folder, device, dtype, sharded.model.declared_name)

@@ -3,12 +3,16 @@
 import random
 from dataclasses import replace
 
+import numba
+import numpy as np
 import pytest
 import torch
 
 from aserve.kernels.activation.reference import SWIGLU
 from aserve.kernels.attention.reference import Softmax
+from aserve.kernels.cpu.exponential import exp
 from aserve.kernels.gemm import numba as gemm
+from aserve.kernels.gemm.numba_tiles import tiled_linear
 from aserve.kernels.norm.reference import Norm
 from aserve.kernels.rope.reference import HeadNorms
 from aserve.kernels.suite import choose_kernels, torch_kernels
@@ -35,8 +39,8 @@ def kernels(monkeypatch):
     torch.set_num_threads(threads)
 
 
-def gemm_case(rng, outputs, inputs):
-    x = normal(rng.randint(1, 3), inputs + 5, dtype=BF16)[:, :inputs]
+def gemm_case(rng, outputs, inputs, tokens=None):
+    x = normal(tokens or rng.randint(1, 3), inputs + 5, dtype=BF16)[:, :inputs]
     weight, bias = normal(outputs, inputs, dtype=BF16), normal(outputs, dtype=BF16)
     bias = rng.choice([None, bias])
     return x, weight, bias, x.double() @ weight.double().T + (0 if bias is None else bias)
@@ -45,8 +49,33 @@ def gemm_case(rng, outputs, inputs):
 @seeded
 def test_linear(kernels, seed):
     rng = random.Random(seed)
-    x, weight, bias, wanted = gemm_case(rng, 4 * rng.randint(4, 90), 16 * rng.randint(1, 40))
+    x, weight, bias, wanted = gemm_case(rng, rng.randint(1, 360), 16 * rng.randint(1, 40))
     assert_near(gemm.few_tokens_or(None, 3)(x, weight, bias), wanted)
+
+
+@pytest.mark.parametrize("most_inputs", [20, 700, 6000], ids=["tiny", "one pass", "several"])
+@seeded
+def test_tiled_linear(kernels, seed, most_inputs):
+    rng = random.Random(seed)
+    sizes = rng.randint(1, 50), rng.randint(1, most_inputs), rng.randint(4, 70)
+    x, weight, bias, wanted = gemm_case(rng, *sizes)
+    assert_near(tiled_linear(x, weight, bias), wanted)
+
+
+def test_a_token_that_is_not_finite_spoils_no_other_in_its_tile(kernels):
+    x, weight, bias, wanted = gemm_case(random.Random(0), 20, 48, tokens=19)
+    x[18], x[3] = torch.nan, torch.inf
+    out, sound = tiled_linear(x, weight, bias), x.isfinite().all(1)
+    assert_near(out[sound], wanted[sound])
+    assert not out[~sound].isfinite().any()
+
+
+def test_the_exponential():
+    of_each = numba.njit(lambda values: np.array([exp(each) for each in values]))
+    x = np.linspace(-87, 88, 100_001, dtype=np.float32)
+    np.testing.assert_allclose(of_each(x), np.exp(x.astype(np.float64)), rtol=1e-5)
+    ends = of_each(np.float32([-np.inf, -100, 0, np.nan, 88, 1e30]))
+    np.testing.assert_array_equal(ends, [0, 0, 1, np.nan, ends[4], ends[4]])
 
 
 @pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="needs BF16 instructions")
@@ -86,7 +115,7 @@ def test_weights_in_another_layout_are_left_to_onednn(monkeypatch):
 @seeded
 def test_swiglu(kernels, seed, monkeypatch):
     rng = random.Random(seed)
-    x = normal(rng.randint(1, 4), 2 * rng.randint(1, 1000), dtype=BF16) * rng.choice([1, 100])
+    x = normal(rng.randint(1, 40), 2 * rng.randint(1, 1000), dtype=BF16) * rng.choice([1, 100])
     wanted = REFERENCE.activate(x.float(), SWIGLU)
     monkeypatch.setattr("aserve.kernels.activation.reference.activate", None)
     assert_near(kernels.activate(x, SWIGLU), wanted)

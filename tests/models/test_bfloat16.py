@@ -30,15 +30,17 @@ def folder(request, checkpoint):
     return Path(os.environ["ASERVE_TEST_LARGE"])
 
 
-@pytest.mark.parametrize("path", ["torch+onednn", "torch+widening"])
+@pytest.mark.parametrize("instructions", ["BF16", "AVX512", "AVX2"])
 @pytest.mark.parametrize(
     ("family", "config"),
     [("qwen2", {}), ("qwen3", {}), ("deepseek_v3", EVERY_EXPERT)],
     ids=["biases", "tied head", "latent"],
 )
-def test_on_a_cpu(checkpoint, monkeypatch, family, config, path):
-    if path == "torch+widening":
+def test_on_a_cpu(checkpoint, monkeypatch, family, config, instructions):
+    path = "torch+onednn" if instructions == "BF16" else "torch+widening"
+    if instructions != "BF16":
         monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: instructions)
     elif not torch.cpu._is_avx512_bf16_supported():
         pytest.skip("needs a CPU with BF16 instructions")
     folder, rng = checkpoint(family, **config), random.Random(0)
@@ -46,6 +48,7 @@ def test_on_a_cpu(checkpoint, monkeypatch, family, config, path):
     with Engine(folder, dtype="bfloat16", kv_cache_tokens=1024) as engine:
         assert engine.runner.path["kernels"] == path
         assert engine.runner.path["decode_kernels"] == "numba"
+        assert engine.runner.path.get("prefill_gemm") == {"AVX2": "numba"}.get(instructions)
         replies = engine.generate(prompts, max_tokens=24, temperature=1.0, prompt_logprobs=0)
     sequences = [p + reply.tokens for p, reply in zip(prompts, replies, strict=True)]
     exact, narrow = (

@@ -1,4 +1,4 @@
-"""SwiGLU in one call for a few tokens, where torch's three calls cost more than the arithmetic."""
+"""SwiGLU in one call and one pass over memory, where torch would make three."""
 
 import numpy as np
 import torch
@@ -6,10 +6,9 @@ from torch import Tensor
 
 from aserve.kernels.activation import reference
 from aserve.kernels.activation.reference import Activation
+from aserve.kernels.cpu.exponential import exp
 from aserve.kernels.cpu.launch import BF16, kernel, own_share
 from aserve.kernels.cpu.vectors import read, store
-
-_FEW = 1 << 13  # inputs, beyond which torch's vectorized exponential is faster
 
 
 @kernel(BF16, BF16, int, int)
@@ -18,11 +17,11 @@ def _swiglu(arguments):
     for token in range(tokens):
         for at in own_share(size):
             gate, up = read(x, 2 * token * size + at), read(x, (2 * token + 1) * size + at)
-            store(out, token * size + at, gate * up / (np.float32(1) + np.exp(-gate)))
+            store(out, token * size + at, gate * up / (np.float32(1) + exp(-gate)))
 
 
 def activate(x: Tensor, activation: Activation) -> Tensor:
-    if activation.kind != "swiglu" or x.numel() > _FEW or x.ndim != 2 or x.dtype is not BF16:
+    if activation.kind != "swiglu" or x.ndim != 2 or x.dtype is not BF16:
         return reference.activate(x, activation)
     tokens, size = x.shape[0], x.shape[1] // 2
     out = torch.empty(tokens, size, dtype=BF16)

@@ -9,6 +9,7 @@ from torch import Tensor
 from aserve.kernels.attention import reference
 from aserve.kernels.attention.reference import Softmax
 from aserve.kernels.batch import AttentionMetadata
+from aserve.kernels.cpu.exponential import exp
 from aserve.kernels.cpu.launch import BF16, FLOAT32, INT32, kernel, own_share
 from aserve.kernels.cpu.vectors import LANES, given, load, prefetch, splat, store, total
 
@@ -42,7 +43,7 @@ def _decode(arguments):
             best = max(best, weights[index])
         mass = np.exp(sinks[head] - best) if given(sinks) else np.float32(0)
         for index in range(end - begin):
-            weights[index] = np.exp(weights[index] - best)
+            weights[index] = exp(weights[index] - best)
             mass += weights[index]
         for at in range(0, size, LANES):
             mixed = splat(0)

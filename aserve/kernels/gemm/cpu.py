@@ -6,7 +6,7 @@ from torch import Tensor
 
 _TILE = 1 << 19  # weights; small enough to be read back from the processor's cache
 _USUAL_TOKENS = 16  # a hint; any number works
-_FEW_TOKENS = 3  # up to here a GEMM is memory-bound, so reading 16-bit weights is faster
+FEW_TOKENS = 3  # up to here a GEMM is memory-bound, so reading 16-bit weights is faster
 
 
 def pack(weight: Tensor) -> Tensor:
@@ -27,7 +27,7 @@ class WideningLinear:
         self._tile = torch.empty(_TILE, dtype=torch.float32)
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if x.shape[0] <= _FEW_TOKENS:
+        if x.shape[0] <= FEW_TOKENS:
             return F.linear(x, weight, bias)
         columns = x.float().T
         out = columns.new_empty(weight.shape[0], x.shape[0])

@@ -32,7 +32,7 @@ def _multiply_rows(arguments):
     x, weight, out, tokens, outputs, inputs = arguments[0]
     quarter = outputs // 4
     far = quarter * inputs
-    for row in own_share(quarter):
+    for row in own_share(quarter + outputs % 4):  # with a remainder, the quarters overlap
         for token in range(tokens):
             a = b = c = d = splat(0)
             for column in range(0, inputs, LANES):
@@ -94,7 +94,7 @@ def few_tokens_or(usual: Linear, most: int) -> Linear:
 
     def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         (tokens, inputs), outputs = x.shape, weight.shape[0]
-        if tokens > most or inputs % LANES or outputs % 4 or not weight.is_contiguous():
+        if tokens > most or inputs % LANES or not weight.is_contiguous():
             return usual(x, weight, bias)
         out = torch.empty(tokens, outputs, dtype=BF16)
         _multiply_rows(x.contiguous(), weight, out, tokens, outputs, inputs)
