@@ -21,6 +21,8 @@ from aserve.layers.module import Weight
 # Files are unmapped after this many bytes are read, so that host memory never holds a second copy
 # of the model. Unmapping after every tensor would parse a file's long header again each time.
 _MAPPED_BYTES = 128 << 20
+# Asking for the free memory takes longer than reading a small tensor, so it is done this seldom.
+_UNCHECKED_BYTES = 16 << 20
 _NESTING = re.compile(r"(?:language|text)_model\.")
 # Makers store packed codes and bare exponents under any of these types.
 RAW_BYTES = torch.uint8, torch.int8, torch.float8_e8m0fnu
@@ -48,7 +50,7 @@ class Checkpoint:
         self._transposed: dict[str, int] = {}
         self._open: dict[Path, Any] = {}
         self._unmap = ExitStack()
-        self._mapped = 0
+        self._mapped = self._known_free = 0
 
     def __contains__(self, name: object) -> bool:
         return name in self._stored_names
@@ -92,8 +94,12 @@ class Checkpoint:
 
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         tensor = torch.empty(shape, device=self.device, dtype=dtype)
-        if self.device.type == "cpu" and tensor.nbytes > free_host_memory():
-            raise MemoryError  # Linux would grant the memory, and then kill the process
+        if self.device.type == "cpu":
+            if tensor.nbytes > self._known_free:
+                if tensor.nbytes > (free := free_host_memory()):
+                    raise MemoryError  # Linux would grant the memory, and then kill the process
+                self._known_free = min(free, _UNCHECKED_BYTES)
+            self._known_free -= tensor.nbytes
         return tensor
 
     def _stored(self, name: str, *, touched: bool = True) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from aserve.core.errors import StartupError
+from aserve.core.sharding import Shard
 from aserve.layers import checkpoint as weights
 from aserve.runner import runner
 from tests.engine import Engine, Oracle
@@ -155,6 +156,22 @@ def test_too_little_memory_is_one_clear_error(checkpoint, monkeypatch, module):
     monkeypatch.setattr(module, "free_host_memory", lambda: 1000)
     with pytest.raises(StartupError, match="Too little memory on cpu"):
         Engine(checkpoint())
+
+
+def test_small_tensors_that_add_up_to_too_much_are_refused(checkpoint, monkeypatch):
+    reader, asked = weights.Checkpoint(checkpoint(), torch.device("cpu"), torch.float32), []
+    taken, name, shard = [], "model.norm.weight", Shard((64,))
+
+    def free():
+        asked.append(len(taken))
+        return 1000 * 256 - sum(each.nbytes for each in taken)
+
+    monkeypatch.setattr(weights, "free_host_memory", free)
+    monkeypatch.setattr(weights, "_UNCHECKED_BYTES", 400 * 256)
+    with pytest.raises(MemoryError):
+        for _ in range(1001):
+            taken.append(reader.read_as(name, shard, torch.float32))
+    assert asked == [0, 400, 800, 1000] and len(taken) == 1000
 
 
 @pytest.mark.gpu
