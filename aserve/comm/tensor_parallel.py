@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -18,6 +19,7 @@ from aserve.core.sharding import split_aligned
 from aserve.kernels.norm.reference import Norm, Normed
 from aserve.kernels.suite import Kernels
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 # torch 2.13 renamed it, and warns about the old name.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
@@ -33,7 +35,7 @@ class TensorParallelGroup(TensorGroup):
         largest: ActivationSpec,
     ) -> None:
         super().__init__(kernels)
-        self._group = group
+        self._group, self._compiled = group, options.compile
         # Half the time, so that this names the culprit before the frontend sees a mere stall.
         patience = options.stall_timeout / 2
         store, own = group.get_group_store(), [each for each in planned if not each.among_experts]
@@ -50,7 +52,7 @@ class TensorParallelGroup(TensorGroup):
             self._check.announce(Collective("all-reduce + norm", site, x.shape[1]))
             return self._all_reduce(x, residual, norm)
 
-        return torch.compiler.disable(reduce_add_norm)  # type: ignore[no-any-return]
+        return self._uncompiled(reduce_add_norm)
 
     def gatherer(self, site: str, width: int) -> Callable[[Tensor], Tensor]:
         widths = [len(span) for span in split_aligned(width, self._group.size())]
@@ -62,7 +64,7 @@ class TensorParallelGroup(TensorGroup):
             _all_gather(parts.flatten(0, 1), padded, self._group)
             return torch.cat([part[:, :n] for part, n in zip(parts, widths, strict=True)], dim=1)
 
-        return torch.compiler.disable(gather)  # type: ignore[no-any-return]
+        return self._uncompiled(gather)
 
     def broadcast(self, x: Tensor) -> None:
         dist.broadcast(x, self._check.ranks[0], self._group)
@@ -75,3 +77,7 @@ class TensorParallelGroup(TensorGroup):
 
     def close(self) -> None:
         self._all_reduce.close()
+
+    def _uncompiled(self, function: Function) -> Function:
+        """Marking a function imports Dynamo, which adds seconds to a start or a recovery."""
+        return cast(Function, torch.compiler.disable(function)) if self._compiled else function

@@ -35,10 +35,11 @@ class SparseLatentAttention(LatentAttention):
         low_rank, compressed = self._project_down(x)
         form = common_form(self._query_up.takes, self._indexer.query_takes)
         normed = self._query_norm.normalize(low_rank.contiguous(), form)
-        return self._output(GemmInput(self._attend(x, normed, compressed, batch)))
+        return self._output(GemmInput(self.uncompiled(x, normed, compressed, batch)))
 
-    @torch.compiler.disable
-    def _attend(self, x: GemmInput, query: GemmInput, compressed: Tensor, batch: Batch) -> Tensor:
+    def uncompiled(  # type: ignore[override]
+        self, x: GemmInput, query: GemmInput, compressed: Tensor, batch: Batch
+    ) -> Tensor:
         assert self._query_up is not None
         kernels, (up, key_size, norm, scale, interleaved) = self._kernels, self._latent
         (heads, _, rank), metadata = up.shape, batch.groups[self._group]

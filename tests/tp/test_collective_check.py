@@ -44,7 +44,7 @@ def start_rank(rank, folder, meeting, fault, reports):
 )
 def test_the_other_rank_names_it_and_the_collective(checkpoint, tmp_path, fault, named):
     context = multiprocessing.get_context("forkserver")  # which imports torch once for all cases
-    context.set_forkserver_preload(["aserve.runner.runner", "torch._dynamo"])
+    context.set_forkserver_preload(["aserve.runner.runner"])
     reports = [context.Queue(), context.Queue()]
     arguments = (checkpoint("granitemoe"), tmp_path / "meeting", fault, reports)
     ranks = [context.Process(target=start_rank, args=(rank, *arguments)) for rank in range(2)]

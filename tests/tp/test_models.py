@@ -79,6 +79,14 @@ def test_a_step_so_large_that_its_last_mlp_takes_only_sampled_tokens(pool, check
         oracle.check_greedy(each, Reply(reply.token_ids, reply.logprobs))
 
 
+def test_ranks_that_compile_nothing_do_not_import_dynamo(checkpoint, monkeypatch, capfd):
+    folder = checkpoint("deepseek_v32")
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    greedy(folder, tp=2, **EXACT)
+    imports = capfd.readouterr().err
+    assert "aserve.comm.tensor_parallel" in imports and "torch._dynamo.eval_frame" not in imports
+
+
 def test_a_strategy_that_cannot_run_says_why(pool, checkpoint):
     with pytest.raises(StartupError, match=r"allreduce=twoshot cannot run: .* on the CPU"):
         greedy(checkpoint(), tp=2, allreduce="twoshot", workers=pool, **EXACT)
