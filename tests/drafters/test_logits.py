@@ -91,6 +91,7 @@ def test_a_prefix_hit_holds_the_drafters_cache_too(drafter, rounds, name):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU tests run all this for real")
 @pytest.mark.parametrize("name", ["eagle3", "dspark"])
+@pytest.mark.lengthy
 def test_padded_rounds_through_the_triton_kernels(drafter, rounds, monkeypatch, name):
     def gpu_builder(spec, capacity, device, dtype):
         return metadata.GroupedQueryBuilder(spec, capacity, device)

@@ -250,6 +250,7 @@ def test_no_code_of_a_checkpoint_is_run_and_a_family_needs_no_transformers(check
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU tests run all this for real")
 @pytest.mark.parametrize("kind", ["olmoe", "phi3"])
+@pytest.mark.lengthy
 def test_padded_steps_through_the_triton_kernels(small, monkeypatch, kind):
     def gpu_builder(spec, capacity, device, dtype):
         return metadata.GroupedQueryBuilder(spec, capacity, device)

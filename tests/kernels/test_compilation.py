@@ -44,11 +44,13 @@ def compile_for(card, cases):
 
 
 @pytest.mark.parametrize("card", ["sm_89", "sm_90"])
+@pytest.mark.lengthy
 def test_every_kernel_compiles_and_fits(card):
     assert compile_for(card, "EACH_KERNEL")["fits"] == LAUNCHED - UNUSED.get(card, set())
 
 
 @pytest.mark.parametrize("card", ["sm_80", "sm_100"])
+@pytest.mark.lengthy
 def test_a_small_step_compiles_for_other_cards_and_fits(card):
     assert compile_for(card, "TIGHTEST")["fits"] == {"_multiply", "_prefill", "_decode"}
 

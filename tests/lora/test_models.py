@@ -67,6 +67,7 @@ def test_every_linear_of_a_family_but_the_experts(checkpoint, tmp_path, family):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU tests run all this for real")
+@pytest.mark.lengthy
 def test_padded_steps_with_the_triton_kernels(checkpoint, tmp_path, monkeypatch):
     base = checkpoint("llama", num_hidden_layers=1)
     folder = write_adapter(base, tmp_path)

@@ -105,6 +105,7 @@ def test_a_large_step_and_equal_prompts_in_it(checkpoint, device):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU tests run all this for real")
 @pytest.mark.parametrize("family", BOTH)
+@pytest.mark.lengthy
 def test_padded_steps_through_the_triton_kernels(checkpoint, monkeypatch, family):
     sizes = dict(num_hidden_layers=2, index_topk=3, n_routed_experts=6, num_experts_per_tok=2)
     folder, prompts = checkpoint(family, **sizes), random_prompts(15, 1)
@@ -119,6 +120,7 @@ def test_padded_steps_through_the_triton_kernels(checkpoint, monkeypatch, family
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("family", BOTH)
+@pytest.mark.lengthy
 def test_compiled(checkpoint, family, device):
     folder, (prompt,) = checkpoint(family, num_hidden_layers=1), random_prompts(30)
     options = dict(kv_cache_tokens=256, max_num_seqs=2, max_num_batched_tokens=32)

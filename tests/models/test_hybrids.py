@@ -112,6 +112,7 @@ def test_stages_and_shards(pool, checkpoint):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.lengthy
 def test_compiled(checkpoint, device):
     folder = checkpoint("nemotron_h", hybrid_override_pattern="M*", num_hidden_layers=2)
     options = dict(kv_cache_tokens=256, max_num_seqs=2, max_num_batched_tokens=32)

@@ -81,6 +81,7 @@ def test_fp8_at_load_and_in_the_cache(checkpoint, family, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.lengthy
 def test_perplexity_rises_under_three_percent(smollm, device):
     text = " ".join(topics["execmodel"].split())
     prompt = Tokenizer.from_file(str(smollm / "tokenizer.json")).encode(text).ids[:1500]

@@ -18,6 +18,7 @@ def padded_shapes(capacity, padded, verifies):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU tests run all this for real")
+@pytest.mark.lengthy
 def test_windows_and_drafts_give_the_torch_kernels_tokens(checkpoint, monkeypatch):
     sizes = dict(num_hidden_layers=2, max_window_layers=1, sliding_window=6)
     folder, prompts = checkpoint("qwen2", **sizes), [[40] * 20, [7]]

@@ -54,6 +54,7 @@ def test_nine_heads_and_three_kv_heads(pool, smollm, tp):
     Oracle(smollm).check_greedy(prompt, Reply(reply.token_ids, reply.logprobs))
 
 
+@pytest.mark.lengthy
 def test_every_way_of_sampling_under_load_with_biases_and_an_odd_vocabulary(pool, checkpoint):
     folder = checkpoint("llama", attention_bias=True, mlp_bias=True, vocab_size=301)
     runs = []

@@ -13,6 +13,7 @@ def run(folder, **options):
         return reply, llm.status()["ranks"]
 
 
+@pytest.mark.lengthy
 def test_compiled_and_eager_models_leave_nothing_for_each_other(checkpoint, monkeypatch, capfd):
     folder = checkpoint()
     fresh, _ = run(folder)
