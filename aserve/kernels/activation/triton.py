@@ -75,9 +75,6 @@ def _quantize(
     tl.store(out + token * WIDTH + columns, value * (1 / scale), inside)
 
 
-_LOG2_E = tl.constexpr(math.log2(math.e))
-
-
 @triton.jit
 def _sigmoid_gate(
     x, gate, out, GATE_STRIDE: tl.constexpr, ONE_COLUMN: tl.constexpr, WIDTH: tl.constexpr,
