@@ -1,24 +1,14 @@
 """The options about images, which are spelled as vLLM spells them."""
 
-import json
 import re
-from typing import Any
+
+from aserve.core.json_options import JsonObject, read_object
 
 _MOST_IMAGES = 100
 _HOST = re.compile(r"(?:[\w.-]+|\[[0-9a-fA-F:.]+\])(?::([0-9]{1,5}))?")
 
 
-def read_object(name: str, written: str | dict[str, Any] | None) -> dict[str, Any]:
-    try:
-        settings = json.loads(written) if isinstance(written, str) else written or {}
-    except ValueError as error:
-        raise ValueError(f"{name} is not valid JSON: {error}") from None
-    if not isinstance(settings, dict):
-        raise ValueError(f"{name} must be a JSON object")
-    return settings
-
-
-def read_image_limit(written: str | dict[str, Any] | None) -> int:
+def read_image_limit(written: JsonObject | None) -> int:
     limits = dict(read_object("limit_mm_per_prompt", written))
     most = limits.pop("image", _MOST_IMAGES)
     if isinstance(most, dict):  # vLLM's `width` and `height` only size the inputs of its profiling

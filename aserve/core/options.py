@@ -2,12 +2,13 @@
 
 import logging
 import math
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
 from pydantic.dataclasses import dataclass
 
-from aserve.core.image_options import check_domains, read_image_limit, read_object
+from aserve.core.image_options import check_domains, read_image_limit
+from aserve.core.json_options import JsonObject, read_object
 from aserve.core.speculative_config import read_speculative_config
 
 logger = logging.getLogger(__name__)
@@ -18,7 +19,6 @@ LogLevel = Annotated[
     Literal["debug", "info", "warning", "error", "critical"],
     BeforeValidator(lambda level: str(level).lower()),
 ]
-JsonObject = str | dict[str, Any]
 _JSON_OBJECTS = (
     "mm_processor_kwargs", "hf_overrides", "default_chat_template_kwargs",
     "override_generation_config",

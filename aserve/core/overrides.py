@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from aserve.core.checkpoint import fetch_checkpoint, fetch_files, read_settings, require_tokenizer
 from aserve.core.errors import StartupError
-from aserve.core.image_options import read_object
+from aserve.core.json_options import read_object
 from aserve.core.model_config import ModelConfig, nested_config, read_model_config
 from aserve.core.options import Options
 from aserve.core.pooling import PoolingConfig

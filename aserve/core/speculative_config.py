@@ -1,7 +1,8 @@
 """vLLM's `--speculative-config`, in aserve's own options."""
 
-import json
 from typing import Any
+
+from aserve.core.json_options import JsonObject, read_object
 
 _METHODS = {
     "ngram": "ngram",
@@ -29,14 +30,9 @@ _TUNING = (
 )
 
 
-def read_speculative_config(written: str | dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+def read_speculative_config(written: JsonObject) -> tuple[dict[str, Any], list[str]]:
     """The options that it sets, and its keys that have no effect."""
-    try:
-        settings = json.loads(written) if isinstance(written, str) else written
-    except ValueError as error:
-        raise ValueError(f"speculative_config is not JSON: {error}") from None
-    if not isinstance(settings, dict):
-        raise ValueError("speculative_config must be a JSON object")
+    settings = read_object("speculative_config", written)
     if unknown := sorted(settings.keys() - {*_KEYS, *_TUNING}):
         raise ValueError(
             f"speculative_config has {unknown[0]!r}, which is not supported: remove it"

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from aserve.core.errors import PromptTooLong, RequestError, StartupError
-from aserve.core.image_options import read_image_limit, read_object
+from aserve.core.image_options import read_image_limit
 from aserve.core.images import ImageSpan, ImageSupport
+from aserve.core.json_options import read_object
 from aserve.core.model_config import ModelConfig
 from aserve.core.options import Options
 from aserve.llm.image_sources import read_sources

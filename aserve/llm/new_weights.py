@@ -9,8 +9,9 @@ from typing import Any
 from msgspec.structs import asdict
 
 from aserve.core.errors import StartupError
+from aserve.core.json_options import JsonObject
 from aserve.core.model_config import ModelConfig
-from aserve.core.options import JsonObject, Options
+from aserve.core.options import Options
 from aserve.core.overrides import find_model
 
 # Keys that trainers and new releases of transformers rewrite, and that no forward pass reads.

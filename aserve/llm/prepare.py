@@ -11,8 +11,8 @@ import msgspec
 from aserve.core.checkpoint import read_settings
 from aserve.core.convert import convert
 from aserve.core.errors import PromptTooLong, RequestError, StartupError
-from aserve.core.image_options import read_object
 from aserve.core.images import ImageSpan
+from aserve.core.json_options import read_object
 from aserve.core.model_config import nested_config
 from aserve.core.options import Count, Options
 from aserve.core.sampling import Sampling
