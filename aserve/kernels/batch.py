@@ -84,6 +84,12 @@ class AttentionMetadata:
     rows: Tensor | None = None  # by token, for the kernels that take no work lists. It has a stride
     lookahead: Lookahead | None = None
 
+    @property
+    def decodes_one_token(self) -> bool:
+        work = self.work
+        decodes = work is not None and not len(work.tiles) and work.merges is None
+        return decodes and len(self.positions) == 1
+
     def seen_ahead(self, window: int | None) -> Tensor | None:
         """By token, in a layer with this window. None if the layer is causal."""
         ahead = self.lookahead

@@ -25,9 +25,27 @@ def await_previous(PDL: tl.constexpr):
 
 
 @triton.jit
+def start_next(PDL: tl.constexpr):
+    """For a kernel that has slow loads before its `await_previous`."""
+    if PDL:
+        gdc_launch_dependents()
+
+
+@triton.jit
 def prefetch_to_l2(starts, BYTES: tl.constexpr):
     """Begin to fetch BYTES from each of these addresses. Both must be multiples of 16."""
     tl.inline_asm_elementwise(
         "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;", "=r,l,r",
         [starts, tl.full(starts.shape, BYTES, tl.int32)], tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
+
+
+@triton.jit
+def prefetch_span(start, count):
+    """The same for `count` numbers from one address. One thread asks for them all."""
+    size = count * (start.dtype.element_ty.primitive_bitwidth // 8)
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0;"
+        " @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
+        "=&r,l,r", [start, size], tl.int32, is_pure=False, pack=1,
     )  # fmt: skip

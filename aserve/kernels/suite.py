@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -57,6 +57,15 @@ _OPERATIONS = {
 }
 
 
+class FewTokens(NamedTuple):
+    """Kernels that each do the work of several, for steps whose time goes to launches."""
+
+    fits_gemv: Callable[[Tensor, Matrix], bool]
+    gemv: Callable[[GemmInput, Matrix, Tensor | None, Activation | None], Tensor]
+    attend: Callable[..., Tensor]
+    mix_experts: Callable[[Tensor, experts.Choices, Matrix, Matrix, Activation, int], Tensor]
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Kernels:
     name: str
@@ -96,6 +105,7 @@ class Kernels:
     add_markov_bias: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
     activated_linear: Callable[[Tensor, Tensor, Activation], Tensor] | None = None  # the two fused
     activated_packed: Callable[[Tensor, Matrix, Activation], Tensor] | None = None
+    few_tokens: FewTokens | None = None
     pack: Callable[[Tensor], Tensor] = lambda weight: weight  # prepares a weight for `linear`
     needs_tile_scales: bool = False  # whether the GEMMs read `Matrix.tiles`
     # Set for Mega MoE, whose `mix_experts` also dispatches: it rearranges the two expert stacks.
@@ -111,6 +121,7 @@ def choose_kernels(device: torch.device, dtype: torch.dtype, *, compiled: bool) 
             linear=F.linear,
             activated_linear=None,
             activated_packed=None,
+            few_tokens=None,
             add_norm=norm.add_norm,
             activate=activation.activate,
             activate_fp8=activation.activate_fp8,
@@ -163,10 +174,14 @@ def torch_kernels() -> Kernels:
 
 
 def triton_kernels() -> Kernels:
+    from aserve.kernels.attention.lone_token import attend_lone
+    from aserve.kernels.experts.gemv import mix_lone
+    from aserve.kernels.gemm.gemv import fits_gemv, gemv
     from aserve.kernels.gemm.unquantized import activated_linear, activated_packed, linear
 
     shared = _implementations("triton")
     shared["activated_packed"] = activated_packed
+    shared["few_tokens"] = FewTokens(fits_gemv, gemv, attend_lone, mix_lone)
     return Kernels(name="triton", linear=linear, activated_linear=activated_linear, **shared)
 
 

@@ -12,7 +12,7 @@ from aserve.kernels.batch import AttentionMetadata, Batch
 from aserve.kernels.gemm.reference import GemmInput
 from aserve.kernels.rope.reference import HeadNorms
 from aserve.layers.cache_scales import read_cache_scales
-from aserve.layers.linear import ColumnParallelLinear, Outputs, RowParallelLinear
+from aserve.layers.linear import ColumnParallelLinear, Linear, Outputs, RowParallelLinear
 from aserve.layers.loader import Loader
 from aserve.layers.mixer import Mixer
 from aserve.layers.module import Module, Weight
@@ -97,6 +97,10 @@ class Attention(Mixer):
         if self._soft_cap or sinks is not None or scales is not None:
             self._softmax = Softmax(sinks, self._soft_cap or None, scales)
 
+    @property
+    def first_linear(self) -> Linear:
+        return self._qkv
+
     def __call__(self, x: GemmInput, batch: Batch) -> Tensor:
         qkv = self._qkv(x)
         if not self._gate_width:
@@ -107,7 +111,12 @@ class Attention(Mixer):
 
     def uncompiled(self, qkv: Tensor, batch: Batch) -> Tensor:
         """Rotate, write the cache and attend."""
-        metadata = batch.groups[self._group]
+        metadata, few = batch.groups[self._group], self._kernels.few_tokens
+        if few is not None and metadata.decodes_one_token:
+            return few.attend(
+                qkv, self._cache, self._angles, self._head_norms, self._scale,
+                self.cache_spec.window, metadata, self._softmax,
+            )  # fmt: skip
         return self._attend(self._rope_write(qkv, metadata), metadata)
 
     def write_cache(self, keys_values: Tensor, batch: Batch) -> None:

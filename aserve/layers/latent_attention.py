@@ -14,6 +14,7 @@ from aserve.kernels.norm.reference import Norm
 from aserve.layers.linear import (
     ColumnParallelLinear,
     JoinedLinears,
+    Linear,
     RowParallelLinear,
     UnpairedLinear,
 )
@@ -83,6 +84,10 @@ class LatentAttention(Mixer):
         up = loader.read_dequantized(self._kv_up).view(-1, key_size + value_size, kv_rank)
         norm = Norm(self._kv_norm.weight, _EPS)
         self._latent = Latent(up, key_size, norm, self._scale, self._interleaved)
+
+    @property
+    def first_linear(self) -> Linear | None:
+        return self._down.only
 
     def __call__(self, x: GemmInput, batch: Batch) -> Tensor:
         queries, compressed = self._project_down(x)

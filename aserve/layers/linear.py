@@ -49,8 +49,19 @@ class Linear(Module):
             self._matrix = self._format.prepare(loader.kernels, matrix)
         self.takes = "fp8" if matrix.fp8_inputs else "plain"
 
+    def is_gemv(self, x: Tensor) -> bool:
+        """Whether it takes these rows in a GEMV, which can also run a pending norm."""
+        few = self._kernels.few_tokens
+        return few is not None and self.lora is None and few.fits_gemv(x, self._matrix)
+
     def __call__(self, x: GemmInput) -> Tensor:
+        if x.pending is not None:
+            return self._gemv(x, None)
         return self._gemm(x) if self.lora is None else self.lora.around(self._gemm, x, None)
+
+    def _gemv(self, x: GemmInput, activation: Activation | None) -> Tensor:
+        assert self._kernels.few_tokens is not None
+        return self._kernels.few_tokens.gemv(x, self._matrix, self._bias, activation)
 
     def _gemm(self, x: GemmInput) -> Tensor:
         if self.float32_output:
@@ -149,6 +160,10 @@ class JoinedLinears(Module):
         super().load(loader)
         self.takes = common_form(*(linear.takes for linear in self._linears))
 
+    @property
+    def only(self) -> Linear | None:
+        return None if self._linears[1:] else self._linears[0]
+
     def __call__(self, x: GemmInput) -> Tensor:
         outputs = [linear(x) for linear in self._linears]
         return torch.cat(outputs, dim=1) if outputs[1:] else outputs[0]
@@ -161,6 +176,8 @@ class ActivatedLinear(ColumnParallelLinear):
         """The activation runs inside the GEMM where there is a kernel for that."""
         if self.lora is not None:
             return self.lora.around(self._gemm, x, activation)
+        if self.is_gemv(x.rows):
+            return self._gemv(x, activation)
         kernels, matrix = self._kernels, self._matrix
         if self._bias is None and x.plain is not None:
             if kernels.activated_linear and matrix.format == "plain":

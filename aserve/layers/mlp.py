@@ -5,7 +5,7 @@ from torch import Tensor
 from aserve.core.sharding import shifted
 from aserve.kernels.activation.reference import SWIGLU, Activation
 from aserve.kernels.gemm.reference import GemmInput
-from aserve.layers.linear import ActivatedLinear, Outputs, RowParallelLinear
+from aserve.layers.linear import ActivatedLinear, Linear, Outputs, RowParallelLinear
 from aserve.layers.loader import Loader
 from aserve.layers.module import Module
 from aserve.layers.partition import Partition
@@ -41,8 +41,12 @@ class MLP(Module):
         self._kernels = loader.kernels
         self.takes = self._up.takes
 
+    @property
+    def first_linear(self) -> Linear:
+        return self._up
+
     def __call__(self, x: GemmInput) -> Tensor:
-        if self._down.takes == "fp8":
+        if self._down.takes == "fp8" and not self._up.is_gemv(x.rows):
             fp8, scales = self._kernels.activate_fp8(self._up(x), self._activation)
             return self._down(GemmInput(None, fp8, scales))
         return self._down(GemmInput(self._up.activated(x, self._activation)))

@@ -15,6 +15,7 @@ from aserve.core.collective import Collective
 from aserve.core.sharding import Shard
 
 if TYPE_CHECKING:
+    from aserve.layers.linear import Linear
     from aserve.layers.loader import Loader
 
 M = TypeVar("M")
@@ -48,6 +49,11 @@ class Module:
 
     A method named `uncompiled` is kept out of torch.compile, for code that reads the `Batch`.
     """
+
+    @property
+    def first_linear(self) -> "Linear | None":
+        """Of a block: a linear that runs before anything else reads the block's input."""
+        return None
 
     def children(self) -> Iterator["Module"]:
         for value in vars(self).values():

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from aserve.core.collective import Collective
 from aserve.core.sharding import Shard
-from aserve.kernels.gemm.reference import GemmInput
+from aserve.kernels.gemm.reference import GemmInput, PendingNorm
 from aserve.kernels.norm.reference import InputForm, Norm, Normed
+from aserve.layers.linear import Linear
 from aserve.layers.loader import Loader
 from aserve.layers.module import Module, Weight
 
@@ -84,9 +85,17 @@ class ResidualNorm(RMSNorm):
         self._reduce_add_norm = loader.group.fused_norm(self._declared.stem)
 
     def __call__(
-        self, x: Tensor, residual: Tensor | None, form: InputForm
+        self, x: Tensor, residual: Tensor | None, form: InputForm, reader: Linear | None = None
     ) -> tuple[GemmInput, Tensor]:
-        """The block's input and the new residual. Beside a residual, `x` is a partial sum."""
+        """The block's input and the new residual. Beside a residual, `x` is a partial sum.
+
+        If the block's first linear, `reader`, is a GEMV, both are filled only once that has run.
+        """
+        reduces = self._reduce_add_norm is not self._add_norm
+        if reader is not None and not reduces and reader.is_gemv(x):
+            total = x if residual is None else torch.empty_like(x)
+            pending = PendingNorm(x, residual, Norm(self.weight, self.eps), total)
+            return GemmInput(torch.empty_like(x), pending=pending), total
         if residual is None:
             return self.normalize(x, form), x
         return _input_and_sum(self._reduce_add_norm(x, residual, Norm(self.weight, self.eps, form)))

@@ -39,12 +39,13 @@ class LlamaLayer(Module):
     def __call__(
         self, x: Tensor, residual: Tensor | None, batch: Batch, needed: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        normed, residual = self.attention_norm(x, residual, self.attention.takes)
-        x = self._scaled(self.attention(normed, batch))
+        attention, mlp = self.attention, self.mlp
+        normed, residual = self.attention_norm(x, residual, attention.takes, attention.first_linear)
+        x = self._scaled(attention(normed, batch))
         if needed is not None:
             x, residual = x[needed], residual[needed]
-        normed, residual = self.mlp_norm(x, residual, self.mlp.takes)
-        return self._scaled(self.mlp(normed)), residual
+        normed, residual = self.mlp_norm(x, residual, mlp.takes, mlp.first_linear)
+        return self._scaled(mlp(normed)), residual
 
     def _scaled(self, x: Tensor) -> Tensor:
         return x if self._multiplier is None else x * self._multiplier

@@ -98,10 +98,15 @@ class MoEBlock(Module):
             *(each.takes for each in (self._shared, *self._latent[:1]) if each),
         )
 
+    @property
+    def first_linear(self) -> Linear | None:
+        return self._router if self.takes == "plain" else None
+
     def __call__(
         self, x: GemmInput, router_input: GemmInput | None = None, ids: Tensor | None = None
     ) -> Tensor:
         logits = self._router(x if router_input is None else router_input)
+        x = x._replace(pending=None)
         # First, because its weights are known early: they are fetched while small kernels run.
         shared = None if self._shared is None else self._shared(x)
         if self._latent:
@@ -137,4 +142,8 @@ class MoEBlock(Module):
 
     def _run_experts(self, x: GemmInput, choices: Choices) -> Tensor:
         stacks = self._experts.gate_up, self._experts.down
+        few = self._kernels.few_tokens
+        plain = all(stack.format == "plain" and stack.bias is None for stack in stacks)
+        if few is not None and plain and len(choices.experts) == 1:
+            return few.mix_experts(x.rows, choices, *stacks, self.activation, self.fused_shared)
         return self._kernels.mix_experts(x, choices, *stacks, self.activation)

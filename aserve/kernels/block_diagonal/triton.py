@@ -7,7 +7,7 @@ from torch import Tensor
 from aserve.kernels.block_diagonal import reference
 from aserve.kernels.dependent_launch import await_previous, dependent_launch
 from aserve.kernels.gemm.gemv import fits_gemv, gemv
-from aserve.kernels.gemm.reference import Matrix
+from aserve.kernels.gemm.reference import GemmInput, Matrix
 from aserve.kernels.gemm.triton import Tiling, choose_tiling
 from aserve.kernels.hardware import fitted
 
@@ -51,7 +51,7 @@ def _multiply_by_group(
 
 def multiply_by_group(x: Tensor, matrix: Matrix) -> Tensor:
     if fits_gemv(x, matrix):
-        return gemv(x, None, matrix, None)
+        return gemv(GemmInput(x), matrix._replace(fp8_inputs=False), None)
     if matrix.format == "plain":
         return reference.multiply_by_group(x, matrix)  # which is cuBLAS
     (tokens, groups, inputs), out = x.shape, x.new_empty(len(x), len(matrix.values))

@@ -2,53 +2,148 @@
 
 A program holds a few whole rows of the weights in registers. No kernel writes weights, so it loads
 them before it waits for the previous kernel, and memory stays busy while small kernels run.
+
+A launch costs as much as reading several megabytes. So each program repeats the norm and the
+quantization that come before the GEMV, and applies the activation that follows it.
 """
 
 import math
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from aserve.kernels.dependent_launch import await_previous, dependent_launch
-from aserve.kernels.gemm.reference import Matrix
+from aserve.kernels.activation.reference import Activation
+from aserve.kernels.activation.triton import activated
+from aserve.kernels.dependent_launch import await_previous, dependent_launch, prefetch_span
+from aserve.kernels.gemm.reference import GemmInput, Matrix
+from aserve.kernels.norm import reference as norm
+from aserve.kernels.norm.triton import normalized
 
 _LONGEST_LINE = 32768
 _RUN = tl.constexpr(16)  # FP8 weights in one load of a thread
 
 
+class GemvTiling(NamedTuple):
+    lines: int  # of the weights, in a tile
+    warps: int
+    tiles: int = 1  # that a program takes in turn
+    prefetch: tuple[int, int, int] = (0, 0, 0)
+
+
+class _Shape(NamedTuple):
+    outputs: int
+    inputs: int
+    tokens: int
+    group: int  # outputs that share their inputs
+    block: int  # inputs that share a scale of the weights
+    gated: bool
+    quantizes: bool
+    lines: int
+
+
 @triton.jit
-def _gemv(
-    x, x_scales, weights, scales, blocks, bias, out, N: tl.constexpr, K: tl.constexpr,
-    TOKENS: tl.constexpr, LINES: tl.constexpr, BLOCK: tl.constexpr, GROUP: tl.constexpr,
-    PDL: tl.constexpr,
-):  # fmt: skip
-    lines = tl.program_id(0) * LINES + tl.arange(0, LINES)
-    held = tl.minimum(lines, N - 1)
+def _load_tile(matrix, first, SHAPE: tl.constexpr):
+    """The lines for the outputs from `first` on, with their scales and biases."""
+    weights, scales, blocks, bias = matrix
+    N: tl.constexpr = SHAPE.outputs
+    K: tl.constexpr = SHAPE.inputs
+    each = tl.arange(0, SHAPE.lines)
+    if SHAPE.gated:  # each gate is followed by its up
+        lines = tl.minimum(first + each // 2, N - 1) + each % 2 * N
+    else:
+        lines = tl.minimum(first + each, N - 1)
     columns = tl.arange(0, triton.next_power_of_2(K))[None, :]
-    at = weights + held.to(tl.int64)[:, None] * K + columns
+    at = weights + lines.to(tl.int64)[:, None] * K + columns
     tile = tl.load(at, columns < K, 0.0, eviction_policy="evict_first")
+    steps, factors, terms = 1.0, 1.0, 0.0
     if blocks is not None:
         # A scale for each thread's run of inputs, so that no sum crosses threads before the last.
         runs = tl.arange(0, columns.shape[1] // _RUN)[None, :] * _RUN
-        at = blocks + held[:, None] * ((K + BLOCK - 1) // BLOCK) + runs // BLOCK
+        at = blocks + lines[:, None] * ((K + SHAPE.block - 1) // SHAPE.block) + runs // SHAPE.block
         steps = tl.load(at, runs < K, 0.0)
-    if GROUP < N:
-        x += tl.program_id(0) * LINES // GROUP * K
-    await_previous(PDL)
-    for token in tl.static_range(TOKENS):
-        row = tl.load(x + token * (N // GROUP) * K + columns, columns < K, 0.0).to(tl.float32)
+    if scales is not None:
+        factors = tl.load(scales + lines)
+    if bias is not None:
+        terms = tl.load(bias + lines)
+    return tile, steps, factors, terms
+
+
+@triton.jit
+def _load_row(source, pending, gain, token, SHAPE: tl.constexpr):
+    """A token's inputs in float32, and their scale."""
+    x, x_scales = source
+    residual, _, eps, total, plain = pending
+    K: tl.constexpr = SHAPE.inputs
+    columns = tl.arange(0, triton.next_power_of_2(K))[None, :]
+    at, inside = token * (SHAPE.outputs // SHAPE.group) * K + columns, columns < K
+    row, scale = tl.load(x + at, inside, 0.0), 1.0
+    if gain is not None:
+        stores = inside & (tl.program_id(0) == 0)
+        if residual is not None:
+            earlier = tl.load(residual + at, inside, 0.0)
+            row = (row.to(tl.float32) + earlier.to(tl.float32)).to(row.dtype)
+            tl.store(total + at, row, stores)
+        row = normalized(row, gain, eps, K)
+        tl.store(plain + at, row, stores)
+    row = row.to(tl.float32)
+    if SHAPE.quantizes:
+        scale = tl.maximum(tl.max(tl.abs(row)), norm.SMALLEST_PEAK) * (1 / norm.FP8_MAX)
+        row = (row * (1 / scale)).to(tl.float8e4nv).to(tl.float32)
+    elif x_scales is not None:
+        scale = tl.load(x_scales + token)
+    return row, scale
+
+
+@triton.jit
+def _multiply_tile(held, rows, out, first, SHAPE: tl.constexpr, ACTIVATION: tl.constexpr):
+    tile, steps, factors, terms = held
+    for token in tl.static_range(len(rows)):
+        row, scale = rows[token]
         products = tile.to(tl.float32) * row
-        if blocks is not None:
-            products = tl.sum(products.reshape(LINES, runs.shape[1], _RUN), 2) * steps
-        total = tl.sum(products, 1)
-        if x_scales is not None:
-            total *= tl.load(x_scales + token)
-        if scales is not None:
-            total *= tl.load(scales + held)
-        if bias is not None:
-            total += tl.load(bias + held).to(tl.float32)
-        tl.store(out + token * N + lines, total, lines < N)
+        if SHAPE.block:
+            products = tl.sum(products.reshape(SHAPE.lines, steps.shape[1], _RUN), 2) * steps
+        total = tl.sum(products, 1) * scale * factors + terms
+        if SHAPE.gated:
+            gate, up = total.reshape(SHAPE.lines // 2, 2).split()
+            total = activated(gate, up, ACTIVATION)
+        elif ACTIVATION is not None:
+            total = activated(total, total, ACTIVATION)
+        outputs = first + tl.arange(0, total.shape[0])
+        tl.store(out + token * SHAPE.outputs + outputs, total, outputs < SHAPE.outputs)
+
+
+@triton.jit(do_not_specialize=["p_limit", "p_offset", "p_count"])
+def _gemv(
+    source, pending, matrix, out, tiles, p_limit, p_offset, p_count,
+    SHAPE: tl.constexpr, ACTIVATION: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    K: tl.constexpr = SHAPE.inputs
+    TOKENS: tl.constexpr = SHAPE.tokens
+    HALVES: tl.constexpr = 1 + SHAPE.gated
+    STRIDE: tl.constexpr = SHAPE.lines // HALVES
+    first = tl.program_id(0) * tiles * STRIDE
+    held, gain = _load_tile(matrix, first, SHAPE), None
+    if pending[1] is not None:
+        columns = tl.arange(0, triton.next_power_of_2(K))[None, :]
+        gain = tl.load(pending[1] + columns, columns < K, 0.0)
+    if PDL:
+        start = first + p_offset * STRIDE
+        count = tl.minimum(p_count * STRIDE, SHAPE.outputs - start)
+        if (tl.program_id(0) < p_limit) & (count > 0):
+            for half in tl.static_range(HALVES):
+                prefetch_span(matrix[0] + (start + half * SHAPE.outputs).to(tl.int64) * K, count * K)
+    if SHAPE.group < SHAPE.outputs:
+        source = source[0] + first // SHAPE.group * K, None
+    await_previous(PDL)
+    rows = ()
+    for token in tl.static_range(TOKENS):
+        rows += (_load_row(source, pending, gain, token, SHAPE),)
+    _multiply_tile(held, rows, out, first, SHAPE, ACTIVATION)
+    for tile in range(1, tiles):
+        later = first + tile * STRIDE
+        _multiply_tile(_load_tile(matrix, later, SHAPE), rows, out, later, SHAPE, ACTIVATION)
 
 
 def fits_gemv(x: Tensor, matrix: Matrix) -> bool:
@@ -57,18 +152,34 @@ def fits_gemv(x: Tensor, matrix: Matrix) -> bool:
     return len(x) <= most and x.shape[-1] <= _LONGEST_LINE
 
 
-def gemv(x: Tensor, x_scales: Tensor | None, matrix: Matrix, bias: Tensor | None) -> Tensor:
+def choose_tiling(weights: Tensor, gated: bool, prologue: bool) -> GemvTiling:
+    width = triton.next_power_of_2(weights.shape[1])
+    lines = min(max(16384 // weights.element_size() // width, 1 + gated), 8)
+    tiles = 4 if prologue and width >= 4096 else 1
+    return GemvTiling(lines, 4 if width <= 4096 else 8 if width <= 8192 else 16, tiles)
+
+
+def gemv(
+    x: GemmInput, matrix: Matrix, bias: Tensor | None, activation: Activation | None = None
+) -> Tensor:
     """`x` may be [tokens, groups, inputs]. Each group of the outputs then has its own inputs."""
-    outputs, inputs = matrix.values.shape
-    group = outputs // x.shape[1] if x.ndim == 3 else outputs
-    width = triton.next_power_of_2(inputs)
-    lines = min(max(8192 // width, 1), 8)
+    rows, scales = (x.fp8, x.scales) if matrix.fp8_inputs and x.fp8 is not None else (x.plain, None)
+    pending: tuple[Tensor | float | None, ...] = (None,) * 5
+    if x.pending is not None:
+        rows, residual, (gain, eps, _), total = x.pending
+        pending = residual, gain, eps, total, x.plain
+    assert rows is not None
+    gated, quantizes = bool(activation and activation.gated), matrix.fp8_inputs and scales is None
+    outputs, inputs = len(matrix.values) // (1 + gated), matrix.values.shape[1]
+    lines, warps, tiles, prefetch = choose_tiling(matrix.values, gated, quantizes or bool(x.pending))
+    group = outputs // rows.shape[1] if rows.ndim == 3 else outputs
     if group < outputs:
-        lines = math.gcd(lines, group)
-    out = x.new_empty(len(x), outputs, dtype=matrix.dtype)
-    _gemv[(triton.cdiv(outputs, lines),)](
-        x, x_scales, matrix.values, matrix.scales, matrix.blocks, bias, out, outputs, inputs,
-        len(x), lines, matrix.block, group, num_warps=4 if width <= 8192 else 16,
-        **dependent_launch(x),
+        lines, tiles = math.gcd(lines, group), 1
+    block = 0 if matrix.blocks is None else matrix.block
+    out = rows.new_empty(len(rows), outputs, dtype=matrix.dtype)
+    _gemv[(triton.cdiv(len(matrix.values), lines * tiles),)](
+        (rows.contiguous(), scales), pending, (matrix.values, matrix.scales, matrix.blocks, bias),
+        out, tiles, *prefetch, _Shape(outputs, inputs, len(rows), group, block, gated, quantizes, lines),
+        activation, num_warps=warps, **dependent_launch(rows),
     )  # fmt: skip
     return out

@@ -9,11 +9,20 @@ from torch import Tensor
 
 from aserve.core.quantization import FP4_BLOCK, FP8_BLOCK, MX_BLOCK, FormatName
 from aserve.kernels.gemm import mxfp4_layout, packed_layout
-from aserve.kernels.norm.reference import FP8_MAX, SMALLEST_PEAK, quantize_rows
+from aserve.kernels.norm.reference import FP8_MAX, SMALLEST_PEAK, Norm, quantize_rows
 
 FP8 = torch.float8_e4m3fn
 _SCALES_TRIED = 8
 _FP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+
+
+class PendingNorm(NamedTuple):
+    """An `add_norm` that is left to the GEMV after it."""
+
+    x: Tensor
+    residual: Tensor | None
+    norm: Norm
+    total: Tensor  # where the GEMV writes the sum of the two
 
 
 class GemmInput(NamedTuple):
@@ -22,6 +31,14 @@ class GemmInput(NamedTuple):
     plain: Tensor | None
     fp8: Tensor | None = None
     scales: Tensor | None = None  # [tokens, 1]
+    pending: PendingNorm | None = None  # then `plain` is empty until the GEMV has run
+
+    @property
+    def rows(self) -> Tensor:
+        """In whichever form there is."""
+        rows = self.fp8 if self.plain is None else self.plain
+        assert rows is not None
+        return rows
 
 
 class Matrix(NamedTuple):

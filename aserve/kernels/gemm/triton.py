@@ -263,9 +263,9 @@ def operands(x: GemmInput, matrix: Matrix) -> tuple[Tensor, Tensor | None]:
 
 
 def multiply(x: GemmInput, matrix: Matrix, bias: Tensor | None) -> Tensor:
+    if fits_gemv(x.rows, matrix):
+        return gemv(x, matrix, bias)
     rows, scales = operands(x, matrix)
-    if fits_gemv(rows, matrix):
-        return gemv(rows, scales, matrix, bias)
     weights = matrix.values
     tilings = FEW_OUTPUTS if len(weights) <= _FEW else MANY_OUTPUTS
     if (

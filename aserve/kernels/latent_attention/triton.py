@@ -15,7 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from aserve.kernels.attention.triton import Tuning
 from aserve.kernels.batch import ITEM_FIELDS, TILE_FIELDS, TILE_TOKENS, AttentionMetadata
-from aserve.kernels.dependent_launch import await_previous, dependent_launch
+from aserve.kernels.dependent_launch import await_previous, dependent_launch, prefetch_span, start_next
 from aserve.kernels.hardware import fitted
 from aserve.kernels.latent_attention.reference import Latent
 
@@ -23,6 +23,7 @@ DECODE = Tuning(64, 4, 2)
 PREFILL = Tuning(64, 8, 3)
 EXPAND = Tuning(64, 4, 3)
 WIDE = Tuning(16, 4, 1)  # float32, which would outgrow shared memory
+MERGE_STRIP = 32
 _FLOOR = tl.constexpr(-1e30)
 _FEW = tl.constexpr(16)  # tokens, or heads, to a program: the least that `tl.dot` takes
 _TURNS = tl.constexpr(8)  # programs that share the list of tokens, at most
@@ -38,22 +39,24 @@ def _rotate(source, target, angles, inside, ROPE: tl.constexpr, INTERLEAVED: tl.
     else:
         low = tl.load(source + half, inside).to(tl.float32)
         high = tl.load(source + half + ROPE // 2, inside).to(tl.float32)
-    cos, sin = tl.load(angles + half), tl.load(angles + half + ROPE // 2)
+    cos, sin = angles
     tl.store(target + half, low * cos - high * sin, inside)
     tl.store(target + half + ROPE // 2, high * cos + low * sin, inside)
 
 
 @triton.jit
 def _write_latent(
-    queries, compressed, turned, cache, angles, positions, slots, gain, eps, stride, kv_stride,
-    INTERLEAVED: tl.constexpr,
-    HEADS: tl.constexpr, KEY: tl.constexpr, ROPE: tl.constexpr, VALUE: tl.constexpr,
-    RANK: tl.constexpr, PDL: tl.constexpr,
+    program, queries, stride, written, INTERLEAVED: tl.constexpr,
+    HEADS: tl.constexpr, KEY: tl.constexpr, ROPE: tl.constexpr, RANK: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
-    await_previous(PDL)
-    token = tl.program_id(0).to(tl.int64)
+    """Two programs for a token: one rotates its queries, and one writes its cache entry."""
+    compressed, kv_stride, turned, cache, angles, positions, slots, gain, eps = written
+    token, half = (program // 2).to(tl.int64), tl.arange(0, ROPE // 2)[None, :]
     angles += tl.load(positions + token).to(tl.int64) * ROPE
-    if tl.program_id(1) == 0:
+    angles = tl.load(angles + half), tl.load(angles + half + ROPE // 2)
+    if program % 2 == 0:
+        await_previous(PDL)
         heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
         source = queries + token * stride + heads * (KEY + ROPE) + KEY
         target = turned + (token * HEADS + heads) * ROPE
@@ -62,26 +65,35 @@ def _write_latent(
         compressed += token * kv_stride
         cache += tl.load(slots + token).to(tl.int64) * (RANK + ROPE)
         one, columns = tl.arange(0, 1)[:, None], tl.arange(0, RANK)
-        wide = tl.load(compressed + columns).to(tl.float32)
         weight = tl.load(gain + columns).to(tl.float32)
+        await_previous(PDL)
+        wide = tl.load(compressed + columns).to(tl.float32)
         _rotate(compressed + RANK + one, cache + RANK + one, angles, one == 0, ROPE, INTERLEAVED)
         tl.store(cache + columns, wide * tl.rsqrt(tl.sum(wide * wide) / RANK + eps) * weight)
 
 
-@triton.jit
-def _absorb_queries(
-    queries, up, absorbed, lengths, tokens, stride, STRIP: tl.constexpr,
+@triton.jit(do_not_specialize=["turns"])
+def _prepare_latent(
+    queries, up, absorbed, lengths, tokens, stride, written, turns, STRIP: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     HEADS: tl.constexpr, KEY: tl.constexpr, ROPE: tl.constexpr, VALUE: tl.constexpr,
     RANK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    head, keys = tl.program_id(0), tl.arange(0, KEY)
-    columns = tl.program_id(1) * STRIP + tl.arange(0, STRIP)[None, :]
+    """The first programs absorb the queries, and the others are those of `_write_latent`."""
+    start_next(PDL)
+    program, strips = tl.program_id(0), RANK // STRIP
+    if program >= HEADS * strips * turns:
+        program -= HEADS * strips * turns
+        _write_latent(program, queries, stride, written, INTERLEAVED, HEADS, KEY, ROPE, RANK, PDL)
+        return
+    head, keys, turn = program % HEADS, tl.arange(0, KEY), program // (HEADS * strips)
+    columns = program // HEADS % strips * STRIP + tl.arange(0, STRIP)[None, :]
     weights = tl.load(up + (head * (KEY + VALUE) + keys[:, None]) * RANK + columns)
-    await_previous(PDL)  # the weights never change
     count = tl.load(lengths + 2)
-    for start in tl.range(tl.program_id(2) * _FEW, count, tl.num_programs(2) * _FEW, num_stages=1):
+    for start in tl.range(turn * _FEW, count, turns * _FEW, num_stages=1):
         index = start + tl.arange(0, _FEW)[:, None]
         token = tl.load(tokens + 3 * index, index < count, 0).to(tl.int64)
+        await_previous(PDL)
         query = tl.load(queries + token * stride + head * (KEY + ROPE) + keys[None, :])
         result = tl.dot(query, weights, input_precision="ieee")
         tl.store(absorbed + (index * HEADS + head) * RANK + columns, result, index < count)
@@ -95,7 +107,7 @@ def _decode_latent(
     RANK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """All is transposed, so that keys and not the few heads fill the tensor cores' long side."""
-    await_previous(PDL)
+    start_next(PDL)
     heads = tl.program_id(0) * _FEW + tl.arange(0, _FEW)
     own = tl.minimum(heads, HEADS - 1)[None, :]
     ranks, ropes, within = tl.arange(0, RANK), tl.arange(0, ROPE), tl.arange(0, KEYS)[:, None]
@@ -103,14 +115,19 @@ def _decode_latent(
         item = items + number * FIELDS
         index, begin, end = tl.load(item), tl.load(item + 2), tl.load(item + 3)
         pages = page_table + tl.load(item + 1).to(tl.int64) * row_pages
-        query = tl.load(absorbed + (index * HEADS + own) * RANK + ranks[:, None])
-        token = tl.load(tokens + 3 * index)
+        token, page = tl.load(tokens + 3 * index), tl.load(pages + begin // PAGE)
         end = tl.minimum(end, tl.load(positions + token) + 1)  # which may leave the split empty
+        if PDL:
+            ahead = tl.minimum(end - begin, PAGE - begin % PAGE)
+            if (ahead > 0) & (number < 132):
+                slot = page.to(tl.int64) * PAGE + begin % PAGE
+                prefetch_span(cache + slot * (RANK + ROPE), ahead * (RANK + ROPE))
+        await_previous(PDL)
+        query = tl.load(absorbed + (index * HEADS + own) * RANK + ranks[:, None])
         turn = tl.load(turned + (token * HEADS + own) * ROPE + ropes[:, None])
         out = tl.zeros((RANK, _FEW), tl.float32)
         peak = tl.full((_FEW,), _FLOOR, tl.float32)
         total = tl.zeros((_FEW,), tl.float32)
-        page = tl.load(pages + begin // PAGE)
         for start in range(begin, end, KEYS):
             slot = page.to(tl.int64) * PAGE + start % PAGE
             page = tl.load(pages + tl.minimum(start + KEYS, end - 1) // PAGE)
@@ -129,6 +146,8 @@ def _decode_latent(
         mine = partials + (number * HEADS + heads[None, :]) * RANK + ranks[:, None]
         tl.store(mine, out / tl.where(total > 0, total, 1.0)[None, :], heads[None, :] < HEADS)
         tl.store(masses + number * HEADS + heads, peak + tl.log2(total), heads < HEADS)
+    if tl.program_id(1) == 0:  # even with no work, or the next kernel could overtake the previous
+        await_previous(PDL)
 
 
 @triton.jit
@@ -137,10 +156,10 @@ def _merge_values(
     HEADS: tl.constexpr, KEY: tl.constexpr, ROPE: tl.constexpr, VALUE: tl.constexpr,
     RANK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
+    start_next(PDL)
     head, ranks = tl.program_id(0), tl.arange(0, RANK)
     columns = tl.program_id(1) * STRIP + tl.arange(0, STRIP)[None, :]
     weights = tl.load(up + (head * (KEY + VALUE) + KEY + columns) * RANK + ranks[:, None])
-    await_previous(PDL)  # the weights never change
     count = tl.load(lengths + 2)
     # Few tokens have many splits each. Then all of a program's rows take splits of one token.
     lanes, within = tl.where(count <= _TURNS, _FEW, 1), tl.arange(0, _FEW)[:, None]
@@ -152,7 +171,9 @@ def _merge_values(
         out = tl.zeros((_FEW, RANK), tl.float32)
         peak = tl.full((_FEW, 1), _FLOOR, tl.float32)
         total = tl.zeros((_FEW, 1), tl.float32)
-        for done in tl.range(0, tl.max(splits), lanes, num_stages=2):
+        most = tl.max(splits)
+        await_previous(PDL)
+        for done in tl.range(0, most, lanes, num_stages=2):
             split = done + lane
             at = (first + split) * HEADS + head
             mass = tl.load(masses + at, split < splits, float("-inf"))
@@ -168,6 +189,7 @@ def _merge_values(
         values = tl.where(lanes > 1, tl.sum(values, 0, keep_dims=True), values)
         at = outputs + (token * HEADS + head) * VALUE + columns
         tl.store(at, values, (index < count) & (lane == 0))
+    await_previous(PDL)  # even with no work
 
 
 @triton.jit
@@ -264,17 +286,16 @@ def attend_latent(
     shape, scale = (heads, key, rope, value, rank), latent.scale * math.log2(math.e)
     table, row_pages = metadata.page_table, metadata.page_table.stride(0)
     turned, outputs = up.new_empty(tokens, heads, rope), up.new_empty(tokens, heads * value)
-    _write_latent[(tokens, 2)](
-        queries, compressed, turned, cache, angles, metadata.rotary_positions, metadata.slots,
-        *latent.norm[:2], stride, compressed.stride(0), latent.interleaved, *shape,
-        num_warps=2, **dependent_launch(up),
+    written = (
+        compressed, compressed.stride(0), turned, cache, angles, metadata.rotary_positions,
+        metadata.slots, *latent.norm[:2],
     )  # fmt: skip
     absorbed, partials = (up.new_empty(n, heads, rank) for n in (tokens, len(work.items)))
     masses = up.new_empty(len(work.items), heads, dtype=torch.float32)
     turns, strip = min(triton.cdiv(tokens, _FEW.value), _TURNS.value), min(rank, 64)
-    _absorb_queries[(heads, rank // strip, turns)](
-        queries, up, absorbed, work.lengths, work.tokens, stride, strip, *shape,
-        **dependent_launch(up),
+    _prepare_latent[(heads * rank // strip * turns + 2 * tokens,)](
+        queries, up, absorbed, work.lengths, work.tokens, stride, written, turns, strip,
+        latent.interleaved, *shape, **dependent_launch(up),
     )  # fmt: skip
     keys, warps, stages = WIDE if wide else DECODE
     grid = triton.cdiv(heads, _FEW.value), min(len(work.items), _PROGRAMS)
@@ -283,7 +304,7 @@ def attend_latent(
         metadata.positions, scale, row_pages, metadata.page_size, keys, ITEM_FIELDS, *shape,
         num_warps=warps, num_stages=stages, **dependent_launch(up),
     )  # fmt: skip
-    strip = min(value, 32)
+    strip = min(value, MERGE_STRIP)
     _merge_values[(heads, value // strip, min(tokens, _TURNS.value))](
         partials, masses, up, outputs, work.lengths, work.tokens, strip, *shape,
         **dependent_launch(up),

@@ -11,12 +11,16 @@ from aserve.kernels.norm.reference import Norm, Normed
 
 
 @triton.jit
-def store_normed(value, weight, eps, token, plain, fp8, scales, WIDTH: tl.constexpr):
+def normalized(value, weight, eps, WIDTH: tl.constexpr):
     """`value` has the model's number type, and zeros past WIDTH."""
-    columns = tl.arange(0, value.shape[0])
     wide = value.to(tl.float32)
     wide *= tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps)
-    normed = (wide * weight.to(tl.float32)).to(value.dtype)
+    return (wide * weight.to(tl.float32)).to(value.dtype)
+
+
+@triton.jit
+def store_normed(value, weight, eps, token, plain, fp8, scales, WIDTH: tl.constexpr):
+    columns, normed = tl.arange(0, value.shape[0]), normalized(value, weight, eps, WIDTH)
     if plain is not None:
         tl.store(plain + token * WIDTH + columns, normed, columns < WIDTH)
     if fp8 is not None:

@@ -45,14 +45,12 @@ def _route(
     COUNT: tl.constexpr, CHOICES: tl.constexpr, ALWAYS: tl.constexpr, SCORING: tl.constexpr,
     NORMALIZE: tl.constexpr, GROUPS: tl.constexpr, OPEN: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    await_previous(PDL)
     token = tl.program_id(0)
     each = tl.arange(0, triton.next_power_of_2(COUNT))
+    corrections = 0.0 if bias is None else tl.load(bias + each, each < COUNT)
+    await_previous(PDL)
     scores = _score(logits + token * COUNT, each, COUNT, SCORING)
-    merits = scores
-    if bias is not None:
-        merits += tl.load(bias + each, each < COUNT)
-    merits = tl.where(each < COUNT, merits, _NEVER)
+    merits = tl.where(each < COUNT, scores + corrections, _NEVER)
     if OPEN < GROUPS:
         groups = tl.arange(0, triton.next_power_of_2(GROUPS))
         belongs = groups[:, None] == (each // (COUNT // GROUPS))[None, :]
