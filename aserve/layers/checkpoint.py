@@ -75,6 +75,10 @@ class Checkpoint:
         # torch.compile takes a parameter's shape as fixed, and a plain tensor's as varying.
         return Parameter(whole, requires_grad=False)
 
+    def read_ahead(self, *weights: Weight) -> Tensor:
+        """As `read`, for a tensor whose values nothing needs before the model's first step."""
+        return self.read(*weights)
+
     def read_as(self, name: str, shard: Shard, dtype: torch.dtype) -> Tensor:
         """Wide floats and integers are converted within their kind. uint8 takes raw bytes."""
         part = self._empty(shard.held, dtype)
@@ -87,6 +91,12 @@ class Checkpoint:
 
     def stored_dtype(self, name: str) -> torch.dtype:
         return self._stored(name, touched=False).dtype
+
+    def finish(self, on_chunk: Callable[[int, int], None]) -> None:
+        """Wait until what `read_ahead` gave is filled."""
+
+    def abandon(self) -> None:
+        """Stop filling it."""
 
     def close_files(self) -> None:
         self._open, self._mapped = {}, 0

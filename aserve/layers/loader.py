@@ -35,9 +35,10 @@ class Loader:
         return stored.read(checkpoint, weight, declared)
 
     def read_fused(self, weights: Sequence[Weight]) -> Matrix:
-        """Linears of the same input, as one matrix."""
+        """Linears of the same input, as one matrix. On a GPU its values may arrive later."""
         if self.declared is None:  # read straight into place, with no second copy on the device
-            return Matrix.plain(self.checkpoint.read(*weights))
+            read = self.checkpoint.read if self.to_fp8 else self.checkpoint.read_ahead
+            return Matrix.plain(read(*weights))
         return join([self.read_matrix(weight) for weight in weights], torch.cat)
 
     def read_dequantized(self, weight: Weight) -> Tensor:

@@ -4,10 +4,9 @@ Copying from a mapped file is bound by one thread's page faults.
 """
 
 import json
-import os
 from collections.abc import Container
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
@@ -31,12 +30,17 @@ class ParallelCheckpoint(Checkpoint):
         else:
             name = self._stored_names[name]
             start = self._offset(name) + source.data_ptr() - stored.data_ptr()
-            with self._files[name].open("rb", buffering=0) as file:
-                for part in target.view(-1).split(_STAGED // source.itemsize):
-                    staged = torch.empty(len(part), dtype=source.dtype, pin_memory=part.is_cuda)
-                    self._read_into(staged, file.fileno(), start)
-                    part.copy_(staged, non_blocking=True)
-                    start += staged.nbytes
+            self._copy_bytes(self._files[name], start, source.dtype, target)
+
+    def _copy_bytes(self, path: Path, start: int, dtype: torch.dtype, target: Tensor) -> None:
+        for part in target.view(-1).split(_STAGED // dtype.itemsize):
+            staged = torch.empty(len(part), dtype=dtype, pin_memory=part.is_cuda)
+            size = max(-(-staged.nbytes // _THREADS), _SLICE)
+            starts = range(start, start + staged.nbytes, size)
+            slices = staged.view(torch.uint8).split(size)
+            [*self._threads.map(partial(read_file, path), starts, slices)]
+            part.copy_(staged, non_blocking=True)
+            start += staged.nbytes
 
     @cached_property
     def _threads(self) -> ThreadPoolExecutor:
@@ -56,12 +60,10 @@ class ParallelCheckpoint(Checkpoint):
             self._offsets[path] = {n: 8 + length + e["data_offsets"][0] for n, e in header.items()}
         return self._offsets[path][name]
 
-    def _read_into(self, staged: Tensor, file: int, start: int) -> None:
-        data = staged.view(torch.uint8).numpy().data
-        size = max(-(-len(data) // _THREADS), _SLICE)
 
-        def read(at: int) -> int:
-            return os.preadv(file, [data[at : at + size]], start + at)
-
-        if sum(self._threads.map(read, range(0, len(data), size))) != len(data):
-            raise OSError("A file of the checkpoint was cut short while it was being read.")
+def read_file(path: Path, start: int, target: Tensor) -> None:
+    """Fill a tensor in host memory with a file's bytes."""
+    with path.open("rb") as file:
+        file.seek(start)
+        if file.readinto(target.view(torch.uint8).numpy().data) != target.nbytes:
+            raise OSError(f"{path} was cut short while it was being read.")

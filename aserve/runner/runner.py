@@ -21,7 +21,7 @@ from aserve.kernels.suite import Kernels, choose_kernels
 from aserve.layers.attention import Attention
 from aserve.layers.checkpoint import Checkpoint
 from aserve.layers.loader import Loader
-from aserve.layers.parallel_checkpoint import ParallelCheckpoint
+from aserve.layers.read_ahead import ReadAheadCheckpoint
 from aserve.layers.recurrent import RecurrentMixer
 from aserve.models.sharded import ShardedModel
 from aserve.moe.backends import choose_backend, choose_dispatch
@@ -43,6 +43,7 @@ from aserve.runner.link import StageLink
 from aserve.runner.lockstep import LockstepExecutor
 from aserve.runner.logprobs import SCORED_AT_ONCE
 from aserve.runner.states import state_bytes
+from aserve.runner.step_bound import mixed_step_tokens
 from aserve.runner.vision_setup import embedding_bytes, load_tower
 
 _UNUSED_SHOWN = 3
@@ -93,6 +94,7 @@ class Runner:
                 self._loader = self._prepare_loader(group, spanning or group)
                 self._load_weights()
                 self._load_tower()
+                self._bound_mixed_steps()
                 self._adapters = Adapters(load, self._sharded, self._loader, self._wanted)
         except BaseException:
             self.close()
@@ -134,6 +136,7 @@ class Runner:
                 self.executor.prepare_shapes(self._progress)
                 self.path["graphs"] = str(len(self.executor.graphs or ()))
                 torch.cuda.current_stream().synchronize()
+        self._loader.checkpoint.finish(partial(self._progress, "weights"))
         self._undo.callback(vars(self).pop, "commands", None)
         self.commands = Commands(
             self._load, self._sharded, self._loader, self.executor, self._tower
@@ -164,8 +167,9 @@ class Runner:
         self.path |= {"dtype": dtype_name(dtype), "kernels": kernels.name, "graphs": "0"}
         self.path |= kernels.details
         folder = Path(load.weights or load.folder)
-        reader = ParallelCheckpoint if device.type == "cuda" else Checkpoint
+        reader = ReadAheadCheckpoint if device.type == "cuda" else Checkpoint
         checkpoint = reader(folder, device, dtype, sharded.model.declared_name)
+        self._undo.callback(checkpoint.abandon)
         hidden = sharded.model.hidden_size
         blocks = self._wanted.verify_tokens * sharded.draft_work.block if sharded.draft_work else 0
         largest = ActivationSpec(max(self._wanted.step_tokens, blocks), hidden, dtype, device)
@@ -257,6 +261,15 @@ class Runner:
                 f"max_num_batched_tokens is raised to {step_tokens}: an image's tokens attend to "
                 "each other both ways, so one step must hold them all."
             )
+
+    def _bound_mixed_steps(self) -> None:
+        by_default = self._device.type == "cuda" and not self._load.options.max_num_batched_tokens
+        if not (by_default and self._sharded.placement.embeds):  # the first stage schedules
+            return
+        fp8 = any("fp8" in name for name in self._loader.bytes_by_format)
+        if (tokens := mixed_step_tokens(self._sharded, fp8=fp8)) < self._wanted.step_tokens:
+            self._wanted = structs.replace(self._wanted, mixed_step_tokens=tokens)
+            self.path["mixed_step_tokens"] = str(tokens)
 
     def _name_drafter(self) -> None:
         source, model = self._load.drafter, self._sharded.model

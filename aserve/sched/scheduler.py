@@ -5,6 +5,7 @@ oldest always advances. Steps retire in the order in which they were planned.
 """
 
 from collections import OrderedDict, deque
+from collections.abc import Iterator
 from itertools import chain
 
 from aserve.core.capacity import Capacity
@@ -15,6 +16,7 @@ from aserve.sched.adapters import AdapterSlots
 from aserve.sched.drafts import Speculation
 from aserve.sched.images import EncoderSchedule
 from aserve.sched.kv_cache import KVCacheManager
+from aserve.sched.prefill_budget import prefill_budget
 from aserve.sched.request import RequestState, StepInFlight
 
 
@@ -220,7 +222,7 @@ class Scheduler:
 
     def _plan_prefills(self, step: StepInFlight, plan: StepPlan) -> None:
         room = self._capacity.step_tokens - step.decodes
-        budget = min(self._prefill_share(), room)
+        budget = prefill_budget(self._capacity, self._stages, step.decodes, self._backlog())
         pieces: list[tuple[RequestState, int]] = []
         while budget > 0 and (request := self._prefilling or self._admit(step, plan)):
             start, wanted = request.planned, min(request.planned + budget, len(request.tokens))
@@ -254,18 +256,10 @@ class Scheduler:
             plan.starts.append(start)
             plan.counts.append(end - start)
 
-    def _prefill_share(self) -> int:
-        """How many prompt tokens this step takes, so that even one prompt fills every stage."""
-        most = self._capacity.step_tokens
-        if self._stages == 1:
-            return most
-        backlog = sum(step.prefill_tokens for step in self._in_flight)
+    def _backlog(self) -> Iterator[int]:
+        yield from (step.prefill_tokens for step in self._in_flight)
         for request in chain(filter(None, [self._prefilling]), self._waiting.values()):
-            backlog += len(request.tokens) - (request.planned if request.running else 0)
-            if backlog >= most * self._stages:
-                break
-        # Every step reads all the weights, which a very small chunk does not repay.
-        return max(-(-backlog // self._stages), most // 8)
+            yield len(request.tokens) - (request.planned if request.running else 0)
 
     def _admit(self, step: StepInFlight, plan: StepPlan) -> RequestState | None:
         request = self._adapters.next_request(self._waiting.values())

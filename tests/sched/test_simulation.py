@@ -187,6 +187,7 @@ def simulate(seed, stages, speculates, windowed, recurrent=False, drafter=None):
     capacity = Capacity(
         rows=rng.randint(1, 8),
         step_tokens=rng.choice([1, 3, 8, 64]),
+        mixed_step_tokens=4 if seed % 3 == 0 else None,
         max_model_len=pages * page_size,
         pages=pages,
         page_size=page_size,
