@@ -8,7 +8,7 @@ from aserve.kernels.suite import triton_kernels
 
 
 def preload_triton() -> None:
-    """This starts the driver, but makes no CUDA context, and so takes none of a GPU's memory."""
+    """This makes no CUDA context, and so takes none of a GPU's memory."""
     if torch.cuda.is_available():
         from triton.runtime.cache import triton_key
 

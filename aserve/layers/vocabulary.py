@@ -31,7 +31,8 @@ class Embedding(Module):
         stored, tied = self.declared, self.tied_to
         if tied and stored.name not in loader.checkpoint and tied.name in loader.checkpoint:
             stored = tied
-        self.table = loader.checkpoint.read(stored)
+        # A tied head may compare the values with its own, and so needs them at once.
+        self.table = (loader.checkpoint.read if tied else loader.checkpoint.read_ahead)(stored)
         self._group = loader.group
 
     def __call__(self, ids: Tensor) -> Tensor:
@@ -72,6 +73,8 @@ class LMHead(Module):
 
     def _read(self, loader: Loader) -> Tensor:
         """A stored head wins over tying, as in transformers: merged fine-tunes keep the flag."""
+        if self._embedding is None and loader.declared is None:
+            return loader.checkpoint.read_ahead(self.declared)
         if self._embedding is None:
             return loader.read_dequantized(self.declared)
         table = self._embedding.table  # None unless this is the first stage too

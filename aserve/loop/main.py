@@ -6,13 +6,16 @@ call SIZE ADDRESS PORT  the same, on any host
 start SIZE COMMAND...   under the user's launcher; rank 0 starts the frontend
 """
 
+import ctypes
 import faulthandler
 import logging
 import os
 import signal
 import sys
+import threading
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
 import uvloop
@@ -33,7 +36,14 @@ SWITCH_SECONDS = 0.001  # the longest that either thread's Python keeps the othe
 _LEAVE_SECONDS = 2
 
 
+def _start_cuda_driver() -> None:
+    """It takes a fifth of a second without the GIL, which importing torch can hide."""
+    with suppress(OSError):  # a machine with no driver
+        ctypes.CDLL("libcuda.so.1").cuInit(0)
+
+
 def import_stage() -> "type[Stage]":
+    threading.Thread(target=_start_cuda_driver, name="CUDA driver", daemon=True).start()
     from aserve.kernels.preload import preload_triton
     from aserve.pp.stage import Stage
 

@@ -3,10 +3,10 @@
 from aserve.models.sharded import ShardedModel
 
 # Multiply-adds in 16 bits. With attention and the small kernels, an H100 takes about 40 ms.
-_STEP_WORK = 9e12
+_STEP_WORK = 11e12
 # With fewer tokens for each weight, reading the weights takes a noticeable share of a step.
 _FEWEST_TOKENS = 1024
-_GRAIN = 256  # tokens in the widest tile of a GEMM
+_GRAIN = 512  # tokens; GEMMs of other sizes more often leave their last wave of tiles half empty
 
 
 def mixed_step_tokens(sharded: ShardedModel, *, fp8: bool) -> int:

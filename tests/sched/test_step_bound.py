@@ -45,10 +45,10 @@ def test_many_decodes_do_not_starve_a_prompt():
 @pytest.mark.parametrize(
     ("shape", "options", "fp8", "tokens"),
     [
-        ("dense-8b", {}, False, 1280),
-        ("dense-8b", dict(pp=2), False, 1280),  # a token passes through both stages
-        ("dense-8b", dict(tp=2), False, 2560),
-        ("dense-8b", {}, True, 2560),
+        ("dense-8b", {}, False, 1536),
+        ("dense-8b", dict(pp=2), False, 1536),  # a token passes through both stages
+        ("dense-8b", dict(tp=2), False, 3072),
+        ("dense-8b", {}, True, 3072),
         ("moe-16b", {}, False, 7168),  # its experts would be read for too few tokens each
     ],
 )

@@ -64,6 +64,8 @@ class _SyntheticCheckpoint:
         self._linears[placeholder.data_ptr()] = weights
         return placeholder
 
+    read_ahead = read
+
     def read_as(self, name: str, shard: Shard, dtype: torch.dtype) -> Tensor:
         owner, _, own = name.rpartition(".")
         return torch.clone(getattr(self._definition.modules[owner], own))
