@@ -30,7 +30,7 @@ class DrafterSpec(NamedTuple):
 class Capacity(Struct, frozen=True, kw_only=True):
     rows: int  # requests that run at once
     step_tokens: int
-    mixed_step_tokens: int | None = None  # a lower limit, for a step that also has decodes
+    mixed_step_tokens: int | None = None  # a lower limit, while some request decodes
     max_model_len: int  # one request of this length always fits
     pages: int  # in the pool that all cache groups share
     page_size: int

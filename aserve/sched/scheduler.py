@@ -5,7 +5,6 @@ oldest always advances. Steps retire in the order in which they were planned.
 """
 
 from collections import OrderedDict, deque
-from collections.abc import Iterator
 from itertools import chain
 
 from aserve.core.capacity import Capacity
@@ -222,7 +221,8 @@ class Scheduler:
 
     def _plan_prefills(self, step: StepInFlight, plan: StepPlan) -> None:
         room = self._capacity.step_tokens - step.decodes
-        budget = prefill_budget(self._capacity, self._stages, step.decodes, self._backlog())
+        prompts = chain(filter(None, [self._prefilling]), self._waiting.values())
+        budget = prefill_budget(self._capacity, self._stages, [*self._in_flight, step], prompts)
         pieces: list[tuple[RequestState, int]] = []
         while budget > 0 and (request := self._prefilling or self._admit(step, plan)):
             start, wanted = request.planned, min(request.planned + budget, len(request.tokens))
@@ -255,11 +255,6 @@ class Scheduler:
             plan.rows.append(request.row)
             plan.starts.append(start)
             plan.counts.append(end - start)
-
-    def _backlog(self) -> Iterator[int]:
-        yield from (step.prefill_tokens for step in self._in_flight)
-        for request in chain(filter(None, [self._prefilling]), self._waiting.values()):
-            yield len(request.tokens) - (request.planned if request.running else 0)
 
     def _admit(self, step: StepInFlight, plan: StepPlan) -> RequestState | None:
         request = self._adapters.next_request(self._waiting.values())
