@@ -123,10 +123,13 @@ class MoEBlock(Module):
     def uncompiled(self, x: GemmInput, logits: Tensor, ids: Tensor | None) -> Tensor:
         """Route, and return this rank's partial sum over the chosen experts."""
         choices = self._choose(logits, ids)
-        if self.dispatch is None:
-            return self._run_experts(x, choices)
-        assert x.plain is not None
-        return self.dispatch(self._name, x.plain, choices, self._run_experts)
+        if self.dispatch is not None:
+            assert x.plain is not None
+            return self.dispatch(self._name, x.plain, choices, self._run_experts)
+        few, stacks = self._kernels.few_tokens, (self._experts.gate_up, self._experts.down)
+        if few is not None and few.fits_experts(choices, *stacks):
+            return few.mix_experts(x.rows, choices, *stacks, self.activation, self.fused_shared)
+        return self._run_experts(x, choices)
 
     def serve_peers(self) -> None:
         """Run this rank's experts for other data-parallel groups, while its own has no tokens."""
@@ -142,8 +145,4 @@ class MoEBlock(Module):
 
     def _run_experts(self, x: GemmInput, choices: Choices) -> Tensor:
         stacks = self._experts.gate_up, self._experts.down
-        few = self._kernels.few_tokens
-        plain = all(stack.format == "plain" and stack.bias is None for stack in stacks)
-        if few is not None and plain and len(choices.experts) == 1:
-            return few.mix_experts(x.rows, choices, *stacks, self.activation, self.fused_shared)
         return self._kernels.mix_experts(x, choices, *stacks, self.activation)

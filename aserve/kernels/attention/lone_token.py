@@ -235,7 +235,7 @@ def attend_lone(
     heads, width = qkv.shape[1] // size - 2 * kv_heads, max(triton.next_power_of_2(size), 16)
     first_keys, keys, warps, stages, height, at_once = TUNING
     first_keys = min(max(first_keys * 256 // max(width * qkv.element_size(), 256), 16), metadata.page_size)
-    keys = min(keys, max(first_keys // 2, 16))
+    keys = min(keys, first_keys)
     turned = 0 if angles is None else angles.shape[1]
     shape = _Shape(
         heads, kv_heads, size, width, turned, metadata.page_size, window or 0, cap or 0,

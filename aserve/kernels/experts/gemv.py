@@ -82,6 +82,14 @@ def _experts_down(
     tl.store(out + outputs, tl.sum(products, 1), outputs < N)
 
 
+def fits_lone(choices: Choices, gate_up: Matrix, down: Matrix) -> bool:
+    tokens, per_token = choices.experts.shape
+    if tokens > 1 or any(m.format != "plain" or m.bias is not None for m in (gate_up, down)):
+        return False
+    hidden, width = (triton.next_power_of_2(size) for size in down.values.shape[1:])
+    return bool(max(2 * hidden, per_token * width) * down.values.element_size() <= _MOST_HELD)
+
+
 def mix_lone(
     x: Tensor, choices: Choices, gate_up: Matrix, down: Matrix, activation: Activation, shared: int
 ) -> Tensor:
