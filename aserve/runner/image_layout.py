@@ -98,7 +98,7 @@ class ImageLayout:
         _, ahead, shifts = self._by_token[:, : shape.tokens]
         prefill, two_way = shape.kind == "prefill", self._support.two_way
         if self._support.rotary_axes:
-            rotary = batch.groups[0].positions + self._row_shifts.index_select(0, rows)
+            rotary = batch.groups[0].rotary_positions + self._row_shifts.index_select(0, rows)
             rotary = rotary + shifts if prefill else rotary
             for group in batch.groups:
                 group.rotary_positions = rotary
