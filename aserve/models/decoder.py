@@ -162,7 +162,8 @@ class Decoder(Model, Generic[C]):
             if (images := batch.overlay) is not None and index < len(images.added):
                 residual = residual + images.added[index].where(images.chosen[:, None], 0)
             if (tap := f"tap {index + 1}") in out:
-                whole = self._group.reduce(x.clone(), _TAP) if self.partial_sums else x
+                partial = self.partial_sums and self.partition.tp > 1
+                whole = self._group.reduce(x.clone(), _TAP) if partial else x
                 torch.add(whole, residual, out=out[tap])
         assert residual is not None
         if self.partial_sums:
