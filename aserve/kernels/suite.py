@@ -15,7 +15,7 @@ from aserve.kernels.activation.reference import Activation
 from aserve.kernels.attention.reference import Softmax
 from aserve.kernels.batch import AttentionMetadata, StateCache, StateMetadata
 from aserve.kernels.convolution.reference import Convolution
-from aserve.kernels.drafts.reference import Samples
+from aserve.kernels.drafts.reference import RoundLayout, Samples
 from aserve.kernels.experts import reference as experts
 from aserve.kernels.gated_norm.reference import GatedNorm
 from aserve.kernels.gemm.cpu import WideningLinear
@@ -38,7 +38,7 @@ _OPERATIONS = {
     "block_diagonal": ("multiply_by_group",),
     "compressor": ("compress",),
     "convolution": ("convolve",),
-    "drafts": ("accept_drafts", "propose_ngrams", "add_markov_bias"),
+    "drafts": ("accept_drafts", "propose_ngrams", "begin_round", "join_norms", "add_markov_bias"),
     "experts": ("mix_experts",),
     "gated_norm": ("gated_norm",),
     "gemm": ("multiply",),
@@ -90,9 +90,11 @@ class Kernels:
     route: Callable[[Tensor, Tensor | None, experts.Routing, int], experts.Choices]
     route_by_id: Callable[[Tensor, Tensor, Tensor, experts.Routing, int], experts.Choices]
     mix_experts: Callable[[GemmInput, experts.Choices, Matrix, Matrix, Activation], Tensor]
-    sample: Callable[[Tensor, Tensor, Tensor, SamplingState, Tensor], None]
+    sample: Callable[[Tensor, Tensor, Tensor, SamplingState, Tensor, Tensor | None], None]
     accept_drafts: Callable[[Samples, Tensor, Tensor, RowTables], None]
     propose_ngrams: Callable[[Samples, Tensor, RowTables, Tensor, Tensor], None]
+    begin_round: Callable[[Tensor, Tensor, Tensor, Tensor, RoundLayout], None]
+    join_norms: Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor]
     add_markov_bias: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
     activated_linear: Callable[[Tensor, Tensor, Activation], Tensor] | None = None  # the two fused
     activated_packed: Callable[[Tensor, Matrix, Activation], Tensor] | None = None

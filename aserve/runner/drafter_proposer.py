@@ -2,13 +2,12 @@
 
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from aserve.core.steps import StepPlan
 from aserve.models.base import Carry
 from aserve.models.drafters.base import Drafter
-from aserve.runner.device import download, lazy_zeros
+from aserve.runner.device import download
 from aserve.runner.draft_rounds import DraftRounds
 from aserve.runner.graphs import Graphs
 from aserve.runner.inputs import StepInputs
@@ -24,17 +23,19 @@ class DrafterProposer:
         drafter: Drafter,
         carry: Carry,
         inputs: StepInputs,
+        sampled: Tensor,  # the tail's tokens
         rounds: DraftRounds,
         shapes: Shapes,
         graphs: Graphs | None,
+        *,
+        relayed: bool,  # whether other stages need the drafts, which then go to the host
     ) -> None:
         self._drafter, self._carry, self._inputs = drafter, carry, inputs
         self._rounds, self._shapes, self._graphs = rounds, shapes, graphs
-        hidden, width = carry["hidden"], max(drafter.state_width, 1)
-        self._states = lazy_zeros(len(hidden), width, dtype=hidden.dtype, device=hidden.device)
-        # Padding writes to a last line, which nobody reads.
-        lines, most = shapes.most_verified + 1, rounds.capacity.most_drafts
-        self._proposals = hidden.new_zeros(lines, 1 + most, dtype=torch.int32)
+        # By sample. A step with more samples than this is too crowded for drafts.
+        self._states = carry["hidden"].new_zeros(shapes.most_verified, max(drafter.state_width, 1))
+        self._sampled = sampled
+        self._proposals = rounds.drafts.new_zeros(rounds.drafts.shape[::-1]) if relayed else None
 
     def __call__(self, plan: StepPlan, shape: Shape, step: PendingStep) -> None:
         if plan.proposals is None:
@@ -50,7 +51,10 @@ class DrafterProposer:
             self._draft(requests, plan.proposals)
         else:
             self._graphs.replay(("draft", requests, plan.proposals))
-        step.proposals = download(self._proposals)
+        if self._proposals is not None:
+            drafting = (piece for piece, limit in enumerate(plan.draft_limits) if limit)
+            step.proposals = download(self._proposals)
+            step.proposed = {piece: line for line, piece in enumerate(drafting)}
 
     def run_dummy_step(self, shape: Shape) -> None:
         self._catch_up(shape)
@@ -73,21 +77,21 @@ class DrafterProposer:
 
     def _catch_up(self, shape: Shape) -> None:
         carry = {name: buffer[: shape.tokens] for name, buffer in self._carry.items()}
-        states = self._drafter.catch_up(
-            carry, self._inputs.batch(shape), self._inputs.next_ids(shape)
-        )
-        if states is not None:
-            self._states[: shape.tokens] = states
+        batch = self._inputs.batch(shape)
+        if shape.kind == "verify":  # a sample follows every token
+            next_ids = self._sampled[: shape.tokens]
+        else:
+            next_ids = self._inputs.next_ids(shape)
+            batch.needed = self._inputs.samples(min(shape.tokens, len(self._states))).tokens
+        if (states := self._drafter.catch_up(carry, batch, next_ids)) is not None:
+            self._states[: len(states)] = states
 
     def _draft(self, requests: int, count: int) -> None:
-        drafting = self._rounds.begin(requests, count, self._states)
-        chances = self._drafter.draft(drafting)
-        self._proposals.zero_()
-        lines = torch.stack([_worth_verifying(chances, drafting.drafts), *drafting.drafts], dim=1)
-        self._proposals[:, : 1 + count].index_copy_(0, drafting.lines, lines)
-
-
-def _worth_verifying(chances: Tensor | None, drafts: list[Tensor]) -> Tensor:
-    if chances is None:
-        return torch.full_like(drafts[0], len(drafts))
-    return (chances.cumprod(1) >= _WORTH_VERIFYING).sum(1, dtype=torch.int32).clamp_(min=1)
+        chances = self._drafter.draft(self._rounds.begin(requests, count, self._states))
+        if self._proposals is not None:
+            lines = self._proposals[:requests]
+            lines[:, 1 : 1 + count] = self._rounds.drafts[:count, :requests].T
+            if chances is None:
+                lines[:, 0].fill_(count)
+            else:
+                lines[:, 0] = (chances.cumprod(1) >= _WORTH_VERIFYING).sum(1).clamp_(min=1)

@@ -99,8 +99,9 @@ class Executor:
                     capacity, sharded.cache_layout, tables, loader, shapes, accepted
                 )
                 self._proposer = DrafterProposer(
-                    sharded.drafter, carry, inputs, rounds, shapes, graphs
-                )
+                    sharded.drafter, carry, inputs, self._tail.tokens, rounds, shapes, graphs,
+                    relayed=not placement.embeds,
+                )  # fmt: skip
             elif options.speculates:
                 self._proposer = NgramProposer(
                     loader.kernels, tables.rows, inputs, accepted, shapes

@@ -3,6 +3,7 @@
 from itertools import islice
 
 import numpy as np
+from msgspec import structs
 from torch import Tensor
 
 from aserve.core.cache_layout import CacheLayout
@@ -12,7 +13,7 @@ from aserve.kernels.batch import AttentionMetadata, Batch
 from aserve.kernels.drafts.reference import Samples
 from aserve.kernels.step_layout.reference import StepLayout
 from aserve.layers.loader import Loader
-from aserve.runner.metadata import metadata_builder
+from aserve.runner.metadata import STRETCH, metadata_builder
 from aserve.runner.shapes import Shape
 from aserve.runner.staging import StagedLists
 from aserve.runner.states import RecurrentStates
@@ -48,13 +49,29 @@ class StepInputs:
         zeros = self._tokens.new_zeros
         slots = zeros(len(self._groups), -(-tokens // 16) * 16)  # each group's is aligned
         self._layout = StepLayout(zeros(tokens), zeros(tokens), slots, zeros(samples))
+        self._written: object = None  # all that the lists on the device depend on
 
     @property
     def ids(self) -> Tensor:
         return self._layout.ids
 
     def write(self, plan: StepPlan, shape: Shape) -> None:
-        """Queue the copy of the plan's pieces, padded to the shape."""
+        """Queue the copy of the plan's pieces, padded to the shape, unless they are there already.
+
+        Decodes need only an upper bound of their positions. With that rounded up, the same requests
+        have the same lists for many steps in a row.
+        """
+        if shape.kind == "prefill":
+            self._written = None
+            return self._write(plan, shape)
+        pieces = zip(plan.starts, plan.counts, strict=True)
+        starts = [start + -(start + count) % STRETCH for start, count in pieces]
+        wanted = shape, plan.rows, starts, plan.counts, plan.sampled
+        if wanted != self._written:
+            self._written = wanted
+            self._write(structs.replace(plan, starts=starts), shape)
+
+    def _write(self, plan: StepPlan, shape: Shape) -> None:
         rows, counts = np.array([plan.rows, plan.counts], np.int32)
         ends = counts.cumsum()
         real = ends[-1]
@@ -75,17 +92,20 @@ class StepInputs:
         state_work = self._states.list_work(plan) if self._states else ()
         self._staged.write([*work, *state_work, samples, tokens])
 
-    def lay_out(self, shape: Shape, tokens: Tensor | None = None) -> Batch:
+    def lay_out(
+        self, shape: Shape, tokens: Tensor | None = None, seen: Tensor | None = None
+    ) -> Batch:
         """Look up the tokens' ids, positions and slots. This is the start of a forward's graph.
 
-        `tokens` replaces the (row, offset) pairs that the host wrote.
+        `tokens` replaces the (row, offset) pairs that the host wrote. `seen` holds a row and a
+        position for each token, up to which it attends if that is not its own position.
         """
         tokens, tables = (
             self._tokens[: shape.tokens] if tokens is None else tokens,
             self._tables.rows,
         )
         self._lay_out_step(tokens, self._samples[2:], tables, self._layout)
-        batch = self.batch(shape, tokens)
+        batch = self.batch(shape, tokens, seen)
         if self._tables.images is not None:
             batch.overlay = self._tables.images.overlay(shape)
         if self._states is not None:
@@ -93,14 +113,17 @@ class StepInputs:
             batch.state = self._states.advance(self._state_work, tokens, positions, tables, shape)
         return batch
 
-    def batch(self, shape: Shape, tokens: Tensor | None = None) -> Batch:
+    def batch(
+        self, shape: Shape, tokens: Tensor | None = None, seen: Tensor | None = None
+    ) -> Batch:
         """The step as it was last laid out, for the attention layers."""
         layout, tables, count = self._layout, self._tables.rows, shape.tokens
         positions, groups = layout.positions[:count], []
         rows = (self._tokens if tokens is None else tokens)[:count, 0]
+        rows, last = (rows, positions) if seen is None else seen[:, :count]
         for index, spec in enumerate(self._groups):
             metadata = AttentionMetadata(
-                positions=positions,
+                positions=last,
                 rotary_positions=positions,  # for text alone, the two are the same
                 slots=layout.slots[index, :count],
                 page_table=tables.pages[:, index],

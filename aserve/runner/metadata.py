@@ -24,6 +24,7 @@ from aserve.kernels.batch import (
 from aserve.kernels.hardware import multiprocessors
 from aserve.runner.shapes import Shape
 
+STRETCH = 128  # a decode's work is listed as if its context ended at a multiple of this
 _PROGRAMS_PER_PROCESSOR = 3  # that the decode kernel aims for
 _NOTHING = np.empty(0, np.int32)
 
@@ -54,7 +55,8 @@ def metadata_builder(
 
 class GroupedQueryBuilder:
     def __init__(self, spec: PagedSpec, capacity: Capacity, device: torch.device) -> None:
-        self._window, self._rows, kv_heads = spec.window, capacity.rows, spec.slot[1]
+        self._rows, kv_heads = capacity.rows, spec.slot[1]
+        self._window = spec.window and spec.window + STRETCH - 1  # of any token in the stretch
         self._splits = -(-multiprocessors(device) * _PROGRAMS_PER_PROCESSOR // kv_heads)
         items = capacity.rows + self._splits
         tiles = capacity.rows + capacity.step_tokens // TILE_TOKENS

@@ -36,6 +36,7 @@ class NgramProposer:
         if 0 < count <= self._shapes.most_verified:  # a larger batch leaves no room for drafts
             self._propose(count)
             step.proposals = download(self._proposals[:count])
+            step.proposed = dict(enumerate(step.firsts))
 
     def run_dummy_step(self, shape: Shape) -> None:
         self._propose(1)

@@ -43,7 +43,8 @@ class PendingStep:
     samples: int = 0
     firsts: Sequence[int] = ()  # each sampled piece's first sample
     picks: Tensor | None = None  # by sample: tokens, the bits of their logprobs, accepted drafts
-    proposals: Tensor | None = None
+    proposals: Tensor | None = None  # a line is how many drafts are worth verifying, and the drafts
+    proposed: dict[int, int] = field(default_factory=dict)  # by sampled piece: its line
     deferred: set[int] = field(default_factory=set)  # void, because their masks were not ready
     failures: dict[int, str] = field(default_factory=dict)
     wanted: dict[int, int] = field(default_factory=dict)  # how many alternatives
@@ -61,8 +62,9 @@ class PendingStep:
         if self.picks is not None:
             self._read_samples(self.picks.numpy(), result)
         if self.proposals is not None:
-            lines = enumerate(self.proposals.numpy()[self.firsts].tolist())
-            result.drafts = {piece: line[1 : 1 + line[0]] for piece, line in lines if line[0]}
+            lines = self.proposals.numpy()[[*self.proposed.values()]].tolist()
+            own = zip(self.proposed, lines, strict=True)
+            result.drafts = {piece: line[1 : 1 + line[0]] for piece, line in own if line[0]}
         result.prompt_scores = [
             PromptScores(piece.start, piece.logprobs.tolist(), piece.ranking.read())
             for piece in self.scored

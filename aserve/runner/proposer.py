@@ -9,10 +9,10 @@ from aserve.runner.shapes import Shape
 
 class Proposer(Protocol):
     def __call__(self, plan: StepPlan, shape: Shape, step: PendingStep) -> None:
-        """Write drafts to the token table after each row's newest token, and to `step.proposals`.
+        """Write drafts to the token table after each row's newest token.
 
-        That has a line at each piece's first sample: how many drafts are worth verifying, and then
-        the drafts. Nothing here may wait for the device.
+        Where the scheduler needs them, they also go to `step.proposals`. Nothing here may wait for
+        the device.
         """
 
     def run_dummy_step(self, shape: Shape) -> None:

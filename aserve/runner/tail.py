@@ -45,7 +45,8 @@ class SamplingTail:
         self._graphs = graphs
         self._logprobs = ExtraLogprobs(model, tables)
         self._picks = hidden.new_zeros(3, shapes.samples.largest, dtype=torch.int32)
-        self.accepted = self._picks[2]  # at each piece's first sample: how many drafts were right
+        # By sample. At each piece's first, `accepted` says how many of its drafts were right.
+        self.tokens, _, self.accepted = self._picks
 
     def admit(self, admissions: list[RowAdmission]) -> None:
         self._masks.admit(admissions)
@@ -77,6 +78,6 @@ class SamplingTail:
         kernels, tables, picks = self._kernels, self._tables, self._picks
         samples = self._inputs.samples(count)
         logits = self._model.logits(self._hidden.index_select(0, samples.tokens))
-        kernels.sample(logits, samples.rows, samples.positions, tables.sampling, picks)
+        kernels.sample(logits, samples.rows, samples.positions, tables.sampling, picks, None)
         kernels.accept_drafts(samples, self._inputs.ids, picks, tables.rows)
         return logits

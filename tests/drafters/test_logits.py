@@ -5,8 +5,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from aserve.kernels.sampling.reference import spread
 from aserve.kernels.suite import triton_kernels
-from aserve.runner import drafter_proposer, executor, inputs, metadata, runner
+from aserve.models.drafters.dspark import BlockDrafter
+from aserve.runner import executor, inputs, metadata, runner
 from aserve.runner.draft_rounds import Round
 from aserve.sched.draft_budget import DraftBudget
 from tests.drafters.conftest import BUILDERS
@@ -22,23 +24,24 @@ SIZES = dict(kv_cache_tokens=1024, max_num_seqs=16, max_num_batched_tokens=24)
 @pytest.fixture
 def rounds(monkeypatch):
     """Each round's rows, lengths, logits, drafts and confidences. All drafts are always tried."""
-    seen, sample, worth = [], Round.sample, drafter_proposer._worth_verifying
+    seen, sample, draft = [], Round.sample, BlockDrafter.draft
 
-    def watched_sample(drafting, logits, offset):
+    def watched_sample(drafting, logits, offset, columns=None):
         if offset == 1:
-            rows, lengths = drafting._sampled[:, 0].tolist()
-            seen.append(
-                SimpleNamespace(rows=rows, lengths=lengths, logits=[], drafts=drafting.drafts)
-            )
-        seen[-1].logits.append(logits.cpu())
-        return sample(drafting, logits, offset)
+            rows, positions = drafting._layout.samples[:, 0, : len(logits)].cpu()
+            own = dict(rows=rows.tolist(), lengths=(positions - 1).tolist())
+            seen.append(SimpleNamespace(**own, logits=[], drafts=[], chances=None))
+        seen[-1].logits.append((logits if columns is None else spread(logits, columns)).cpu())
+        drafts = sample(drafting, logits, offset, columns)
+        seen[-1].drafts.append(drafts.tolist())
+        return drafts
 
-    def watched_worth(chances, drafts):
-        seen[-1].chances = chances
-        return worth(chances, drafts)
+    def watched_draft(drafter, drafting):
+        seen[-1].chances = chances = draft(drafter, drafting)
+        return chances
 
     monkeypatch.setattr(Round, "sample", watched_sample)
-    monkeypatch.setattr(drafter_proposer, "_worth_verifying", watched_worth)
+    monkeypatch.setattr(BlockDrafter, "draft", watched_draft)
     monkeypatch.setattr(DraftBudget, "choose", lambda budget, requests, most: most)
     return seen
 
@@ -55,7 +58,7 @@ def check(case, engine, rounds, prompts, **sampling):
         for index, (row, length) in enumerate(zip(each.rows, each.lengths, strict=True)):
             if row not in texts or length + 6 >= len(texts[row]):  # near the end, positions run out
                 continue
-            drafts = [int(draft[index]) for draft in each.drafts]
+            drafts = [draft[index] for draft in each.drafts]
             wanted = case.logits(texts[row][: length + 1], drafts)
             if each.chances is not None:
                 wanted, chances = wanted

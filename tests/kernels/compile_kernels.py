@@ -23,7 +23,7 @@ from aserve.kernels.batch import Lookahead
 from aserve.kernels.deep_gemm import indexer as deep_indexer
 from aserve.kernels.deep_gemm.layout import lay_out, quantize_blocks
 from aserve.kernels.dispatch import triton as dispatch
-from aserve.kernels.drafts.reference import Samples
+from aserve.kernels.drafts.reference import RoundLayout, Samples
 from aserve.kernels.experts.reference import Choices, Routing
 from aserve.kernels.gated_norm.reference import GatedNorm
 from aserve.kernels.gemm.reference import FP8, GemmInput, Matrix
@@ -88,6 +88,8 @@ def call_each_kernel(dtype, size, window):
     kernels.sample(x, three, three, tables.sampling, picks)
     kernels.accept_drafts(samples, three, picks, tables.rows)
     kernels.propose_ngrams(samples, three, tables.rows, picks, picks)
+    kernels.begin_round(picks, three, three, x, RoundLayout(x, picks, picks[None], picks))
+    kernels.join_norms(x, x, x[0], x[0], 1e-5)
     kernels.add_markov_bias(x, three, *normal(2, x.shape[1], 256, dtype=dtype))
 
 

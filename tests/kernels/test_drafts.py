@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from aserve.core.capacity import Capacity
-from aserve.kernels.drafts.reference import LONGEST_DRAFT, NGRAM_STATE, Samples
+from aserve.kernels.drafts.reference import LONGEST_DRAFT, NGRAM_STATE, RoundLayout, Samples
 from aserve.kernels.step_layout.reference import StepLayout
 from aserve.kernels.suite import torch_kernels, triton_kernels
 from aserve.runner.tables import Tables
@@ -82,6 +82,32 @@ def test_both_proposers_agree_on_random_texts():
         drafts = [propose(kernels, tables, state, accepted) for _ in range(2)]
         outcomes.append((drafts, state.tolist(), tables.tokens.tolist()))
     assert outcomes[0] == outcomes[1] and sum(map(bool, outcomes[0][0][1])) > 5
+
+
+@both
+@pytest.mark.parametrize("by_request", [False, True])
+def test_a_round_begins_after_the_accepted_drafts_and_ends_at_the_limit(kernels, by_request):
+    """The second request has room for two tokens, and the third is padding."""
+    lengths, states = tables_of([0] * 6, [0] * 8).lengths, normal(6, 5)
+    tokens = ints([[[9, 9]] * 3] * 3)
+    tokens = tokens.transpose(0, 1) if by_request else tokens
+    out = RoundLayout(normal(3, 5), tokens, ints([[[9] * 4] * 3] * 2), ints([[9] * 12] * 2))
+    requests = ints([[0, 99, 0], [1, 9, 3], [2, 0, 0]])
+    kernels.begin_round(requests, ints([2, 9, 9, 1]), lengths, states, out)
+    assert torch.equal(out.states, states[[2, 4, 0]])
+    assert out.tokens.transpose(0, 1).tolist() == [
+        [[0, 0], [0, 1], [0, 2]], [[1, 0], [1, 1], [2, 0]], [[2, 0]] * 3
+    ]  # fmt: skip
+    assert out.samples[..., :3].tolist() == [
+        [[0, 1, 2], [0, 2, 2], [0, 2, 2]], [[6, 8, 0], [7, 0, 0], [8, 0, 0]]
+    ]  # fmt: skip
+    assert out.lasts[:, :9].tolist() == [[0, 0, 0, 1, 1, 1, 2, 2, 2], [7, 7, 7, 8, 8, 8, 0, 0, 0]]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_join_norms(dtype):
+    operands = *normal(2, 3, 72, dtype=dtype), *normal(2, 72, dtype=dtype), 1e-5
+    assert_near(*(kernels.join_norms(*operands) for kernels in KERNELS[::-1]))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

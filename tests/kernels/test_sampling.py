@@ -16,7 +16,7 @@ POSITION = len(PROMPT + REPLY)
 both = pytest.mark.parametrize("kernels", [torch_kernels(), triton_kernels()], ids=lambda k: k.name)
 
 
-def sample(kernels, logits, settings, vocabulary=None, allowed=None):
+def sample(kernels, logits, settings, vocabulary=None, allowed=None, columns=None):
     """A row for each of `settings`. Returns tokens, logprobs and the tables."""
     count = len(settings)
     capacity = Capacity(rows=count, step_tokens=1, max_model_len=16, pages=1, page_size=16)
@@ -30,7 +30,8 @@ def sample(kernels, logits, settings, vocabulary=None, allowed=None):
         tables.sampling.allowed[:] = allowed
     picks = ints([[-1] * count] * 2)
     logits = logits.expand(count, -1).contiguous()
-    kernels.sample(logits, ints(range(count)), ints([POSITION] * count), tables.sampling, picks)
+    rows, positions = ints(range(count)), ints([POSITION] * count)
+    kernels.sample(logits, rows, positions, tables.sampling, picks, columns)
     assert torch.equal(tables.rows.tokens[:count, POSITION], picks[0])
     return picks[0].tolist(), picks[1].view(torch.float32), tables
 
@@ -63,6 +64,19 @@ def test_triton_picks_what_the_reference_picks():
     assert tokens == wanted and max(tokens) < 4990 and len(set(tokens)) > 30
     assert torch.allclose(logprobs, logits.float().log_softmax(-1)[range(60), tokens], atol=1e-4)
     assert torch.equal(tables.sampling.history, wanted_tables.sampling.history)
+
+
+@both
+def test_logits_of_some_tokens_are_sampled_as_if_the_others_were_impossible(kernels):
+    rng = random.Random(1)
+    settings, ids = [random_settings(rng) for _ in range(12)], rng.sample(range(5000), 300)
+    logits, whole = normal(12, 300), normal(12, 5000).fill_(-torch.inf)
+    columns, allowed = ints([-1] * 5000), ints([-1] * 157)
+    whole[:, ids], columns[ids] = logits, ints(range(300))
+    tokens, logprobs, _ = sample(kernels, logits, settings, 5000, allowed, columns)
+    wanted, wanted_logprobs, _ = sample(torch_kernels(), whole, settings, 5000, allowed)
+    assert tokens == wanted and len(set(tokens)) > 6
+    assert torch.allclose(logprobs, wanted_logprobs, atol=1e-4)
 
 
 @pytest.mark.parametrize(

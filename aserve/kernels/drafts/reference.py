@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from aserve.core.capacity import LONGEST_DRAFT
+from aserve.kernels.norm.reference import rms_norm
 from aserve.kernels.step_layout.reference import RowTables
 
 NGRAM, LONGEST_MATCH = 4, 64  # tokens that must match, and the most that are compared
@@ -26,6 +27,15 @@ class Samples(NamedTuple):
     rows: Tensor
     positions: Tensor
     drafts: Tensor  # k for a piece's first sample; -1 for its others, and for padding
+
+
+class RoundLayout(NamedTuple):
+    """Where a drafter's passes read and write. Offsets count from each request's newest token."""
+
+    states: Tensor  # by request: the drafter's, for the token before the newest
+    tokens: Tensor  # [offsets, requests, (row, offset)], as a step lists them. It has any strides
+    samples: Tensor  # [(rows, positions), offsets, requests]: of the tokens after those
+    lasts: Tensor  # [(rows, positions), requests * offsets]: of each request's last token, repeated
 
 
 def accept_drafts(samples: Samples, ids: Tensor, picks: Tensor, tables: RowTables) -> None:
@@ -89,6 +99,31 @@ def _last_match(known: np.ndarray) -> tuple[int, int]:
     ):
         matched += 1
     return source, matched
+
+
+def begin_round(
+    requests: Tensor, accepted: Tensor, lengths: Tensor, states: Tensor, out: RoundLayout
+) -> None:
+    """A request is its row, its limit and its piece's first sample. `states` are by sample.
+
+    Positions from the limit on go to position 0 of the last row, which is the spare one.
+    """
+    rows, limits, samples = requests.unbind(1)
+    out.states[:] = states[samples + accepted[samples] * (limits > 0)]
+    reach, count = out.tokens.shape[:2]
+    offsets = torch.arange(reach + 1, device=rows.device)[:, None]
+    fits = lengths[rows] + offsets < limits
+    own, positions = rows.where(fits, len(lengths) - 1), (lengths[rows] + offsets) * fits
+    out.tokens[:] = torch.stack([own, offsets * fits], dim=2)[:-1]
+    out.samples[..., :count] = torch.stack([own, positions])[:, 1:]
+    lasts = torch.stack([own[0], positions[:-1].amax(0)])
+    out.lasts[:, : count * reach] = lasts.repeat_interleave(reach, dim=1)
+
+
+def join_norms(
+    left: Tensor, right: Tensor, left_gain: Tensor, right_gain: Tensor, eps: float
+) -> Tensor:
+    return torch.cat([rms_norm(left, left_gain, eps), rms_norm(right, right_gain, eps)], dim=1)
 
 
 def add_markov_bias(logits: Tensor, ids: Tensor, table: Tensor, weight: Tensor) -> Tensor:

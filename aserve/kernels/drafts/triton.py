@@ -8,7 +8,8 @@ from torch import Tensor
 from aserve.core import capacity
 from aserve.kernels.dependent_launch import await_previous, dependent_launch
 from aserve.kernels.drafts import reference
-from aserve.kernels.drafts.reference import Samples
+from aserve.kernels.drafts.reference import RoundLayout, Samples
+from aserve.kernels.norm.triton import store_normed
 from aserve.kernels.step_layout.reference import RowTables
 
 _SEARCH_BLOCK = 4096
@@ -77,6 +78,49 @@ def _propose_ngrams(
     tl.store(state + reference.LAST_PROPOSED, count)
 
 
+@triton.jit(do_not_specialize=["spare", "reach", "offset_stride", "request_stride", "room"])
+def _begin_round(
+    requests, accepted, lengths, states, out, row_stride, spare, reach, offset_stride,
+    request_stride, room, WIDTH: tl.constexpr, OFFSETS: tl.constexpr,
+):  # fmt: skip
+    """`room` is the number of requests for which `samples` and `lasts` have room."""
+    chosen, tokens, samples, lasts = out
+    index = tl.program_id(0)
+    requests += 3 * index
+    row, limit, sample = tl.load(requests), tl.load(requests + 1), tl.load(requests + 2)
+    sample += tl.load(accepted + sample, limit > 0, 0)
+    length = tl.load(lengths + row.to(tl.int64) * row_stride)
+    columns = tl.arange(0, triton.next_power_of_2(WIDTH))
+    state = tl.load(states + sample * WIDTH + columns, columns < WIDTH)
+    tl.store(chosen + index * WIDTH + columns, state, columns < WIDTH)
+    offsets = tl.arange(0, OFFSETS)
+    real, fits, next_fits = offsets < reach, length + offsets < limit, length + offsets + 1 < limit
+    tokens += offsets * offset_stride + index * request_stride
+    tl.store(tokens, tl.where(fits, row, spare), real)
+    tl.store(tokens + 1, tl.where(fits, offsets, 0), real)
+    samples += offsets * room + index
+    tl.store(samples, tl.where(next_fits, row, spare), real)
+    tl.store(samples + reach * room, tl.where(next_fits, length + offsets + 1, 0), real)
+    lasts += index * reach + offsets
+    tl.store(lasts, tl.where(length < limit, row, spare), real)
+    last = tl.where(length < limit, tl.minimum(length + reach, limit) - 1, 0)
+    tl.store(lasts + reach * room, last, real)
+
+
+@triton.jit
+def _join_norms(
+    left, right, left_gain, right_gain, eps, out, WIDTH: tl.constexpr, PDL: tl.constexpr
+):
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, triton.next_power_of_2(WIDTH))
+    inside, at = columns < WIDTH, token * WIDTH + columns
+    gains = tl.load(left_gain + columns, inside, 0.0), tl.load(right_gain + columns, inside, 0.0)
+    await_previous(PDL)
+    halves = tl.load(left + at, inside, 0.0), tl.load(right + at, inside, 0.0)
+    for side in tl.static_range(2):
+        store_normed(halves[side], gains[side], eps, 2 * token + side, out, None, None, WIDTH)
+
+
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["logits"])
 def _add_markov_bias(
     logits, ids, table, weight, out, count,
@@ -96,6 +140,29 @@ def _add_markov_bias(
         before = tl.load(logits + at, inside & real, 0.0).to(tl.float32)
         embedded = tl.load(lines, real & (ranks[:, None] < RANK), 0.0)
         tl.store(out + at, tl.dot(tile, embedded, before, input_precision="ieee"), inside & real)
+
+
+def begin_round(
+    requests: Tensor, accepted: Tensor, lengths: Tensor, states: Tensor, out: RoundLayout
+) -> None:
+    reach = len(out.tokens)
+    _begin_round[(len(requests),)](
+        requests, accepted, lengths, states, tuple(out), lengths.stride(0), len(lengths) - 1, reach,
+        *out.tokens.stride()[:2], out.samples.shape[2], states.shape[1],
+        max(triton.next_power_of_2(reach), 32),
+    )  # fmt: skip
+
+
+def join_norms(
+    left: Tensor, right: Tensor, left_gain: Tensor, right_gain: Tensor, eps: float
+) -> Tensor:
+    tokens, width = left.shape
+    out = left.new_empty(tokens, 2 * width)
+    _join_norms[(tokens,)](
+        left, right, left_gain, right_gain, eps, out, width, num_warps=4 if width <= 2048 else 8,
+        **dependent_launch(out),
+    )  # fmt: skip
+    return out
 
 
 def add_markov_bias(logits: Tensor, ids: Tensor, table: Tensor, weight: Tensor) -> Tensor:

@@ -47,18 +47,26 @@ def sample(
     positions: Tensor,
     state: SamplingState,
     picks: Tensor,
+    columns: Tensor | None = None,
     choose: Callable[..., tuple[Tensor, Tensor]] = choose,
     numbers_at_once: int = _NUMBERS_AT_ONCE,
 ) -> None:
     """Write the token of each position to `state.tokens` and to `picks[0]`.
 
     `picks[1]` gets the bits of its raw logprob, which is NaN where no token could be chosen.
+    For logits of only some tokens, `columns` says where each token's is, or -1 if it has none.
     """
+    if columns is not None:
+        logits = spread(logits, columns)
     at_once = max(numbers_at_once // logits.shape[1], 1)
     for first in range(0, len(logits), at_once):
         part = slice(first, min(first + at_once, len(logits)))
         raw = logits[part].float()
         _sample_rows(raw, rows[part], positions[part], state, picks[:, part], choose)
+
+
+def spread(logits: Tensor, columns: Tensor) -> Tensor:
+    return logits.index_select(1, columns.clamp(min=0)).masked_fill_(columns < 0, -torch.inf)
 
 
 def _sample_rows(

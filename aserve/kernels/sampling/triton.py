@@ -21,6 +21,17 @@ def _real(settings, column: tl.constexpr):
 
 
 @triton.jit
+def _logits(source, index, ids, WIDTH: tl.constexpr):
+    logits, columns, stored = source
+    if columns is None:
+        raw = tl.load(logits + index * WIDTH + ids, ids < WIDTH, _NOTHING)
+    else:
+        at = tl.load(columns + ids, ids < WIDTH, -1)
+        raw = tl.load(logits + index * stored + at, at >= 0, _NOTHING)
+    return raw.to(tl.float32)
+
+
+@triton.jit
 def _adjust(
     logits, scores, rows, positions, settings, history, bias, allowed, stride,
     WIDTH: tl.constexpr, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
@@ -34,7 +45,7 @@ def _adjust(
         return
     ids = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = ids < VOCABULARY
-    score = tl.load(logits + index * WIDTH + ids, inside).to(tl.float32)
+    score = _logits(logits, index, ids, WIDTH)
     if flags & sampling.BIASED:
         score += tl.load(bias + row * VOCABULARY + ids, inside)
     if flags & sampling.TRACKED:
@@ -143,7 +154,7 @@ def _draw(
     index = tl.program_id(0).to(tl.int64)
     settings += tl.load(rows + index).to(tl.int64) * stride
     ids = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    raw = tl.load(logits + index * WIDTH + ids, ids < WIDTH, _NOTHING).to(tl.float32)
+    raw = _logits(logits, index, ids, WIDTH)
     temperature = _real(settings, sampling.TEMPERATURE)
     if tl.load(settings + sampling.FLAGS) == 0:
         score = raw / tl.where(temperature > 0, temperature, 1.0)
@@ -179,7 +190,7 @@ def _pick(
     peaks = tl.load(leaders + blocks * 4 + 2, inside, _NOTHING)
     peak = tl.max(peaks)
     total = tl.sum(tl.load(leaders + blocks * 4 + 3, inside, 0.0) * tl.exp(peaks - peak))
-    logprob = tl.load(logits + index * WIDTH + token).to(tl.float32) - peak - tl.log(total)
+    logprob = _logits(logits, index, token, WIDTH) - peak - tl.log(total)
     logprob = tl.where(best > _NOTHING, logprob, float("nan"))
     tl.store(tokens + row * row_tokens + tl.load(positions + index), token)
     tl.store(picks + index, token)
@@ -190,23 +201,29 @@ def _pick(
 
 
 def sample(
-    logits: Tensor, rows: Tensor, positions: Tensor, state: SamplingState, picks: Tensor
+    logits: Tensor,
+    rows: Tensor,
+    positions: Tensor,
+    state: SamplingState,
+    picks: Tensor,
+    columns: Tensor | None = None,
 ) -> None:
-    count, width = logits.shape
+    count, width = len(logits), logits.shape[1] if columns is None else len(columns)
+    source = logits, columns, logits.shape[1]
     sizes = (state.settings.stride(0), width, state.vocabulary)
     blocks = triton.cdiv(width, _BLOCK)
-    scores = torch.empty_like(logits, dtype=torch.float32)
+    scores = logits.new_empty(count, width, dtype=torch.float32)
     cutoffs, leaders = scores.new_empty(count), scores.new_empty(count, blocks, 4)
     chosen, early = (rows, positions, state.settings), dependent_launch(logits)
     _adjust[(count, blocks)](
-        logits, scores, *chosen, state.history, state.bias, state.allowed, *sizes, _BLOCK,
+        source, scores, *chosen, state.history, state.bias, state.allowed, *sizes, _BLOCK,
         num_warps=8, **early,
     )  # fmt: skip
     _cutoff[(count,)](scores, cutoffs, rows, state.settings, *sizes, _SWEEP, num_warps=32, **early)
     _draw[(count, blocks)](
-        logits, scores, cutoffs, *chosen, leaders, *sizes, _BLOCK, num_warps=8, **early
+        source, scores, cutoffs, *chosen, leaders, *sizes, _BLOCK, num_warps=8, **early
     )
     _pick[(count,)](
-        logits, leaders, *chosen, state.history, state.tokens, picks, state.tokens.stride(0),
+        source, leaders, *chosen, state.history, state.tokens, picks, state.tokens.stride(0),
         picks.stride(0), *sizes, blocks, num_warps=1, **early,
     )  # fmt: skip

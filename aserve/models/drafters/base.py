@@ -14,6 +14,7 @@ from torch import Tensor
 from aserve.kernels.batch import Batch
 from aserve.layers.loader import Loader
 from aserve.layers.module import Module, Weight
+from aserve.layers.norm import RMSNorm
 from aserve.layers.vocabulary import Embedding, LMHead
 from aserve.models.base import Carry
 
@@ -30,19 +31,26 @@ class DraftRound(Protocol):
     def block(self) -> Batch:
         """`Drafter.block` tokens of each request from offset 0, all of which see each other."""
 
-    def sample(self, logits: Tensor, offset: int) -> Tensor:
-        """Choose these tokens with the settings and the noise that the target will have there."""
+    def sample(self, logits: Tensor, offset: int, columns: Tensor | None = None) -> Tensor:
+        """Choose these tokens with the settings and the noise that the target will have there.
+
+        For a smaller vocabulary, `columns` says where each token's logit is, or -1 if it has none.
+        """
 
 
 class Drafter(Module, ABC):
     taps: tuple[int, ...] = ()  # it reads the target's hidden states after so many layers
     state_width = 0  # of what `catch_up` returns
+    reads_output = False  # whether it reads the target's last hidden state
     block = 0  # the tokens of a pass that drafts in parallel, or 0 for one pass a draft
     most_drafts: int  # unless `num_speculative_tokens` says otherwise
 
     @abstractmethod
     def catch_up(self, carry: Carry, batch: Batch, next_ids: Tensor) -> Tensor | None:
-        """Write the cache for the tokens that the target has just run."""
+        """Write the cache for the tokens that the target has just run.
+
+        It may return states: those of the tokens in `batch.needed`, or else of all.
+        """
 
     @abstractmethod
     def draft(self, drafting: DraftRound) -> Tensor | None:
@@ -90,11 +98,28 @@ class DraftVocabulary(Module):
         return self._chosen[1](normed)
 
 
+class JoinedNorms(Module):
+    """The norms of a token's embedding and of a hidden state, side by side."""
+
+    def __init__(self, token_norm: RMSNorm, state_norm: RMSNorm) -> None:
+        self._token_norm, self._state_norm = token_norm, state_norm
+
+    def load(self, loader: Loader) -> None:
+        super().load(loader)
+        self._join = loader.kernels.join_norms
+
+    def __call__(self, embedded: Tensor, states: Tensor) -> Tensor:
+        gains = self._token_norm.weight, self._state_norm.weight
+        return self._join(embedded, states, *gains, self._token_norm.eps)
+
+
 class SerialDrafter(Drafter):
     """It maps a token's hidden state and the next token to the next hidden state, over and over.
 
     The cache entry of such a pair lies at the position of the hidden state.
     """
+
+    columns: Tensor | None = None  # as `DraftRound.sample` takes them
 
     @abstractmethod
     def advance(self, states: Tensor, next_ids: Tensor, batch: Batch) -> Tensor: ...
@@ -104,15 +129,15 @@ class SerialDrafter(Drafter):
 
     def draft(self, drafting: DraftRound) -> None:
         states = drafting.states
-        ids = drafting.sample(self.logits(states), 1)
+        ids = drafting.sample(self.logits(states), 1, self.columns)
         for offset in range(drafting.count - 1):
             states = self.advance(states, ids, drafting.batch(offset))
-            ids = drafting.sample(self.logits(states), offset + 2)
+            ids = drafting.sample(self.logits(states), offset + 2, self.columns)
 
 
 def run_layers(layers: Sequence[Any], x: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None]:
     """The last layer's output, as a partial sum and a residual."""
     residual = None
     for layer in layers:
-        x, residual = layer(x, residual, batch, None)
+        x, residual = layer(x, residual, batch, batch.needed if layer is layers[-1] else None)
     return x, residual

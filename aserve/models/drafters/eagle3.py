@@ -20,7 +20,7 @@ from aserve.layers.small_tensor import SmallTensor
 from aserve.layers.vocabulary import Embedding, LMHead
 from aserve.models.base import Carry
 from aserve.models.decoder import ATTENTION_KINDS, Decoder
-from aserve.models.drafters.base import DraftVocabulary, SerialDrafter
+from aserve.models.drafters.base import DraftVocabulary, JoinedNorms, SerialDrafter
 from aserve.models.llama import LlamaConfig
 
 
@@ -62,8 +62,10 @@ class Eagle3(SerialDrafter):
         if config.norm_before_fc:
             self._joint_norm = RMSNorm("input_norm", len(taps) * width, eps)
         self._fc = UnpairedLinear("fc", len(taps) * width, hidden, partition)
-        self._token_norm = RMSNorm("layers.0.input_layernorm", hidden, eps)
-        self._state_norm = RMSNorm("layers.0.hidden_norm", hidden, eps)
+        self._join = JoinedNorms(
+            RMSNorm("layers.0.input_layernorm", hidden, eps),
+            RMSNorm("layers.0.hidden_norm", hidden, eps),
+        )
         self._attention = Attention(
             "layers.0.self_attn",
             partition,
@@ -88,9 +90,11 @@ class Eagle3(SerialDrafter):
         super().load(loader)
         if self._offsets is not None:  # `d2t` holds how far each draft id lies from its real one
             offsets = self._offsets.values
-            self._ids = ids = offsets + torch.arange(len(offsets), device=offsets.device)
+            own = torch.arange(len(offsets), dtype=torch.int32, device=offsets.device)
+            ids = offsets + own
             if ids.min() < 0 or ids.max() >= self._vocabulary_size:
                 raise StartupError("The drafter's tensor d2t names tokens outside the vocabulary.")
+            self.columns = own.new_full((self._vocabulary_size,), -1).index_copy_(0, ids, own)
 
     def catch_up(self, carry: Carry, batch: Batch, next_ids: Tensor) -> Tensor:
         taps = [carry[f"tap {depth}"] for depth in self.taps]
@@ -102,20 +106,18 @@ class Eagle3(SerialDrafter):
         return self.advance(self._fc(GemmInput(joined)), next_ids, batch)
 
     def advance(self, states: Tensor, next_ids: Tensor, batch: Batch) -> Tensor:
-        tokens = self._token_norm.plain(self.vocabulary.embed(next_ids))
-        normed = self._state_norm.plain(states)
-        x = self._attention(GemmInput(torch.cat([tokens, normed], dim=1)), batch)
-        residual = normed if self._config.norm_before_residual else states
-        mlp_input, residual = self._mlp_norm(x, residual, self._mlp.takes)
+        joined = self._join(self.vocabulary.embed(next_ids), states)
+        if self._config.norm_before_residual:
+            states = joined[:, self.state_width :].contiguous()
+        x = self._attention(GemmInput(joined), batch)
+        if batch.needed is not None:
+            x, states = x[batch.needed], states[batch.needed]
+        mlp_input, residual = self._mlp_norm(x, states, self._mlp.takes)
         output, total = self._norm(self._mlp(mlp_input), residual, "plain")
         assert output.plain is not None
         return output.plain if self._config.norm_output else total
 
     def logits(self, states: Tensor) -> Tensor:
-        logits = self.vocabulary.logits(
+        return self.vocabulary.logits(
             states if self._config.norm_output else self._norm.plain(states)
         )
-        if self._offsets is None:
-            return logits
-        whole = logits.new_full((len(logits), self._vocabulary_size), -torch.inf)
-        return whole.index_copy_(1, self._ids, logits)
