@@ -35,7 +35,9 @@ class Forward:
         self._most_samples = shapes.samples.largest
         # Groups that share experts must all bring an MoE block the same shape in the same graph,
         # and a drafter may read every token's last hidden state.
-        alone = sharded.placement.mesh.dp == 1 and sharded.drafter is None
+        read = sharded.drafter is not None and sharded.drafter.reads_output
+        tapped = f"tap {sharded.layers.stop}" in carry
+        alone = sharded.placement.mesh.dp == 1 and not (read or tapped)
         self._trims = sharded.placement.samples and not compiled and alone
 
     def __call__(self, shape: Shape, *, every_token: bool) -> None:
