@@ -15,6 +15,7 @@ from aserve.sched.adapters import AdapterSlots
 from aserve.sched.drafts import Speculation
 from aserve.sched.images import EncoderSchedule
 from aserve.sched.kv_cache import KVCacheManager
+from aserve.sched.prefill_budget import prefill_budget
 from aserve.sched.request import RequestState, StepInFlight
 
 
@@ -220,7 +221,8 @@ class Scheduler:
 
     def _plan_prefills(self, step: StepInFlight, plan: StepPlan) -> None:
         room = self._capacity.step_tokens - step.decodes
-        budget = min(self._prefill_share(), room)
+        prompts = chain(filter(None, [self._prefilling]), self._waiting.values())
+        budget = prefill_budget(self._capacity, self._stages, [*self._in_flight, step], prompts)
         pieces: list[tuple[RequestState, int]] = []
         while budget > 0 and (request := self._prefilling or self._admit(step, plan)):
             start, wanted = request.planned, min(request.planned + budget, len(request.tokens))
@@ -253,19 +255,6 @@ class Scheduler:
             plan.rows.append(request.row)
             plan.starts.append(start)
             plan.counts.append(end - start)
-
-    def _prefill_share(self) -> int:
-        """How many prompt tokens this step takes, so that even one prompt fills every stage."""
-        most = self._capacity.step_tokens
-        if self._stages == 1:
-            return most
-        backlog = sum(step.prefill_tokens for step in self._in_flight)
-        for request in chain(filter(None, [self._prefilling]), self._waiting.values()):
-            backlog += len(request.tokens) - (request.planned if request.running else 0)
-            if backlog >= most * self._stages:
-                break
-        # Every step reads all the weights, which a very small chunk does not repay.
-        return max(-(-backlog // self._stages), most // 8)
 
     def _admit(self, step: StepInFlight, plan: StepPlan) -> RequestState | None:
         request = self._adapters.next_request(self._waiting.values())
