@@ -18,6 +18,7 @@ from aserve.kernels.activation.reference import Activation
 from aserve.kernels.activation.triton import activated
 from aserve.kernels.dependent_launch import await_previous, dependent_launch, prefetch_span
 from aserve.kernels.gemm.reference import GemmInput, Matrix
+from aserve.kernels.gemm.skinny import fits_skinny, skinny
 from aserve.kernels.norm import reference as norm
 from aserve.kernels.norm.triton import normalized
 
@@ -149,7 +150,7 @@ def _gemv(
 def fits_gemv(x: Tensor, matrix: Matrix) -> bool:
     """Without tensor cores, reading a byte of weights hides the arithmetic of only one token."""
     most = {"plain": 2, "fp8": 1, "block fp8": 1}.get(matrix.format, 0)
-    return len(x) <= most and x.shape[-1] <= _LONGEST_LINE
+    return (len(x) <= most and x.shape[-1] <= _LONGEST_LINE) or fits_skinny(x, matrix)
 
 
 def choose_tiling(weights: Tensor, gated: bool, prologue: bool) -> GemvTiling:
@@ -163,6 +164,8 @@ def gemv(
     x: GemmInput, matrix: Matrix, bias: Tensor | None, activation: Activation | None = None
 ) -> Tensor:
     """`x` may be [tokens, groups, inputs]. Each group of the outputs then has its own inputs."""
+    if fits_skinny(x.rows, matrix):
+        return skinny(x, matrix, bias, activation)
     rows, scales = (x.fp8, x.scales) if matrix.fp8_inputs and x.fp8 is not None else (x.plain, None)
     pending: tuple[Tensor | float | None, ...] = (None,) * 5
     if x.pending is not None:

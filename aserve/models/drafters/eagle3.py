@@ -112,7 +112,7 @@ class Eagle3(SerialDrafter):
         x = self._attention(GemmInput(joined), batch)
         if batch.needed is not None:
             x, states = x[batch.needed], states[batch.needed]
-        mlp_input, residual = self._mlp_norm(x, states, self._mlp.takes)
+        mlp_input, residual = self._mlp_norm(x, states, self._mlp.takes, self._mlp.first_linear)
         output, total = self._norm(self._mlp(mlp_input), residual, "plain")
         assert output.plain is not None
         return output.plain if self._config.norm_output else total
