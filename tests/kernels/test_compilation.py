@@ -12,7 +12,7 @@ import pytest
 import aserve
 
 SOURCE = "".join(path.read_text() for path in Path(aserve.__file__).parent.rglob("*.py"))
-KERNELS = {*re.findall(r"@triton\.jit.*\ndef (\w+)", SOURCE)}
+KERNELS = {*re.findall(r"@(?:triton|gluon)\.jit.*\ndef (\w+)", SOURCE)}
 LAUNCHED = KERNELS & {
     *re.findall(r"^ +(?:fitted\()?(\w+)(?:\[.*\]\(|, .*device\)\()", SOURCE, re.M)
 }
@@ -23,8 +23,14 @@ ONLY_FP8 = [
     "_copy_contexts",
     "_multiply_by_group",
 ]
+ONLY_HOPPER = {"_prefill_hopper", "_multiply_experts"}
 # Without Hopper's shared memory, cuBLAS and an activation stand in for `_fused`.
-UNUSED = {"sm_80": {"_fused", *ONLY_FP8}, "sm_89": {"_fused"}}
+UNUSED = {
+    "sm_80": {"_fused", *ONLY_FP8, *ONLY_HOPPER},
+    "sm_89": {"_fused", *ONLY_HOPPER},
+    "sm_90": {"_prefill_latent"},  # at DeepSeek's sizes, `_prefill_hopper` takes its place
+    "sm_100": ONLY_HOPPER,
+}
 
 
 def compile_for(card, cases):

@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from aserve.kernels.attention.hopper import Heads, attend_tiles, fits_hopper
 from aserve.kernels.attention.reference import Softmax
 from aserve.kernels.batch import (
     ITEM_FIELDS,
@@ -307,7 +308,12 @@ def attend(
     tensors = (queries, cache, outputs, metadata.page_table)
     scalars = (sinks, cache_scales, scale * math.log2(math.e), metadata.page_table.stride(0))
     shape = (heads, kv_heads, size, metadata.page_size, window)
-    if len(work.tiles):
+    ahead, page = metadata.seen_ahead(window), metadata.page_size
+    usual = cap is None and cache_scales is None and ahead is None
+    if len(work.tiles) and usual and fits_hopper(cache, size, page):
+        layout = Heads(heads, heads // kv_heads, size, size, kv_heads * size, page, window)
+        attend_tiles(*tensors, work, scale, layout, sinks=sinks)
+    elif len(work.tiles):
         keys, warps, stages = WIDE if wide else PREFILL
         if cache.element_size() == 2 and size in (64, 128) and fits_large_tiles(cache.device):
             keys, warps, stages = LARGE if size == 128 else NARROW
@@ -315,7 +321,7 @@ def attend(
             keys, warps, stages = WIDE_LARGE[width]
         values = min(width, _MOST_VALUES)
         blocks = None  # a TMA descriptor of the cache, which pays only for tensor-core types
-        if values == size and cache.element_size() == 2 and metadata.page_size % keys == 0:
+        if values == size and cache.element_size() == 2 and page % keys == 0:
             blocks = TensorDescriptor.from_tensor(cache.flatten(1), [keys, size])
         listed, rows = (work.lengths, work.tiles), TILE_TOKENS
         if cramped:
@@ -324,8 +330,8 @@ def attend(
         # Idle programs cost time, so the grid fits long pieces, and loops over many short ones.
         grid = heads, triton.cdiv(tokens, rows) + 2, width // values
         fitted(_prefill, grid, cache.device)(
-            *tensors, *listed, blocks, metadata.seen_ahead(window), *scalars, *shape, keys,
-            width, TILE_FIELDS, rows, cap, values, num_warps=warps, num_stages=stages,
+            *tensors, *listed, blocks, ahead, *scalars, *shape, keys, width, TILE_FIELDS,
+            rows, cap, values, num_warps=warps, num_stages=stages,
         )  # fmt: skip
     keys, warps, stages = WIDE if wide else DECODE if work.merges is None else VERIFY
     if cramped:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from aserve.kernels.activation.reference import Activation
 from aserve.kernels.dependent_launch import await_previous, dependent_launch
+from aserve.kernels.experts.hopper import fits_hopper, multiply_experts
 from aserve.kernels.experts.mxfp4 import multiply_mxfp4
 from aserve.kernels.experts.reference import Choices
 from aserve.kernels.gemm.reference import GemmInput, Matrix
@@ -28,6 +29,7 @@ DOWN = {
     56: Tiling(64, 128, 128, 4, 3, True),
     1 << 31: Tiling(128, 256, 128, 8, 4, True),
 }
+_SPECIALIZED_FROM = 100  # tokens for the average expert
 _SUM_BLOCK = 1024
 
 
@@ -92,6 +94,9 @@ def mix_experts(
     if gate_up.format == "mxfp4":
         hidden = multiply_mxfp4(operands(x, gate_up)[0], gate_up, groups, activation)
         return weighted_sum(multiply_mxfp4(hidden, down, groups), choices)
+    if groups.pairs >= _SPECIALIZED_FROM * count and fits_hopper(gate_up) and fits_hopper(down):
+        hidden = multiply_experts(operands(x, gate_up)[0], gate_up, groups, activation)
+        return weighted_sum(multiply_experts(hidden, down, groups), choices)
     first, second = (choose_tiling(each, groups.pairs / count) for each in (GATE_UP, DOWN))
     inner = launch(
         *operands(x, gate_up),

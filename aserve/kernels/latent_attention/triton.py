@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from aserve.kernels.attention.hopper import Heads, attend_tiles, fits_hopper
 from aserve.kernels.attention.triton import Tuning
 from aserve.kernels.batch import ITEM_FIELDS, TILE_FIELDS, TILE_TOKENS, AttentionMetadata
 from aserve.kernels.dependent_launch import await_previous, dependent_launch
@@ -297,6 +298,10 @@ def attend_latent(
         cache, up, expanded, table, work.lengths, work.contexts, row_pages, metadata.page_size,
         TILE_TOKENS, min(depth, rank), strip, *shape, num_warps=warps, num_stages=stages,
     )  # fmt: skip
+    if key == value and rope == 64 and fits_hopper(expanded, key):
+        layout, by_head = Heads(heads, 1, key + rope, both, key, None), outputs.view(-1, heads, key)
+        attend_tiles(queries, expanded, by_head, table, work, latent.scale, layout, rotary=turned)
+        return outputs
     keys, warps, stages = PREFILL
     views = (TensorDescriptor.from_tensor(expanded, [keys, size]) for size in (key, rope, value))
     fitted(_prefill_latent, (heads, triton.cdiv(tokens, TILE_TOKENS) + 2), up.device)(
