@@ -18,7 +18,11 @@ def dependent_launch(operand: Tensor) -> dict[str, bool]:
 
 @triton.jit
 def await_previous(PDL: tl.constexpr):
-    """Only loads of what no kernel writes, such as weights, may come before it: not a return."""
+    """Only loads of what the step's layers do not write, such as weights, may come before it.
+
+    That includes the step's layout, whose kernel is launched in the usual way. Some program of each
+    launch must wait, or the next kernel could overtake the previous one.
+    """
     if PDL:
         gdc_launch_dependents()  # first, so that a GEMM further on can fetch its weights
         gdc_wait()

@@ -55,7 +55,7 @@ class Linear(Module):
         return few is not None and self.lora is None and few.fits_gemv(x, self._matrix)
 
     def __call__(self, x: GemmInput) -> Tensor:
-        if x.pending is not None:
+        if x.pending is not None and self.is_gemv(x.rows):  # a block's first linear always is
             return self._gemv(x, None)
         return self._gemm(x) if self.lora is None else self.lora.around(self._gemm, x, None)
 

@@ -106,7 +106,7 @@ class MoEBlock(Module):
         self, x: GemmInput, router_input: GemmInput | None = None, ids: Tensor | None = None
     ) -> Tensor:
         logits = self._router(x if router_input is None else router_input)
-        x = x._replace(pending=None)
+        x = x._replace(pending=None)  # the router has run the norm
         # First, because its weights are known early: they are fetched while small kernels run.
         shared = None if self._shared is None else self._shared(x)
         if self._latent:
@@ -127,7 +127,7 @@ class MoEBlock(Module):
             assert x.plain is not None
             return self.dispatch(self._name, x.plain, choices, self._run_experts)
         few, stacks = self._kernels.few_tokens, (self._experts.gate_up, self._experts.down)
-        if few is not None and few.fits_experts(choices, *stacks):
+        if few is not None and few.fits_experts(x.rows, choices, *stacks):
             return few.mix_experts(x.rows, choices, *stacks, self.activation, self.fused_shared)
         return self._run_experts(x, choices)
 

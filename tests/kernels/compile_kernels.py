@@ -26,7 +26,7 @@ from aserve.kernels.dispatch import triton as dispatch
 from aserve.kernels.drafts.reference import RoundLayout, Samples
 from aserve.kernels.experts.reference import Choices, Routing
 from aserve.kernels.gated_norm.reference import GatedNorm
-from aserve.kernels.gemm.reference import FP8, GemmInput, Matrix
+from aserve.kernels.gemm.reference import FP8, GemmInput, Matrix, PendingNorm
 from aserve.kernels.gemm.unquantized import activated_packed
 from aserve.kernels.hardware import FP8_SINCE, Card
 from aserve.kernels.latent_attention.reference import Latent
@@ -91,6 +91,20 @@ def call_each_kernel(dtype, size, window):
     kernels.begin_round(picks, three, three, x, RoundLayout(x, picks, picks[None], picks))
     kernels.join_norms(x, x, x[0], x[0], 1e-5)
     kernels.add_markov_bias(x, three, *normal(2, x.shape[1], 256, dtype=dtype))
+
+
+def call_lone_token_kernels(size):
+    few, (batch, slots) = triton_kernels().few_tokens, scattered_batch([300], [], 128, 2)
+    x, cache = normal(1, 12 * size).bfloat16(), normal(slots, 2, 2, size).bfloat16()
+    few.attend(x, cache, normal(8, size), HeadNorms(x[0], x[0], 1e-5), 0.1, None, batch)
+    x = normal(1, 1024).bfloat16()
+    pending = GemmInput(x, pending=PendingNorm(x, x, Norm(x[0], 1e-5), x))
+    few.gemv(pending, matrix_in("plain", 1024, 1024, dtype=x.dtype), x[0], SWIGLU)
+    for width in 512, 520:  # the ring takes only the first
+        stacks = (
+            matrix_in("plain", 3, *s, dtype=x.dtype) for s in ((2 * width, width), [width] * 2)
+        )
+        few.mix_experts(x[:, :width], Choices(ints([[0, 2]]), normal(1, 2)), *stacks, SWIGLU, 1)
 
 
 def call_latent_kernels(stored):
@@ -279,6 +293,7 @@ EACH_KERNEL = [
     partial(call_each_kernel, BF16, 128, None),
     *calls(call_each_kernel, [BF16], (128, 256), [4096]),
     *calls(call_latent_kernels, (BF16, FP8)),
+    partial(call_lone_token_kernels, 128),
     call_other_activations_and_rotations,
     call_mxfp4_kernels,
     call_packed_kernels,
@@ -300,6 +315,7 @@ EACH_TILING = [
     *calls(call_attention, (64, 96, 128, 256, 512), [8], [BF16], (None, FP8)),
     *calls(call_attention, (128, 256), [16]),
     call_block_diagonal_tilings,
+    *calls(call_lone_token_kernels, (64, 256, 512)),
     partial(call_attention, 128, 4, torch.float32),
     partial(call_sparse_kernels, BF16, [(0, 1)]),
     partial(call_sparse_kernels, FP8, [(0, 40)]),

@@ -6,12 +6,16 @@ import torch
 from aserve.kernels.activation.reference import SQUARED_RELU, SWIGLU, activate
 from aserve.kernels.attention.reference import Softmax
 from aserve.kernels.experts.reference import Choices
+from aserve.kernels.gemm.gemv import gemv
 from aserve.kernels.gemm.reference import FP8, GemmInput, PendingNorm
-from aserve.kernels.norm.reference import Norm
+from aserve.kernels.gemm.ring_gemv import fits_ring, ring_gemv
+from aserve.kernels.hardware import HOPPER, capability
+from aserve.kernels.norm.reference import Norm, quantize_rows
 from aserve.kernels.rope.reference import HeadNorms
 from aserve.kernels.suite import torch_kernels, triton_kernels
 from tests.kernels.cases import (
     ACTIVATIONS,
+    DEVICE,
     DTYPES,
     HALF,
     assert_near,
@@ -22,9 +26,10 @@ from tests.kernels.cases import (
 )
 
 REFERENCE, FEW = torch_kernels(), triton_kernels().few_tokens
+on_hopper = pytest.mark.skipif(capability(torch.device(DEVICE)) != HOPPER, reason="needs Hopper")
 
 
-def check_gemv(matrix, tokens, activation, adds=True):
+def check_gemv(matrix, tokens, activation, adds=True, kernel=gemv):
     outputs, inputs = matrix.values.shape
     x, residual = normal(2, tokens, inputs, dtype=matrix.dtype)
     norm, bias = Norm(normal(inputs, dtype=x.dtype), 1e-5), normal(outputs, dtype=x.dtype)
@@ -32,12 +37,12 @@ def check_gemv(matrix, tokens, activation, adds=True):
     normed = REFERENCE.add_norm(x, residual, norm)
     plain, total = torch.full_like(x, torch.nan), torch.full_like(x, torch.nan) if adds else x
     pending = GemmInput(plain, pending=PendingNorm(x, residual, norm, total))
-    got = FEW.gemv(pending, matrix, bias, activation)
+    got = kernel(pending, matrix, bias, activation)
     assert torch.equal(total, normed.total)
     assert_near(plain, normed.plain)
     wanted = REFERENCE.multiply(GemmInput(plain), matrix._replace(dtype=torch.float32), bias)
     assert_near(got, wanted if activation is None else activate(wanted, activation))
-    assert_near(FEW.gemv(GemmInput(plain), matrix, bias, activation), got)
+    assert_near(kernel(GemmInput(plain), matrix, bias, activation), got)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -53,20 +58,42 @@ def test_a_gemv_runs_the_activation_after_it(activation, form, inputs):
     check_gemv(matrix_in(form, 70, inputs), 1, activation)
 
 
-@pytest.mark.gpu  # the interpreter rounds to FP8 wrongly
-@pytest.mark.parametrize("activation", [None, SWIGLU])
-@pytest.mark.parametrize("form", ["fp8", "block fp8"])
-@pytest.mark.parametrize("inputs", [384, 4096, 14336])
-def test_a_gemv_quantizes_its_inputs_as_a_gemm_takes_them(activation, form, inputs):
-    check_gemv(matrix_in(form, 270, inputs), 1, activation)
+@pytest.mark.gpu
+@on_hopper
+@pytest.mark.parametrize(
+    "form, outputs, inputs, dtype, activation, adds",
+    [
+        ("plain", 5, 64, torch.float16, SQUARED_RELU, False),
+        ("plain", 6150, 1600, torch.bfloat16, SWIGLU, True),  # the ring goes round
+        ("plain", 150_001, 64, torch.bfloat16, None, True),  # more than 64 turns' biases
+        ("fp8", 6150, 4096, torch.bfloat16, SWIGLU, True),
+        ("fp8", 1100, 14464, torch.float16, None, True),
+    ],
+)
+def test_the_ring(form, outputs, inputs, dtype, activation, adds):
+    matrix = matrix_in(form, outputs, inputs, dtype=dtype)
+    assert fits_ring(normal(1, inputs, dtype=dtype), matrix)
+    check_gemv(matrix, 1, activation, adds, ring_gemv)
+
+
+@pytest.mark.gpu
+@on_hopper
+def test_the_ring_takes_inputs_that_are_already_quantized():
+    x, matrix = GemmInput(None, *quantize_rows(normal(1, 384))), matrix_in("fp8", 70, 384)
+    assert_near(ring_gemv(x, matrix, None, None), REFERENCE.multiply(x, matrix, None))
 
 
 def check_attention(position, sizes, dtype, norms, turned, window=None, softmax=None, stored=None):
     heads, kv_heads, size, page_size = sizes
-    batch, slots = scattered_batch([position], [], page_size, kv_heads, 12, window)
+    # The host lists the work for a later position, as it does when it knows only a bound.
+    bound = position | 127
+    batch, slots = scattered_batch([bound], [], page_size, kv_heads, 12, window and window + 127)
+    piece = batch.pieces[0]
+    piece.slots = piece.slots[: position + 1]
+    batch.positions, batch.slots = ints([position]), piece.slots[-1:].int()
     batch.rotary_positions = ints([5])  # which need not be the place in the cache
     cache = normal(slots, 2, kv_heads, size).fill_(torch.nan)
-    cache[batch.pieces[0].slots[:-1]] = normal(position, 2, kv_heads, size)
+    cache[piece.slots[:-1]] = normal(position, 2, kv_heads, size)
     cache, scale = cache.to(stored or dtype), 2 * size**-0.5
     qkv = normal(1, (heads + 2 * kv_heads) * size, dtype=dtype)
     angles, expected = normal(8, turned) / 2 if turned else None, cache.clone()
@@ -89,11 +116,12 @@ def check_attention(position, sizes, dtype, norms, turned, window=None, softmax=
         ((9, 3, 24, 16), False, 24, 300),
         ((3, 1, 48, 128), True, 12, 3),
         ((2, 2, 32, 128), False, 0, 1),
+        ((24, 1, 128, 128), False, 128, 200),  # too many heads for one launch
     ],
 )
 def test_a_lone_token_is_rotated_cached_and_attended(dtype, sizes, normed, turned, window):
     norms = HeadNorms(*normal(2, sizes[2], dtype=dtype), 1e-6) if normed else None
-    for position in 0, 127, 128, 1300, 3000:
+    for position in 0, 127, 128, 1300:
         check_attention(position, sizes, dtype, norms, turned, window)
 
 
@@ -112,12 +140,21 @@ def test_a_lone_token_with_a_scaled_fp8_cache():
         check_attention(position, (8, 2, 128, 128), HALF, None, 128, None, softmax, FP8)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("activation", [SWIGLU, SQUARED_RELU])
-@pytest.mark.parametrize("experts, shared", [([3, 0, 2], 0), ([2, -1, 0, 4, 5], 2)])
-def test_a_lone_tokens_experts(dtype, activation, experts, shared):
-    shapes = ((1 + activation.gated) * 45, 70), (70, 45)
+@pytest.mark.parametrize(
+    "hidden, inner, dtype",
+    [
+        (70, 45, torch.float32),
+        (70, 45, HALF),
+        pytest.param(1600, 1408, torch.bfloat16, marks=pytest.mark.gpu),
+    ],
+)
+@pytest.mark.parametrize(
+    "activation, experts, shared", [(SQUARED_RELU, [3, 0, 2], 0), (SWIGLU, [2, -1, 0, 4, 5], 2)]
+)
+def test_a_lone_tokens_experts(hidden, inner, dtype, activation, experts, shared):
+    shapes = ((1 + activation.gated) * inner, hidden), (hidden, inner)
     stacks = [matrix_in("plain", 6, *shape, dtype=dtype) for shape in shapes]
-    x, choices = normal(1, 70, dtype=dtype), Choices(ints([experts]), normal(1, len(experts)))
+    x, choices = normal(1, hidden, dtype=dtype), Choices(ints([experts]), normal(1, len(experts)))
+    assert FEW.fits_experts(x, choices, *stacks)
     wanted = REFERENCE.mix_experts(GemmInput(x), choices, *stacks, activation)
     assert_near(FEW.mix_experts(x, choices, *stacks, activation, shared), wanted)

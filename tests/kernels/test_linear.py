@@ -12,7 +12,9 @@ from tests.kernels.cases import HALF, assert_near, matrix_in, normal
 
 @pytest.fixture
 def launched(monkeypatch):
-    """The names of the GEMM kernels that have run."""
+    """The names of the GEMM kernels that have run. Those in Gluon have tests of their own."""
+    monkeypatch.setattr(gemm_triton, "fits_ring", lambda *_: False)
+    monkeypatch.setattr(gemv, "fits_skinny", lambda *_: False)
     names = []
     for kernel in gemv._gemv, gemm_triton._multiply, unquantized._fused:
         hooks = [lambda *_, name=kernel.fn.__name__, **__: names.append(name)]

@@ -1,7 +1,8 @@
 """Head norms, rotation, the cache write and attention in one launch, for a step of one token.
 
 Such a step waits for latency, not bandwidth. All but the token's own keys and values were cached by
-earlier steps, so a program loads its first block of them before it waits for the projection.
+earlier steps, so a program loads its first block of them before it waits for the projection. That
+would be wrong with several tokens, of which one may fill a page that another shares.
 """
 
 import math
@@ -13,15 +14,19 @@ import triton.language as tl
 from torch import Tensor
 
 from aserve.kernels.attention.reference import Softmax
-from aserve.kernels.attention.triton import start_softmax
+from aserve.kernels.attention.triton import Tuning, attend, start_softmax
 from aserve.kernels.batch import ITEM_FIELDS, AttentionMetadata
 from aserve.kernels.dependent_launch import await_previous, dependent_launch, start_next
 from aserve.kernels.hardware import fitted
 from aserve.kernels.rope.reference import HeadNorms
+from aserve.kernels.rope.triton import rope_write
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _FIELDS = tl.constexpr(ITEM_FIELDS)
-TUNING = (128, 64, 4, 2, 4, 8)
+_MOST_HELD = 2048  # numbers of a program's query heads. More would spill its registers
+MERGED = 8
+FIRST_KEYS = 64  # the block that is loaded before the wait, with heads of up to 256 bytes
+LATER = Tuning(32, 4, 3)
 
 
 class _Shape(NamedTuple):
@@ -35,8 +40,8 @@ class _Shape(NamedTuple):
     cap: float  # or 0
     first_keys: int
     keys: int
-    height: int
-    at_once: int
+    height: int  # query heads of a program, padded
+    merged: int  # splits that the merge loads at once
 
 
 @triton.jit
@@ -118,7 +123,7 @@ def _take_block(out, peak, total, query, block, scale, SHAPE: tl.constexpr):
 def _merge(partials, outputs, kv_head, splits, SHAPE: tl.constexpr):
     """Each thread takes its own numbers through all the splits, and so waits for no other."""
     GROUP: tl.constexpr = SHAPE.heads // SHAPE.kv_heads
-    AT_ONCE: tl.constexpr = SHAPE.at_once
+    AT_ONCE: tl.constexpr = SHAPE.merged
     each = tl.arange(0, triton.next_power_of_2(GROUP) * SHAPE.width)
     heads, columns = kv_head * GROUP + each // SHAPE.width, each % SHAPE.width
     inside = (each < GROUP * SHAPE.width) & (columns < SHAPE.size)
@@ -233,13 +238,16 @@ def attend_lone(
     assert work is not None
     sinks, cap, cache_scales = softmax or Softmax()
     heads, width = qkv.shape[1] // size - 2 * kv_heads, max(triton.next_power_of_2(size), 16)
-    first_keys, keys, warps, stages, height, at_once = TUNING
-    first_keys = min(max(first_keys * 256 // max(width * qkv.element_size(), 256), 16), metadata.page_size)
-    keys = min(keys, first_keys)
+    (keys, warps, stages), wide = LATER, max(width * qkv.element_size() // 256, 1)
+    first_keys = min(max(FIRST_KEYS // wide, 16), metadata.page_size)
+    height = max(triton.next_power_of_2(heads // kv_heads), warps)  # so that no head spans warps
+    if height * width > _MOST_HELD:
+        queries = rope_write(qkv, cache, angles, norms, metadata, cache_scales)
+        return attend(queries, cache, scale, window, metadata, softmax).flatten(1)
     turned = 0 if angles is None else angles.shape[1]
     shape = _Shape(
         heads, kv_heads, size, width, turned, metadata.page_size, window or 0, cap or 0,
-        first_keys, keys, max(triton.next_power_of_2(heads // kv_heads), height), at_once,
+        first_keys, min(keys, first_keys), height, min(4 * _MOST_HELD // (height * width), MERGED),
     )  # fmt: skip
     outputs = qkv.new_empty(1, heads * size)
     partials = qkv.new_empty(len(work.items), heads, width + 16, dtype=torch.float32)

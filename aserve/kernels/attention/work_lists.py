@@ -8,25 +8,27 @@ from aserve.kernels.batch import ITEM_FIELDS, TILE_TOKENS, VERIFY_TOKENS
 Ints = NDArray[np.int32]
 
 _SPLIT_UNIT = 128  # keys; a multiple of the decode kernel's block, and the least worth a merge
+_LONE_UNIT = 64  # for a single request, which leaves most of the GPU idle
 EXPANDED_FROM = 129  # tokens of a piece, from which expanding a latent context pays
 
 
 def decode_items(rows: Ints, positions: Ints, target: int, window: int | None = None) -> Ints:
     """Items for the step's first tokens: about `target`, and at most that many more than tokens."""
-    skipped = 0 if window is None else np.maximum(positions + 1 - window, 0) // _SPLIT_UNIT
-    units = positions // _SPLIT_UNIT + 1 - skipped
+    unit = _LONE_UNIT if len(rows) == 1 else _SPLIT_UNIT
+    skipped = 0 if window is None else np.maximum(positions + 1 - window, 0) // unit
+    units = positions // unit + 1 - skipped
     share = max(int(units.sum()) / target, 1.0)
     spans = -(-units // np.maximum((units / share + 0.5).astype(np.int32), 1))
     splits = -(-units // spans)
     tokens = np.repeat(np.arange(len(rows)), splits)
     items = np.empty((len(tokens), ITEM_FIELDS), np.int32)
     firsts = (splits.cumsum() - splits)[tokens]
-    widths = spans[tokens] * _SPLIT_UNIT
+    widths = spans[tokens] * unit
     begins = (np.arange(len(tokens)) - firsts) * widths
     ends = begins + widths
     if isinstance(skipped, np.ndarray):
         # A first split still begins at 0, because the true window may begin before the bound's.
-        shift = skipped[tokens] * _SPLIT_UNIT
+        shift = skipped[tokens] * unit
         begins, ends = np.where(begins, begins + shift, 0), ends + shift
     items[:, 0] = tokens
     items[:, 1] = rows[tokens]

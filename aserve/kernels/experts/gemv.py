@@ -7,15 +7,13 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from aserve.kernels.activation.reference import Activation
 from aserve.kernels.activation.triton import activated
-from aserve.kernels.dependent_launch import await_previous, dependent_launch, prefetch_span
+from aserve.kernels.dependent_launch import await_previous, dependent_launch
 from aserve.kernels.experts.reference import Choices
-from aserve.kernels.gemm.reference import Matrix
+from aserve.kernels.gemm.reference import GemmInput, Matrix
+from aserve.kernels.gemm.ring_gemv import fits_ring, ring_gemv
 
 _MOST_HELD = 128 * 1024  # bytes of weights in the registers of one program
-_FETCHERS = tl.constexpr(128)
-UP = (4, 4)
-DOWN = (1, 4)
-PREFETCH = (0, 0)
+_RINGS = True, True  # whether each GEMV takes the ring where that fits
 
 
 @triton.jit
@@ -31,9 +29,9 @@ def _load_row(x, K: tl.constexpr):
     return tl.load(x + columns, columns < K, 0.0).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["p_up", "p_down"])
+@triton.jit
 def _experts_up(
-    x, experts, shares, stack, down, inner, p_up, p_down,
+    x, experts, shares, stack, inner,
     COUNT: tl.constexpr, SHARED: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
     LINES: tl.constexpr, ACTIVATION: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -49,11 +47,6 @@ def _experts_up(
     lines = (expert * HALVES + each % HALVES) * N + tl.minimum(first + each // HALVES, N - 1)
     tile = _load_lines(stack, lines, expert >= 0, K)
     if PDL:
-        if (tl.program_id(1) == 0) & (tl.program_id(0) < _FETCHERS):
-            if p_up > 0:
-                prefetch_span(stack + ((COUNT - SHARED) * HALVES * N * K) + tl.program_id(0) * p_up, p_up)
-            if p_down > 0:
-                prefetch_span(down + ((COUNT - SHARED) * N * K) + tl.program_id(0) * p_down, p_down)
         gdc_wait()
         gdc_launch_dependents()  # only now, so that the next kernel can read the choices at once
     share = tl.where(expert >= 0, tl.load(shares + place), 0.0)
@@ -68,26 +61,24 @@ def _experts_up(
 @triton.jit
 def _experts_down(
     inner, experts, stack, out, CHOICES: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
-    LINES: tl.constexpr, PDL: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
-    outputs = tl.program_id(0) * LINES + tl.arange(0, LINES)
-    tiles = ()
+    output, tiles = tl.program_id(0) + tl.arange(0, 1), ()
     for place in tl.static_range(CHOICES):
         expert = tl.load(experts + place)
-        tiles += (_load_lines(stack, expert * N + tl.minimum(outputs, N - 1), expert >= 0, K),)
+        tiles += (_load_lines(stack, expert * N + output, expert >= 0, K),)
     await_previous(PDL)
     products = tl.zeros(tiles[0].shape, tl.float32)
     for place in tl.static_range(CHOICES):
         products += tiles[place].to(tl.float32) * _load_row(inner + place * K, K)
-    tl.store(out + outputs, tl.sum(products, 1), outputs < N)
+    tl.store(out + output, tl.sum(products, 1))
 
 
-def fits_lone(choices: Choices, gate_up: Matrix, down: Matrix) -> bool:
-    tokens, per_token = choices.experts.shape
-    if tokens > 1 or any(m.format != "plain" or m.bias is not None for m in (gate_up, down)):
+def fits_lone(x: Tensor, choices: Choices, gate_up: Matrix, down: Matrix) -> bool:
+    if len(x) > 1 or any(m.format != "plain" or m.bias is not None for m in (gate_up, down)):
         return False
     hidden, width = (triton.next_power_of_2(size) for size in down.values.shape[1:])
-    return bool(max(2 * hidden, per_token * width) * down.values.element_size() <= _MOST_HELD)
+    return bool(max(2 * hidden, choices.experts.numel() * width) * x.element_size() <= _MOST_HELD)
 
 
 def mix_lone(
@@ -96,15 +87,19 @@ def mix_lone(
     """The last `shared` choices are the last experts of the stacks."""
     (count, hidden, width), per_token = down.values.shape, choices.experts.shape[1]
     inner, out = x.new_empty(per_token, width), x.new_empty(1, hidden)
-    lines, warps = UP
-    ahead = [int(f * shared * m.values[0].numel()) // 128 // 16 * 16 for f, m in zip(PREFETCH, (gate_up, down))]
-    _experts_up[(triton.cdiv(gate_up.values.shape[1], lines), per_token)](
-        x, *choices, gate_up.values, down.values, inner, *ahead, count, shared, width, hidden, lines, activation,
-        num_warps=warps, **dependent_launch(x),
-    )  # fmt: skip
-    lines, warps = DOWN
-    _experts_down[(triton.cdiv(hidden, lines),)](
-        inner, choices.experts, down.values, out, per_token, hidden, width, lines,
-        num_warps=warps, **dependent_launch(x),
+    if _RINGS[0] and fits_ring(x, gate_up):
+        inner = ring_gemv(GemmInput(x), gate_up, None, activation, choices, shared)
+    else:
+        lines = min(max(8192 // triton.next_power_of_2(hidden), 2), 8)
+        _experts_up[(triton.cdiv(gate_up.values.shape[1], lines), per_token)](
+            x, *choices, gate_up.values, inner, count, shared, width, hidden, lines, activation,
+            num_warps=4 if hidden <= 4096 else 8, **dependent_launch(x),
+        )  # fmt: skip
+    if _RINGS[1] and fits_ring(x, down, per_token):
+        return ring_gemv(GemmInput(inner), down, None, None, choices, shared)
+    held = per_token * triton.next_power_of_2(width) * x.element_size()
+    _experts_down[(hidden,)](
+        inner, choices.experts, down.values, out, per_token, hidden, width,
+        num_warps=max(triton.next_power_of_2(held) // 8192, 4), **dependent_launch(x),
     )  # fmt: skip
     return out

@@ -3,8 +3,8 @@
 A program holds a few whole rows of the weights in registers. No kernel writes weights, so it loads
 them before it waits for the previous kernel, and memory stays busy while small kernels run.
 
-A launch costs as much as reading several megabytes. So each program repeats the norm and the
-quantization that come before the GEMV, and applies the activation that follows it.
+A launch costs as much as reading several megabytes. So each program repeats a pending norm, and
+applies the activation that follows the GEMV.
 """
 
 import math
@@ -16,10 +16,9 @@ from torch import Tensor
 
 from aserve.kernels.activation.reference import Activation
 from aserve.kernels.activation.triton import activated
-from aserve.kernels.dependent_launch import await_previous, dependent_launch, prefetch_span
+from aserve.kernels.dependent_launch import await_previous, dependent_launch
 from aserve.kernels.gemm.reference import GemmInput, Matrix
 from aserve.kernels.gemm.skinny import fits_skinny, skinny
-from aserve.kernels.norm import reference as norm
 from aserve.kernels.norm.triton import normalized
 
 _LONGEST_LINE = 32768
@@ -29,8 +28,7 @@ _RUN = tl.constexpr(16)  # FP8 weights in one load of a thread
 class GemvTiling(NamedTuple):
     lines: int  # of the weights, in a tile
     warps: int
-    tiles: int = 1  # that a program takes in turn
-    prefetch: tuple[int, int, int] = (0, 0, 0)
+    tiles: int  # that a program takes in turn
 
 
 class _Shape(NamedTuple):
@@ -38,9 +36,8 @@ class _Shape(NamedTuple):
     inputs: int
     tokens: int
     group: int  # outputs that share their inputs
-    block: int  # inputs that share a scale of the weights
+    block: int  # inputs that share a scale of the weights, or 0
     gated: bool
-    quantizes: bool
     lines: int
 
 
@@ -88,13 +85,9 @@ def _load_row(source, pending, gain, token, SHAPE: tl.constexpr):
             tl.store(total + at, row, stores)
         row = normalized(row, gain, eps, K)
         tl.store(plain + at, row, stores)
-    row = row.to(tl.float32)
-    if SHAPE.quantizes:
-        scale = tl.maximum(tl.max(tl.abs(row)), norm.SMALLEST_PEAK) * (1 / norm.FP8_MAX)
-        row = (row * (1 / scale)).to(tl.float8e4nv).to(tl.float32)
-    elif x_scales is not None:
+    if x_scales is not None:
         scale = tl.load(x_scales + token)
-    return row, scale
+    return row.to(tl.float32), scale
 
 
 @triton.jit
@@ -115,26 +108,19 @@ def _multiply_tile(held, rows, out, first, SHAPE: tl.constexpr, ACTIVATION: tl.c
         tl.store(out + token * SHAPE.outputs + outputs, total, outputs < SHAPE.outputs)
 
 
-@triton.jit(do_not_specialize=["p_limit", "p_offset", "p_count"])
+@triton.jit
 def _gemv(
-    source, pending, matrix, out, tiles, p_limit, p_offset, p_count,
+    source, pending, matrix, out, tiles,
     SHAPE: tl.constexpr, ACTIVATION: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     K: tl.constexpr = SHAPE.inputs
     TOKENS: tl.constexpr = SHAPE.tokens
-    HALVES: tl.constexpr = 1 + SHAPE.gated
-    STRIDE: tl.constexpr = SHAPE.lines // HALVES
+    STRIDE: tl.constexpr = SHAPE.lines // (1 + SHAPE.gated)
     first = tl.program_id(0) * tiles * STRIDE
     held, gain = _load_tile(matrix, first, SHAPE), None
     if pending[1] is not None:
         columns = tl.arange(0, triton.next_power_of_2(K))[None, :]
         gain = tl.load(pending[1] + columns, columns < K, 0.0)
-    if PDL:
-        start = first + p_offset * STRIDE
-        count = tl.minimum(p_count * STRIDE, SHAPE.outputs - start)
-        if (tl.program_id(0) < p_limit) & (count > 0):
-            for half in tl.static_range(HALVES):
-                prefetch_span(matrix[0] + (start + half * SHAPE.outputs).to(tl.int64) * K, count * K)
     if SHAPE.group < SHAPE.outputs:
         source = source[0] + first // SHAPE.group * K, None
     await_previous(PDL)
@@ -153,11 +139,14 @@ def fits_gemv(x: Tensor, matrix: Matrix) -> bool:
     return (len(x) <= most and x.shape[-1] <= _LONGEST_LINE) or fits_skinny(x, matrix)
 
 
-def choose_tiling(weights: Tensor, gated: bool, prologue: bool) -> GemvTiling:
+def choose_tiling(weights: Tensor, gated: bool, normed: bool) -> GemvTiling:
+    """A program that repeats a norm takes more lines."""
     width = triton.next_power_of_2(weights.shape[1])
-    lines = min(max(16384 // weights.element_size() // width, 1 + gated), 8)
-    tiles = 4 if prologue and width >= 4096 else 1
-    return GemvTiling(lines, 4 if width <= 4096 else 8 if width <= 8192 else 16, tiles)
+    lines = min(max(8192 // width, 1 + gated), 8)
+    if normed and not gated and width <= 2048:
+        lines *= 2
+    warps = 4 if lines * width <= 8192 or width <= 2048 else 16
+    return GemvTiling(lines, warps, max(width // 2048, 1) if normed else 1)
 
 
 def gemv(
@@ -166,23 +155,18 @@ def gemv(
     """`x` may be [tokens, groups, inputs]. Each group of the outputs then has its own inputs."""
     if fits_skinny(x.rows, matrix):
         return skinny(x, matrix, bias, activation)
-    rows, scales = (x.fp8, x.scales) if matrix.fp8_inputs and x.fp8 is not None else (x.plain, None)
-    pending: tuple[Tensor | float | None, ...] = (None,) * 5
-    if x.pending is not None:
-        rows, residual, (gain, eps, _), total = x.pending
-        pending = residual, gain, eps, total, x.plain
-    assert rows is not None
-    gated, quantizes = bool(activation and activation.gated), matrix.fp8_inputs and scales is None
+    rows, scales, pending = x.for_gemv(matrix)
+    gated = activation is not None and activation.gated
     outputs, inputs = len(matrix.values) // (1 + gated), matrix.values.shape[1]
-    lines, warps, tiles, prefetch = choose_tiling(matrix.values, gated, quantizes or bool(x.pending))
+    lines, warps, tiles = choose_tiling(matrix.values, gated, x.pending is not None)
     group = outputs // rows.shape[1] if rows.ndim == 3 else outputs
     if group < outputs:
-        lines, tiles = math.gcd(lines, group), 1
+        lines = math.gcd(lines, group)
     block = 0 if matrix.blocks is None else matrix.block
     out = rows.new_empty(len(rows), outputs, dtype=matrix.dtype)
     _gemv[(triton.cdiv(len(matrix.values), lines * tiles),)](
-        (rows.contiguous(), scales), pending, (matrix.values, matrix.scales, matrix.blocks, bias),
-        out, tiles, *prefetch, _Shape(outputs, inputs, len(rows), group, block, gated, quantizes, lines),
-        activation, num_warps=warps, **dependent_launch(rows),
+        (rows, scales), pending, (matrix.values, matrix.scales, matrix.blocks, bias), out, tiles,
+        _Shape(outputs, inputs, len(rows), group, block, gated, lines), activation,
+        num_warps=warps, **dependent_launch(rows),
     )  # fmt: skip
     return out

@@ -40,6 +40,15 @@ class GemmInput(NamedTuple):
         assert rows is not None
         return rows
 
+    def for_gemv(self, matrix: "Matrix") -> tuple[Tensor, Tensor | None, tuple[object, ...]]:
+        """The rows to read, their scales, and the residual, weight, eps and outputs of a norm."""
+        if self.pending is not None:
+            x, residual, (weight, eps, _), total = self.pending
+            return x, None, (residual, weight, eps, total, self.plain)
+        if matrix.fp8_inputs and self.fp8 is not None:
+            return self.fp8, self.scales, (None,) * 5
+        return self.rows.contiguous(), None, (None,) * 5
+
 
 class Matrix(NamedTuple):
     """[outputs, inputs], or a stack of those. A weight is its value times the scales there are.

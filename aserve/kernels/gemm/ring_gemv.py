@@ -1,12 +1,11 @@
 """A lone token's GEMV on Hopper, where the weights stream through a ring in shared memory.
 
 A program fills its ring before it waits for the previous kernel. Two rings fit in a multiprocessor,
-so the next kernel fetches its weights while this one ends, and memory hardly rests.
+so the next kernel fetches its weights while this one ends. It is in Gluon because Triton would
+start a loop's copies only after the wait.
 
-Tensor cores need 8 columns of inputs. So the token is folded into 8 parts, and each line of the
+Tensor cores take 8 columns of inputs. So the token is folded into 8 parts, and each line of the
 weights into 8 rows. The products of equal parts lie on a diagonal, whose sum is the line's output.
-
-It is in Gluon because Triton would start a loop's copies only after the wait.
 """
 
 from typing import NamedTuple
@@ -22,36 +21,37 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from aserve.kernels.activation.reference import Activation
 from aserve.kernels.activation.triton import activated
-from aserve.kernels.dependent_launch import dependent_launch, prefetch_span
+from aserve.kernels.dependent_launch import dependent_launch
 from aserve.kernels.experts.reference import Choices
 from aserve.kernels.gemm.reference import GemmInput, Matrix
-from aserve.kernels.hardware import multiprocessors
+from aserve.kernels.hardware import HOPPER, capability, multiprocessors
 from aserve.kernels.norm import reference as norm
 
 _FOLD = gl.constexpr(8)
+_MOST_INPUTS = 32 << 10  # bytes, which stay in shared memory beside the ring
+_MOST_PLAIN = 24 << 20  # bytes of a 16-bit matrix. `gemv` streams a larger one faster
 
 
 class RingTiling(NamedTuple):
     depth: int  # bytes of each row of a slot
-    warps: int  # each takes two lines
+    warps: int  # a strip of the outputs has two lines for each
     room: int  # kilobytes of shared memory
-    programs: int = 1  # for each multiprocessor
+    pace: int  # slots in flight before the wait. More would delay the running kernel's own loads
+    waves: int = 1  # programs for each multiprocessor
 
 
 class _Plan(NamedTuple):
     outputs: int
     inputs: int
     halves: int  # two if gated
-    strips: int  # of one matrix: the outputs that a program computes at once
-    chunks: int  # slots for one strip of one matrix
+    strips: int  # of one matrix
+    chunks: int  # slots for one strip of one half
     slots: int
-    early: int  # slots that can be filled before the wait
     refills: bool
-    programs: int
     spread: int  # chosen experts that each have outputs of their own
     summed: int  # chosen experts that each have inputs of their own
     experts: int
-    shared: int
+    shared: int  # the last experts, which are always chosen
 
 
 @gluon.jit
@@ -60,21 +60,20 @@ def _fill(ring, experts, number, PLAN: gl.constexpr):
     weights, slots, arrivals = ring
     ROWS: gl.constexpr = weights.block_shape[0]
     PARTS: gl.constexpr = PLAN.halves * PLAN.summed
-    strip = gl.program_id(0) + number // (PARTS * PLAN.chunks) * PLAN.programs
+    strip = gl.program_id(0) + number // (PARTS * PLAN.chunks) * gl.num_programs(0)
     part, wanted = number // PLAN.chunks % PARTS, strip < PLAN.spread * PLAN.strips
     matrix = part % PLAN.halves
-    if experts is not None:
-        later = strip // PLAN.strips + part // PLAN.halves  # shared experts come last, and go first
+    if experts is not None:  # from the last choice to the first, so that shared experts lead
+        later = strip // PLAN.strips + part // PLAN.halves
         at = experts + PLAN.spread * PLAN.summed - 1 - later
         routed = wanted & (later >= PLAN.shared)
         matrix += gl.load(at, routed, PLAN.experts - 1 - later) * PLAN.halves
-    row = matrix * (PLAN.outputs * _FOLD) + strip % PLAN.strips * ROWS  # below 0, it reads zeros
-    arrival, column = arrivals.index(number % PLAN.slots), number % PLAN.chunks
-    mbarrier.expect(arrival, weights.block_type.nbytes, wanted)
+    row = matrix * (PLAN.outputs * _FOLD) + strip % PLAN.strips * ROWS  # expert -1 reads zeros
+    column, slot = number % PLAN.chunks * weights.block_shape[1], number % PLAN.slots
+    mbarrier.expect(arrivals.index(slot), weights.block_type.nbytes, wanted)
     tma.async_copy_global_to_shared(
-        weights, [row, column * weights.block_shape[1]], arrival, slots.index(number % PLAN.slots),
-        wanted,
-    )  # fmt: skip
+        weights, [row, column], arrivals.index(slot), slots.index(slot), wanted
+    )
 
 
 @gluon.jit
@@ -101,7 +100,7 @@ def _load_chunks(x, DEPTH: gl.constexpr, PLAN: gl.constexpr):
 
 
 @gluon.jit
-def _add_norm(chunks, gains, pending, PLAN: gl.constexpr):
+def _add_norm_chunks(chunks, gains, pending, PLAN: gl.constexpr):
     residual, _, eps, total, plain = pending
     DEPTH: gl.constexpr = chunks[0].shape[1]
     if residual is not None:
@@ -117,7 +116,7 @@ def _add_norm(chunks, gains, pending, PLAN: gl.constexpr):
         wide = chunks[chunk].to(gl.float32) * scale * gains[chunk].to(gl.float32)
         normed += (wide.to(chunks[0].dtype),)
         at, inside = _places(chunk, DEPTH, PLAN)
-        inside &= gl.program_id(0) == chunk % PLAN.programs
+        inside &= gl.program_id(0) == gl.num_programs(0) - 1  # which has the fewest strips
         gl.store(plain + at, normed[chunk], inside)
         if residual is not None:
             gl.store(total + at, chunks[chunk], inside)
@@ -125,44 +124,45 @@ def _add_norm(chunks, gains, pending, PLAN: gl.constexpr):
 
 
 @gluon.jit
-def _store_inputs(inputs, chunks):
-    """Returns their scale."""
-    scale = 1.0
-    if inputs.dtype.is_fp8():
-        peaks = gl.abs(chunks[0].to(gl.float32))
-        for chunk in gl.static_range(1, len(chunks)):
-            peaks = gl.maximum(peaks, gl.abs(chunks[chunk].to(gl.float32)))
-        scale = gl.maximum(gl.max(gl.max(peaks, 1), 0), norm.SMALLEST_PEAK) * (1 / norm.FP8_MAX)
+def _quantize_chunks(chunks):
+    peaks, narrow = gl.abs(chunks[0].to(gl.float32)), ()
+    for chunk in gl.static_range(1, len(chunks)):
+        peaks = gl.maximum(peaks, gl.abs(chunks[chunk].to(gl.float32)))
+    scale = gl.maximum(gl.max(gl.max(peaks, 1), 0), norm.SMALLEST_PEAK) * (1 / norm.FP8_MAX)
     for chunk in gl.static_range(len(chunks)):
-        value = chunks[chunk]
-        if inputs.dtype.is_fp8():
-            value = (value.to(gl.float32) * (1 / scale)).to(inputs.dtype)
-        inputs.index(chunk).store(value)
-    hopper.fence_async_shared()
-    gl.thread_barrier()
-    return scale
+        narrow += ((chunks[chunk].to(gl.float32) * (1 / scale)).to(gl.float8e4nv),)
+    return narrow, scale
 
 
 @gluon.jit
-def _by_line(values, strip, rows, PLAN: gl.constexpr):
-    """For each half, the scale or the bias of each row's line."""
+def _load_halves(values, lines, PLAN: gl.constexpr):
     HALVES: gl.constexpr = PLAN.halves
-    lines, loaded = gl.minimum((strip * rows.shape[0] + rows) // _FOLD, PLAN.outputs - 1), ()
+    loaded = ()
     if values is not None:
         for half in gl.static_range(HALVES):
-            loaded += (gl.load(values + half * PLAN.outputs + lines).to(gl.float32),)
+            at = values + half * PLAN.outputs + lines
+            loaded += (gl.load(at, lines < PLAN.outputs, 0.0).to(gl.float32),)
     return loaded
 
 
-@gluon.jit(do_not_specialize=["ahead_count"])
+@gluon.jit
+def _line_sums(square, chosen):
+    """For each line, the sum of the chosen places among its 8 x 8."""
+    rows = gl.sum(gl.where(chosen, square, 0.0), 1)
+    return gl.sum(rows.reshape([square.shape[0] // _FOLD, _FOLD]), 1)
+
+
+@gluon.jit(do_not_specialize=["pace"])
 def _ring_gemv(
-    x, pending, weights, scales, bias, experts, shares, out, ahead, ahead_count, PLAN: gl.constexpr,
-    ACTIVATION: gl.constexpr, PDL: gl.constexpr,
+    source, pending, weights, scales, bias, choices, out, pace,
+    PLAN: gl.constexpr, ACTIVATION: gl.constexpr, PDL: gl.constexpr,
 ):  # fmt: skip
+    x, x_scale = source
+    experts, shares = choices
     ROWS: gl.constexpr = weights.block_shape[0]
     DEPTH: gl.constexpr = weights.block_shape[1]
+    LINES: gl.constexpr = ROWS // _FOLD
     SLOTS: gl.constexpr = PLAN.slots
-    EARLY: gl.constexpr = PLAN.early
     HALVES: gl.constexpr = PLAN.halves
     CHUNKS: gl.constexpr = PLAN.summed * PLAN.chunks
     MMA: gl.constexpr = gl.NVMMADistributedLayout(
@@ -175,124 +175,126 @@ def _ring_gemv(
     arrivals = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
     for slot in gl.static_range(SLOTS):
         mbarrier.init(arrivals.index(slot), 1)
-    ring, rows = (weights, slots, arrivals), gl.arange(0, ROWS, gl.SliceLayout(1, MMA))
+    ring, program, programs = (weights, slots, arrivals), gl.program_id(0), gl.num_programs(0)
     if pending[1] is not None:
         gains = _load_chunks(pending[1], DEPTH, PLAN)
-    factors = _by_line(scales, gl.program_id(0), rows, PLAN)
-    terms = _by_line(bias, gl.program_id(0), rows, PLAN)
-    for slot in range(EARLY):
+    # A load in the loop would stall it. So a line's 8 x 8 places hold the scales of 64 turns.
+    rows = gl.arange(0, ROWS, gl.SliceLayout(1, MMA))[:, None]
+    columns = gl.arange(0, _FOLD, gl.SliceLayout(0, MMA))[None, :]
+    turns = rows % _FOLD * _FOLD + columns
+    owners = ((program + turns * programs) * ROWS + rows) // _FOLD
+    factors, terms = _load_halves(scales, owners, PLAN), _load_halves(bias, owners, PLAN)
+    KNOWN: gl.constexpr = PLAN.strips * (1 if shares is None else PLAN.shared)
+    early = gl.minimum((KNOWN - program + programs - 1) // programs * HALVES * CHUNKS, SLOTS)
+    for slot in range(early):
+        if slot >= pace:
+            mbarrier.wait(arrivals.index(slot - pace), 0)
         _fill(ring, experts, slot, PLAN)
-    if ahead_count > 0:
-        prefetch_span(ahead + gl.program_id(0) * ahead_count, ahead_count)
     if PDL:
         gdc_wait()
         if shares is not None:  # only now, so that the experts' second GEMV can read the choices
             gdc_launch_dependents()
-    chunks = _load_chunks(x, DEPTH, PLAN)
-    for slot in range(EARLY, SLOTS):
-        _fill(ring, experts, slot, PLAN)
-    if ahead_count < 0:
-        prefetch_span(ahead - gl.program_id(0) * ahead_count, -ahead_count)
+
+    chunks, scale = _load_chunks(x, DEPTH, PLAN), 1.0
+    if shares is not None:
+        for slot in range(early, SLOTS):
+            _fill(ring, experts, slot, PLAN)
     if pending[1] is not None:
-        chunks = _add_norm(chunks, gains, pending, PLAN)
-    scale, number = _store_inputs(inputs, chunks), 0
-    diagonal = rows[:, None] % _FOLD == gl.arange(0, _FOLD, gl.SliceLayout(0, MMA))[None, :]
-    for strip in range(gl.program_id(0), PLAN.spread * PLAN.strips, PLAN.programs):
+        chunks = _add_norm_chunks(chunks, gains, pending, PLAN)
+    if x_scale is not None:
+        scale = gl.load(x_scale)
+    elif scales is not None:
+        chunks, scale = _quantize_chunks(chunks)
+    for chunk in gl.static_range(CHUNKS):
+        inputs.index(chunk).store(chunks[chunk])
+    hopper.fence_async_shared()
+    gl.thread_barrier()
+
+    zeros = gl.zeros([ROWS, _FOLD], gl.float32, MMA)
+    for turn in range(gl.cdiv(PLAN.spread * PLAN.strips - program, programs)):
+        strip, totals = program + turn * programs, ()
         place = PLAN.spread - 1 - strip // PLAN.strips
-        next_factors = _by_line(scales, strip + PLAN.programs, rows, PLAN)
-        next_terms = _by_line(bias, strip + PLAN.programs, rows, PLAN)
-        if shares is not None:
-            share = gl.load(shares + place)
-        products, totals = (), ()
+        share = 1.0 if shares is None else gl.load(shares + place)
         for half in gl.static_range(HALVES):
-            product = gl.zeros([ROWS, _FOLD], gl.float32, MMA)
+            products = zeros
             for chunk in gl.static_range(CHUNKS):
+                number = (turn * HALVES + half) * CHUNKS + chunk
                 mbarrier.wait(arrivals.index(number % SLOTS), number // SLOTS & 1)
-                product = hopper.warpgroup_mma(
-                    slots.index(number % SLOTS), inputs.index(chunk).permute((1, 0)), product,
-                    is_async=True,
-                )  # fmt: skip
+                tile, folded = slots.index(number % SLOTS), inputs.index(chunk).permute((1, 0))
+                # Tensor cores lose precision in long sums of FP8, so each slot starts a new one.
+                product = hopper.warpgroup_mma(tile, folded, zeros, use_acc=False, is_async=True)
+                products += hopper.warpgroup_mma_wait(0, [product])
                 if PLAN.refills:
-                    product = hopper.warpgroup_mma_wait(0, [product])
                     gl.thread_barrier()
                     _fill(ring, experts, number + SLOTS, PLAN)
-                number += 1
-            products += (product,)
-        for half in gl.static_range(HALVES):
-            product = products[half]
-            if not PLAN.refills:
-                product = hopper.warpgroup_mma_wait(0, [product])
-            parts = gl.sum(gl.where(diagonal, product, 0.0), 1)
+            total = _line_sums(products, rows % _FOLD == columns)
             if scales is not None:
-                parts *= scale * factors[half]
+                total *= scale * _line_sums(factors[half], turns == turn)
             if bias is not None:
-                parts += terms[half] / _FOLD
-            totals += (gl.sum(parts.reshape([ROWS // _FOLD, _FOLD]), 1),)
-        total = totals[0]
+                total += _line_sums(terms[half], turns == turn)
+            totals += (total,)
+        result = totals[0]
         if ACTIVATION is not None:
-            total = activated(total, totals[HALVES - 1], ACTIVATION)
-        if shares is not None:
-            total *= share
-        lines = strip % PLAN.strips * total.shape[0] + gl.arange(0, total.shape[0], total.type.layout)
-        gl.store(out + place * PLAN.outputs + lines, total, lines < PLAN.outputs)
-        factors, terms = next_factors, next_terms
+            result = activated(result, totals[HALVES - 1], ACTIVATION)
+        lines = strip % PLAN.strips * LINES + gl.arange(0, LINES, result.type.layout)
+        gl.store(out + place * PLAN.outputs + lines, result * share, lines < PLAN.outputs)
+
+
+def fits_ring(x: Tensor, matrix: Matrix, summed: int = 1) -> bool:
+    """`summed` counts the experts whose outputs are added up."""
+    weights = matrix.values
+    if x.ndim != 2 or len(x) != 1 or capability(x.device) != HOPPER:
+        return False
+    if matrix.format == "plain":
+        small = weights.ndim == 3 or weights.nbytes <= _MOST_PLAIN
+        takes = small and x.dtype == weights.dtype and x.element_size() == 2
+    else:
+        takes = matrix.format == "fp8" and matrix.fp8_inputs and weights.ndim == 2
+    line = weights.shape[-1] * weights.element_size()
+    copyable = line % (16 * _FOLD.value) == 0 and weights.is_contiguous()
+    return bool(takes and copyable and summed * line <= _MOST_INPUTS)
 
 
 def choose_tiling(weights: Tensor) -> RingTiling:
-    return RingTiling(256, 4, 112)
-
-
-def choose_ahead(weights: Tensor) -> tuple[Tensor, int]:
-    return weights, 0
+    return RingTiling(256, 4, 96, 1 if weights.ndim == 2 else 2)
 
 
 def ring_gemv(
     x: GemmInput,
     matrix: Matrix,
     bias: Tensor | None,
-    activation: Activation | None = None,
+    activation: Activation | None,
     choices: Choices | None = None,
     shared: int = 0,
 ) -> Tensor:
-    rows, weights = x.rows, matrix.values
-    pending: tuple[Tensor | float | None, ...] = (None,) * 5
-    if x.pending is not None:
-        rows, residual, (gain, eps, _), total = x.pending
-        pending = residual, gain, eps, total, x.plain
-    halves, fold = 1 + bool(activation and activation.gated), _FOLD.value
+    """With `choices`, the matrix is a stack of experts, of which the last `shared` are chosen last.
+
+    An activation then gives a row for each choice, times its share. With none, those are summed.
+    """
+    rows, scale, pending = x.for_gemv(matrix)
+    weights, fold, halves = matrix.values, _FOLD.value, 1 + bool(activation and activation.gated)
     outputs, inputs = weights.shape[-2] // halves, weights.shape[-1]
-    width, warps, room, programs = choose_tiling(weights)
-    depth = width // weights.element_size()
     experts, shares, spread, summed = None, None, 1, 1
     if choices is not None and activation is not None:
         experts, shares, spread = *choices, choices.experts.numel()
     elif choices is not None:
         experts, summed = choices.experts, choices.experts.numel()
-    strips, chunks = triton.cdiv(outputs, 2 * warps), triton.cdiv(inputs // fold, depth)
-    turns = triton.cdiv(spread * strips, programs * multiprocessors(rows.device))
-    programs = triton.cdiv(spread * strips, turns)
-    needed = turns * halves * summed * chunks
-    slots = max((room * 1024 // width - summed * chunks * fold) // (16 * warps), 2)
-    slots = early = min(slots, needed)
-    if shares is not None:
-        early = min(slots, shared * strips // programs * halves * chunks)
+    width, warps, room, pace, waves = choose_tiling(weights)
+    depth, height = width // weights.element_size(), 16 * warps
+    strips, chunks = triton.cdiv(outputs * fold, height), triton.cdiv(inputs // fold, depth)
+    programs = max(waves * multiprocessors(rows.device), triton.cdiv(spread * strips, fold * fold))
+    programs = min(programs, spread * strips)
+    needed = triton.cdiv(spread * strips, programs) * halves * summed * chunks
+    slots = min(max((room * 1024 // width - summed * chunks * fold) // height, 2), needed)
     plan = _Plan(
-        outputs, inputs, halves, strips, chunks, slots, early, slots < needed, programs, spread,
-        summed, 1 if experts is None else len(weights), shared,
+        outputs, inputs, halves, strips, chunks, slots, slots < needed, spread, summed,
+        0 if experts is None else len(weights), shared,
     )  # fmt: skip
     layout = gl.NVMMASharedLayout(128, 8 * weights.element_size())
-    folded = TensorDescriptor.from_tensor(weights.view(-1, inputs // fold), [16 * warps, depth], layout)
+    folded = TensorDescriptor.from_tensor(weights.view(-1, inputs // fold), [height, depth], layout)
     out = rows.new_empty(spread, outputs, dtype=matrix.dtype)
-    ahead, count = choose_ahead(weights)
     _ring_gemv[(programs,)](
-        rows.contiguous(), pending, folded, matrix.scales, bias, experts, shares, out, ahead, int(count / programs / 16) * 16, plan,
-        activation, num_warps=warps, **dependent_launch(rows),
+        (rows, scale), pending, folded, matrix.scales, bias, (experts, shares), out,
+        pace, plan, activation, num_warps=warps, **dependent_launch(rows),
     )  # fmt: skip
     return out
-
-
-def ring_experts(
-    x: Tensor, choices: Choices, gate_up: Matrix, down: Matrix, activation: Activation, shared: int
-) -> Tensor:
-    inner = ring_gemv(GemmInput(x), gate_up, None, activation, choices, shared)
-    return ring_gemv(GemmInput(inner), down, None, None, choices, shared)

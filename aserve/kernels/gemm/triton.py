@@ -21,6 +21,7 @@ from aserve.kernels.gemm.expert_groups import find_tile as find_tile
 from aserve.kernels.gemm.gemv import fits_gemv, gemv
 from aserve.kernels.gemm.packed import multiply_packed
 from aserve.kernels.gemm.reference import FP8, GemmInput, Matrix
+from aserve.kernels.gemm.ring_gemv import fits_ring, ring_gemv
 from aserve.kernels.hardware import fitted
 from aserve.kernels.norm import reference as norm
 
@@ -61,6 +62,7 @@ MANY_OUTPUTS = {
     32: Tiling(32, 64, 256, 4, 4, True),
     64: Tiling(64, 64, 128, 4, 6, True),
 }
+CUBLAS_FROM = 33  # tokens, with unquantized weights
 _FEW = 4096
 _FLOAT32 = Tiling(16, 64, 128, 4, 4)  # without tensor cores, large tiles are very slow to compile
 _LARGE = Tiling(128, 128, 128, 8, 4, True)
@@ -262,11 +264,29 @@ def operands(x: GemmInput, matrix: Matrix) -> tuple[Tensor, Tensor | None]:
     return quantize_rows(plain) if matrix.fp8_inputs else (plain, None)
 
 
+def fits_fused_gemv(x: Tensor, matrix: Matrix) -> bool:
+    """Only the ring has so few programs that each can also quantize the inputs."""
+    return fits_ring(x, matrix) or (fits_gemv(x, matrix) and not matrix.fp8_inputs)
+
+
+def fused_gemv(
+    x: GemmInput, matrix: Matrix, bias: Tensor | None, activation: Activation | None
+) -> Tensor:
+    """In one launch with a pending norm, the inputs' quantization and the activation."""
+    return (ring_gemv if fits_ring(x.rows, matrix) else gemv)(x, matrix, bias, activation)
+
+
 def multiply(x: GemmInput, matrix: Matrix, bias: Tensor | None) -> Tensor:
-    if fits_gemv(x.rows, matrix):
-        return gemv(x, matrix, bias)
+    if fits_fused_gemv(x.rows, matrix):
+        return fused_gemv(x, matrix, bias, None)
     rows, scales = operands(x, matrix)
+    if fits_gemv(rows, matrix):
+        return gemv(GemmInput(None, rows, scales), matrix, bias)
     weights = matrix.values
+    widens = matrix.format == "plain" and matrix.dtype != weights.dtype  # as a router does
+    if widens and len(rows) >= CUBLAS_FROM and rows.is_cuda:
+        out = torch.mm(rows, weights.T, out_dtype=matrix.dtype)
+        return out if bias is None else out.add_(bias)
     tilings = FEW_OUTPUTS if len(weights) <= _FEW else MANY_OUTPUTS
     if (
         scales is not None

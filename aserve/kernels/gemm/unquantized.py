@@ -10,11 +10,10 @@ from aserve.kernels.activation.reference import Activation
 from aserve.kernels.activation.triton import activate, activated
 from aserve.kernels.gemm.packed import multiply_packed, widened, widens
 from aserve.kernels.gemm.reference import GemmInput, Matrix
-from aserve.kernels.gemm.triton import multiply
+from aserve.kernels.gemm.triton import CUBLAS_FROM, multiply
 from aserve.kernels.hardware import fits_large_tiles, fitted, multiprocessors
 
-_CUBLAS_FROM = 33  # tokens
-_FUSED_FROM = 1024
+_FUSED_FROM = 1024  # tokens
 _ROWS, _COLUMNS, _DEPTH = 128, 128, 64
 _BAND = 16  # tiles of rows, which stay in the L2 cache while the weights pass
 
@@ -48,7 +47,7 @@ def _fused(
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if len(x) >= _CUBLAS_FROM or x.element_size() > 2:
+    if len(x) >= CUBLAS_FROM or x.element_size() > 2:
         return F.linear(x, weight, bias)
     return multiply(GemmInput(x), Matrix.plain(weight), bias)
 

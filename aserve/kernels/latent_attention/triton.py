@@ -16,7 +16,12 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from aserve.kernels.attention.hopper import Heads, attend_tiles, fits_hopper
 from aserve.kernels.attention.triton import Tuning
 from aserve.kernels.batch import ITEM_FIELDS, TILE_FIELDS, TILE_TOKENS, AttentionMetadata
-from aserve.kernels.dependent_launch import await_previous, dependent_launch, prefetch_span, start_next
+from aserve.kernels.dependent_launch import (
+    await_previous,
+    dependent_launch,
+    prefetch_span,
+    start_next,
+)
 from aserve.kernels.hardware import fitted
 from aserve.kernels.latent_attention.reference import Latent
 
@@ -24,10 +29,10 @@ DECODE = Tuning(64, 4, 2)
 PREFILL = Tuning(64, 8, 3)
 EXPAND = Tuning(64, 4, 3)
 WIDE = Tuning(16, 4, 1)  # float32, which would outgrow shared memory
-MERGE_STRIP = 32
 _FLOOR = tl.constexpr(-1e30)
 _FEW = tl.constexpr(16)  # tokens, or heads, to a program: the least that `tl.dot` takes
 _TURNS = tl.constexpr(8)  # programs that share the list of tokens, at most
+_PREFETCHED = tl.constexpr(132)  # items whose first page is fetched before the wait: one wave
 _PROGRAMS = 512  # at most, over a list that may be nearly empty
 
 
@@ -120,7 +125,7 @@ def _decode_latent(
         end = tl.minimum(end, tl.load(positions + token) + 1)  # which may leave the split empty
         if PDL:
             ahead = tl.minimum(end - begin, PAGE - begin % PAGE)
-            if (ahead > 0) & (number < 132):
+            if (ahead > 0) & (number < _PREFETCHED):
                 slot = page.to(tl.int64) * PAGE + begin % PAGE
                 prefetch_span(cache + slot * (RANK + ROPE), ahead * (RANK + ROPE))
         await_previous(PDL)
@@ -190,7 +195,7 @@ def _merge_values(
         values = tl.where(lanes > 1, tl.sum(values, 0, keep_dims=True), values)
         at = outputs + (token * HEADS + head) * VALUE + columns
         tl.store(at, values, (index < count) & (lane == 0))
-    await_previous(PDL)  # even with no work
+    await_previous(PDL)  # even with no work, as above
 
 
 @triton.jit
@@ -305,7 +310,7 @@ def attend_latent(
         metadata.positions, scale, row_pages, metadata.page_size, keys, ITEM_FIELDS, *shape,
         num_warps=warps, num_stages=stages, **dependent_launch(up),
     )  # fmt: skip
-    strip = min(value, MERGE_STRIP)
+    strip = min(value, 32)
     _merge_values[(heads, value // strip, min(tokens, _TURNS.value))](
         partials, masses, up, outputs, work.lengths, work.tokens, strip, *shape,
         **dependent_launch(up),
