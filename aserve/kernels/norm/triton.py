@@ -57,9 +57,9 @@ def empty_normed(total: Tensor, norm: Norm) -> Normed:
     return Normed(total, plain, fp8, total.new_empty(len(total), 1, dtype=torch.float32))
 
 
-def add_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> Normed:
+def add_norm(x: Tensor, residual: Tensor | None, norm: Norm, out: Normed | None = None) -> Normed:
     tokens, width = x.shape
-    out = empty_normed(x if residual is None else torch.empty_like(x), norm)
+    out = out or empty_normed(x if residual is None else torch.empty_like(x), norm)
     block = triton.next_power_of_2(width)
     warps = min(max(block // 512, 1), 16)
     _add_norm[(tokens,)](
