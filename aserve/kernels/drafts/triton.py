@@ -14,6 +14,7 @@ from aserve.kernels.step_layout.reference import RowTables
 
 _SEARCH_BLOCK = 4096
 _BIASED = 64  # logits of a request, by one program
+_KEPT = 24 << 20  # bytes of the Markov head's weights that stay in the L2 cache between drafts
 
 
 @triton.jit
@@ -121,16 +122,20 @@ def _join_norms(
         store_normed(halves[side], gains[side], eps, 2 * token + side, out, None, None, WIDTH)
 
 
-@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["logits"])
+@triton.jit(do_not_specialize=["count", "kept"], do_not_specialize_on_alignment=["logits"])
 def _add_markov_bias(
-    logits, ids, table, weight, out, count,
+    logits, ids, table, weight, out, count, kept,
     VOCABULARY: tl.constexpr, RANK: tl.constexpr, LINES: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """It fetches its weights while the previous draft is still being sampled."""
     tokens = tl.program_id(0) * LINES + tl.arange(0, LINES)[:, None]
     ranks = tl.arange(0, max(triton.next_power_of_2(RANK), 16))
     inside = tokens < VOCABULARY
-    tile = tl.load(weight + tokens * RANK + ranks[None, :], inside & (ranks[None, :] < RANK), 0.0)
+    weight, held = weight + tokens * RANK + ranks[None, :], inside & (ranks[None, :] < RANK)
+    if tl.program_id(0) >= tl.num_programs(0) - kept:
+        tile = tl.load(weight, held, 0.0)
+    else:
+        tile = tl.load(weight, held, 0.0, eviction_policy="evict_first")
     await_previous(PDL)
     for first in tl.range(0, count, 16, num_stages=1):
         requests = first + tl.arange(0, 16)[None, :]
@@ -166,9 +171,18 @@ def join_norms(
 
 
 def add_markov_bias(logits: Tensor, ids: Tensor, table: Tensor, weight: Tensor) -> Tensor:
-    out = torch.empty_like(logits)
+    out, kept = torch.empty_like(logits), _KEPT // weight[:_BIASED].nbytes
     _add_markov_bias[(triton.cdiv(len(weight), _BIASED),)](
-        logits, ids, table, weight, out, len(ids), *weight.shape, _BIASED, **dependent_launch(out)
+        logits,
+        ids,
+        table,
+        weight,
+        out,
+        len(ids),
+        kept,
+        *weight.shape,
+        _BIASED,
+        **dependent_launch(out),
     )
     return out
 
