@@ -67,7 +67,7 @@ def test_a_gemv_runs_the_activation_after_it(activation, form, inputs):
         ("plain", 6150, 1600, torch.bfloat16, SWIGLU, True),  # the ring goes round
         ("plain", 150_001, 64, torch.bfloat16, None, True),  # more than 64 turns' biases
         ("fp8", 6150, 4096, torch.bfloat16, SWIGLU, True),
-        ("fp8", 1100, 14464, torch.float16, None, True),
+        ("fp8", 1100, 14464, torch.bfloat16, None, True),
     ],
 )
 def test_the_ring(form, outputs, inputs, dtype, activation, adds):

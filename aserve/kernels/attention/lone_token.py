@@ -5,6 +5,9 @@ earlier steps, so a program loads its first block of them before it waits for th
 would be wrong with several tokens, of which one may fill a page that another shares.
 """
 
+# Kernels grow tuples, which Triton cannot annotate.
+# mypy: disable-error-code="assignment"
+
 import math
 from typing import NamedTuple
 

@@ -1,5 +1,8 @@
 """Unquantized experts for a lone token, in two GEMVs. The second also adds up the experts."""
 
+# Kernels grow tuples, which Triton cannot annotate.
+# mypy: disable-error-code="assignment, misc"
+
 import triton
 import triton.language as tl
 from torch import Tensor

@@ -7,6 +7,9 @@ A launch costs as much as reading several megabytes. So each program repeats a p
 applies the activation that follows the GEMV.
 """
 
+# Kernels grow tuples, which Triton cannot annotate.
+# mypy: disable-error-code="assignment"
+
 import math
 from typing import NamedTuple
 

@@ -8,6 +8,9 @@ Tensor cores take 8 columns of inputs. So the token is folded into 8 parts, and 
 weights into 8 rows. The products of equal parts lie on a diagonal, whose sum is the line's output.
 """
 
+# Kernels grow tuples, which Triton cannot annotate.
+# mypy: disable-error-code="assignment, misc"
+
 from typing import NamedTuple
 
 import triton
