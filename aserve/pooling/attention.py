@@ -8,7 +8,6 @@ from torch import Tensor
 from aserve.kernels.packed_attention import reference
 from aserve.kernels.packed_attention.reference import Pattern
 from aserve.pooling.batch import PackedBatch
-from aserve.runner.device import upload
 
 
 class PackedAttention:
@@ -17,11 +16,10 @@ class PackedAttention:
     def __init__(self, batch: PackedBatch, pattern: Pattern, bias: Tensor | None = None) -> None:
         """`bias` is [heads, positions, positions], and is added to the scores."""
         self._attend: Callable[..., Tensor]
-        if batch.device.type == "cuda":
-            from aserve.kernels.packed_attention.triton import attend_packed, query_tiles
+        if batch.tiles is not None:
+            from aserve.kernels.packed_attention.triton import attend_packed
 
-            tiles = upload(query_tiles(batch.lengths), batch.device)
-            self._attend = partial(attend_packed, tiles=tiles)
+            self._attend = partial(attend_packed, tiles=batch.tiles)
         else:
             self._attend = partial(reference.attend_packed, lengths=batch.lengths)
         self._pattern, self._bias = pattern, bias

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
+import torch
 from msgspec import Struct
 from torch import Tensor
 
@@ -115,5 +116,6 @@ class Roberta(Bert):
         """They count on from the padding id. A padding token within a text takes no position."""
         counts = (batch.ids != self.padding_id).long()
         total = counts.cumsum(0)
-        earlier = (total - counts)[batch.firsts][batch.owners]
+        firsts = torch.arange(len(total), device=total.device) - batch.positions
+        earlier = (total - counts)[firsts]
         return (total - earlier) * counts + self.padding_id

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from aserve.core.capacity import Capacity
 from aserve.core.messages import Load
 from aserve.core.model_config import read_family_config, reading_config
 from aserve.core.pooling import PoolingPlan, PoolingResult
@@ -48,7 +49,7 @@ class PendingVectors(NamedTuple):
 
 class PoolingExecutor:
     def __init__(
-        self, load: Load, device: torch.device, dtype: torch.dtype, positions: int
+        self, load: Load, device: torch.device, dtype: torch.dtype, capacity: Capacity
     ) -> None:
         assert load.pooling is not None
         self.asynchronous = device.type == "cuda"
@@ -59,7 +60,7 @@ class PoolingExecutor:
         try:
             with reading_config(load.config.path):
                 config = read_family_config(load.config, kind.Config)  # type: ignore[var-annotated]
-                self._backbone = backbone = kind(config, weights, positions)
+                backbone = kind(config, weights, capacity.max_model_len)
                 if load.pooling.task == "embed":
                     self._head = EmbeddingHead(load.pooling, folder, device)
                 else:
@@ -69,6 +70,12 @@ class PoolingExecutor:
                     self._head = lambda states, batch: function(classify(states, batch).float())
         finally:
             checkpoint.close_files()
+        self.graphed = self.asynchronous and not load.options.enforce_eager
+        self._backbone: Callable[[PackedBatch], Tensor] = backbone
+        if self.graphed:
+            from aserve.pooling.graphed import GraphedBackbone  # it imports Triton
+
+            self._backbone = GraphedBackbone(backbone, capacity, device)
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan) -> PendingVectors:

@@ -45,7 +45,8 @@ class PoolingRunner:
             )
         progress("weights", 0, 1)
         with self._memory_errors("the weights"):
-            self.executor = PoolingExecutor(load, device, dtype, self._capacity.max_model_len)
+            self.executor = PoolingExecutor(load, device, dtype, self._capacity)
+        self.path["steps"] = "in graphs" if self.executor.graphed else "eagerly"
         progress("weights", 1, 1)
 
     def measure(self) -> CacheSizes:

@@ -39,9 +39,11 @@ from aserve.runner.device import (
 )
 from aserve.runner.drafter_setup import load_drafter
 from aserve.runner.executor import Executor
+from aserve.runner.gemm_plans import plan_gemms
 from aserve.runner.link import StageLink
 from aserve.runner.lockstep import LockstepExecutor
 from aserve.runner.logprobs import SCORED_AT_ONCE
+from aserve.runner.shapes import Shapes
 from aserve.runner.states import state_bytes
 from aserve.runner.step_bound import mixed_step_tokens
 from aserve.runner.vision_setup import embedding_bytes, load_tower
@@ -133,6 +135,9 @@ class Runner:
             self._undo.callback(self.executor.close)
             self.executor.run_dummy_steps(largest=False)
             if self._device.type == "cuda":
+                if self.path["weights"] == "plain" and not self._load.hurried:
+                    shapes = Shapes(capacity, padded=True, verifies=False)
+                    plan_gemms(self._sharded.model, self._loader.checkpoint, shapes)
                 self.executor.prepare_shapes(self._progress)
                 self.path["graphs"] = str(len(self.executor.graphs or ()))
                 torch.cuda.current_stream().synchronize()

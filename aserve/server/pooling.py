@@ -1,6 +1,5 @@
 """OpenAI's embeddings, and reranking in the form that suits both Jina's and Cohere's clients."""
 
-import base64
 from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
@@ -69,7 +68,7 @@ class EmbeddingBody(PoolingBody, EmbedParams):
         yield encode(head)[:-1] + b',"data":['
         packed = self.encoding_format == "base64"
         for index, vector in enumerate(job.vectors()):
-            embedding = base64.b64encode(vector).decode() if packed else vector.tolist()
+            embedding = vector.tobytes() if packed else vector.tolist()  # msgspec writes base64
             item = encode({"object": "embedding", "index": index, "embedding": embedding})
             yield b"," + item if index else item
         yield b"]}"

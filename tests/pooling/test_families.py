@@ -62,3 +62,20 @@ def test_modernbert_in_its_published_spelling(tmp_path):
     expected = alone(model.model, tmp_path, TEXTS[-1]).last_hidden_state[0].mean(0)
     assert list(vector) == pytest.approx(expected.tolist(), abs=1e-4)
     assert "no modules.json" in served.runner.warnings[0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["mpnet", "qwen3"])
+def test_a_graph_is_not_disturbed_by_what_earlier_steps_left_in_its_padding(tmp_path, family):
+    write_model(tmp_path, family)
+    write_modules(tmp_path, {"pooling_mode": ["mean"]})
+    graphs, eager = (
+        InProcess(tmp_path, "cuda", dtype="float32", enforce_eager=each) for each in (False, True)
+    )
+    assert (graphs.runner.path["steps"], eager.runner.path["steps"]) == ("in graphs", "eagerly")
+    for texts in TEXTS * 3, TEXTS[::-1], TEXTS[:1], ["a"] * 200, TEXTS[1:], TEXTS * 3:
+        got, wanted = (
+            torch.tensor([*s.run(s.preparer.embed(texts, EmbedParams(), "input")).vectors()])
+            for s in (graphs, eager)
+        )
+        assert (got - wanted).abs().max() < 1e-4

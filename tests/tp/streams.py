@@ -93,6 +93,7 @@ def exercise(ranks, calls, width=2880, batch=100):
         for (rows, fused, _), (first, *others) in zip(cases, zip(*outs, strict=True), strict=True):
             check(first, [term[rows] for term in terms], *fused)
             assert all(same_bits(first, other) for other in others)
+        torch.cuda.empty_cache()  # the pools of earlier graphs, which no later graph can use
 
 
 if __name__ == "__main__":

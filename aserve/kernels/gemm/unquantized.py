@@ -13,7 +13,7 @@ from aserve.kernels.gemm.reference import GemmInput, Matrix
 from aserve.kernels.gemm.triton import multiply
 from aserve.kernels.hardware import fits_large_tiles, fitted, multiprocessors
 
-_CUBLAS_FROM = 33  # tokens
+CUBLAS_FROM = 33  # tokens
 _FUSED_FROM = 1024
 _ROWS, _COLUMNS, _DEPTH = 128, 128, 64
 _BAND = 16  # tiles of rows, which stay in the L2 cache while the weights pass
@@ -48,7 +48,7 @@ def _fused(
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if len(x) >= _CUBLAS_FROM or x.element_size() > 2:
+    if len(x) >= CUBLAS_FROM or x.element_size() > 2:
         return F.linear(x, weight, bias)
     return multiply(GemmInput(x), Matrix.plain(weight), bias)
 
