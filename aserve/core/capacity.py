@@ -25,6 +25,7 @@ class DrafterSpec(NamedTuple):
     block: int  # the tokens of one pass that makes all drafts, or 0 for a pass each
     pass_cost: float
     token_cost: float  # of each further token in the target's step
+    verify_cost: float = 0.0  # of having any drafts in that step
 
 
 class Capacity(Struct, frozen=True, kw_only=True):

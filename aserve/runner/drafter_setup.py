@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -13,10 +14,17 @@ from aserve.layers.loader import Loader
 from aserve.models.drafters.base import Drafter, DraftVocabulary
 from aserve.models.sharded import ShardedModel
 
-# What a linear takes beside reading its weights, as a number of weights.
-_LAUNCH_WEIGHTS = {"cuda": 7e6, "cpu": 0.5e6}
-# What each further token adds to a small step, as a share of it.
-_TOKEN_COST = {"cuda": 0.007, "cpu": 0.12}
+
+class _Costs(NamedTuple):
+    """Times are given as the number of weights that could be read instead."""
+
+    linear: float  # beside reading its weights, with the small kernels around it
+    verifying: float  # what each linear adds where a step has drafts, and so fewer fused kernels
+    drafting: float  # a pass's inputs and its sampling
+    token: float  # the share of a small step that each further token adds
+
+
+_COSTS = {"cuda": _Costs(4.3e6, 1.7e6, 40e6, 0.007), "cpu": _Costs(0.5e6, 0, 0, 0.12)}
 
 
 def load_drafter(drafter: Drafter, source: DrafterSource, target: Loader, kernels: Kernels) -> None:
@@ -41,10 +49,12 @@ def describe_drafter(sharded: ShardedModel, device: torch.device) -> DrafterSpec
     """Costs follow from the weights that a token reads, since small steps wait for memory."""
     if (work := sharded.draft_work) is None:
         return None
-    launch = _LAUNCH_WEIGHTS[device.type]
-    step = work.target.weights + launch * work.target.linears
+    costs = _COSTS[device.type]
+    step = work.target.weights + costs.linear * work.target.linears
     return DrafterSpec(
         block=work.block,
-        pass_cost=(work.drafter.weights + launch * work.drafter.linears) / step,
-        token_cost=_TOKEN_COST[device.type] + work.target.routed / step,
+        pass_cost=(work.drafter.weights + costs.linear * work.drafter.linears + costs.drafting)
+        / step,
+        token_cost=costs.token + work.target.routed / step,
+        verify_cost=costs.verifying * work.target.linears / step,
     )

@@ -46,7 +46,7 @@ class DraftBudget:
 
     def _gain(self, rate: float, count: int, requests: int) -> float:
         """Tokens for the time, against a step with no drafter."""
-        block, pass_cost, token_cost = self._drafter
+        block, pass_cost, token_cost, verify_cost = self._drafter
         plain = 1 + token_cost * (requests - 1)
-        added = (1 if block else count) * pass_cost + token_cost * requests * count
+        added = verify_cost + (1 if block else count) * pass_cost + token_cost * requests * count
         return sum(rate**drafts for drafts in range(count + 1)) * plain / (plain + added)

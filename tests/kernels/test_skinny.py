@@ -1,4 +1,4 @@
-"""The GEMM for a few tokens and short lines. It is in Gluon, which the interpreter cannot run."""
+"""The GEMM for a few tokens. It is in Gluon, which the interpreter cannot run."""
 
 import pytest
 import torch
@@ -17,6 +17,8 @@ from tests.kernels.test_few_tokens import check_gemv
         (70, 576, torch.bfloat16, SWIGLU, True),
         (130, 1024, torch.bfloat16, None, False),
         (38, 2048, torch.float16, None, True),
+        (38, 3072, torch.bfloat16, None, False),  # the norm is then a launch of its own
+        (2200, 4000, torch.bfloat16, SWIGLU, True),  # too large to load at once
     ],
 )
 def test_with_the_norm_before_it_and_the_activation_after(outputs, inputs, dtype, activation, adds):

@@ -46,6 +46,7 @@ def test_drafts_follow_acceptance_and_cost():
     assert usual(Run().serve(0.9)) == 5
     assert usual(Run().serve(0.3)) in (1, 2)
     assert usual(Run(CHEAP._replace(pass_cost=0.8)).serve(0.5)) is None
+    assert usual(Run(CHEAP._replace(verify_cost=0.6)).serve(0.3)) is None
     assert usual(Run(CHEAP._replace(block=5, pass_cost=0.2)).serve(0.7)) == 5
 
 
