@@ -18,7 +18,7 @@ _THREADS = 4  # each leaves a cuBLAS workspace of 32 MB
 
 def plan_gemms(model: Module, checkpoint: Checkpoint, shapes: Shapes) -> None:
     """For a model on a GPU, whose weights are not quantized."""
-    from aserve.kernels.gemm.unquantized import CUBLAS_FROM  # it imports Triton
+    from aserve.kernels.gemm.triton import CUBLAS_FROM  # it imports Triton
 
     sizes = sorted({each.tokens for each in shapes.all() if each.tokens >= CUBLAS_FROM})
     linears = (each for each in model.find(Linear) if not each.float32_output)
