@@ -62,7 +62,7 @@ MANY_OUTPUTS = {
     32: Tiling(32, 64, 256, 4, 4, True),
     64: Tiling(64, 64, 128, 4, 6, True),
 }
-_CUBLAS_FROM = 33  # tokens, for a float32 output from 16-bit weights
+CUBLAS_FROM = 33  # tokens, with unquantized weights
 _FEW = 4096
 _FLOAT32 = Tiling(16, 64, 128, 4, 4)  # without tensor cores, large tiles are very slow to compile
 _LARGE = Tiling(128, 128, 128, 8, 4, True)
@@ -284,7 +284,7 @@ def multiply(x: GemmInput, matrix: Matrix, bias: Tensor | None) -> Tensor:
         return gemv(GemmInput(None, rows, scales), matrix, bias)
     weights = matrix.values
     widens = matrix.format == "plain" and matrix.dtype != weights.dtype  # as a router does
-    if widens and len(rows) >= _CUBLAS_FROM and rows.is_cuda:
+    if widens and len(rows) >= CUBLAS_FROM and rows.is_cuda:
         out = torch.mm(rows, weights.T, out_dtype=matrix.dtype)
         return out if bias is None else out.add_(bias)
     tilings = FEW_OUTPUTS if len(weights) <= _FEW else MANY_OUTPUTS
