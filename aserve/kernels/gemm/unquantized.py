@@ -11,7 +11,7 @@ from aserve.kernels.activation.triton import activate, activated
 from aserve.kernels.gemm.packed import multiply_packed, widened, widens
 from aserve.kernels.gemm.reference import GemmInput, Matrix
 from aserve.kernels.gemm.triton import multiply
-from aserve.kernels.hardware import fits_large_tiles, fitted, multiprocessors
+from aserve.kernels.hardware import HOPPER, capability, fits_large_tiles, fitted, multiprocessors
 
 _CUBLAS_FROM = 33  # tokens
 _FUSED_FROM = 1024
@@ -53,6 +53,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return multiply(GemmInput(x), Matrix.plain(weight), bias)
 
 
+def _fills_waves(x: Tensor, half: int) -> bool:
+    """Whether the fused kernel's tiles keep Hopper as busy as the smaller ones of cuBLAS would."""
+    strips, programs = triton.cdiv(half, _COLUMNS), multiprocessors(x.device)
+    waves = triton.cdiv(triton.cdiv(len(x), _ROWS) * strips, programs)
+    filled: float = len(x) * strips / (waves * programs * _ROWS) if waves else 0.0
+    return filled >= 0.8 and capability(x.device) == HOPPER
+
+
 def activated_linear(x: Tensor, weight: Tensor, activation: Activation) -> Tensor:
     """An MLP's first GEMM and its activation. A large step fuses them, and stores only the end.
 
@@ -60,7 +68,8 @@ def activated_linear(x: Tensor, weight: Tensor, activation: Activation) -> Tenso
     """
     half, inputs = len(weight) // 2, weight.shape[1]
     copyable = x.element_size() == 2 and len(weight) % 16 == inputs % 8 == 0
-    if len(x) < _FUSED_FROM or not copyable or not fits_large_tiles(x.device):
+    pays = len(x) >= _FUSED_FROM or _fills_waves(x, half)
+    if not pays or not copyable or not fits_large_tiles(x.device):
         return activate(linear(x, weight, None), activation)
     halves = () if activation.gated else (2,)
     out = x.new_empty(len(x), *halves, half)
