@@ -1,13 +1,14 @@
-"""The Gluon kernels, which the interpreter cannot run. Each program takes several work items."""
+"""What only Hopper runs. The interpreter has no Gluon, so these need the card itself."""
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from aserve.kernels.activation.reference import SQUARED_RELU, SWIGLU
 from aserve.kernels.attention.reference import Softmax
 from aserve.kernels.experts.reference import Choices, Routing
 from aserve.kernels.gemm.reference import GemmInput
-from aserve.kernels.hardware import HOPPER, capability
+from aserve.kernels.hardware import HOPPER, capability, multiprocessors
 from aserve.kernels.suite import torch_kernels, triton_kernels
 from tests.kernels.cases import DEVICE, assert_near, matrix_in, normal, scattered_batch
 
@@ -62,3 +63,12 @@ def test_experts(monkeypatch, dtype, activation, count, hidden, inner):
     arguments = (x, Choices(experts, shares), *stacks, activation)
     assert_near(TRITON.mix_experts(*arguments), REFERENCE.mix_experts(*arguments))
     assert_repeats(lambda: TRITON.mix_experts(*arguments))
+
+
+@pytest.mark.parametrize("tokens", [120, 256])
+def test_a_small_step_that_fills_its_waves_fuses_the_activation(monkeypatch, tokens):
+    monkeypatch.delattr("aserve.kernels.gemm.unquantized.activate")
+    x = normal(tokens, 256, dtype=torch.bfloat16)
+    weight = matrix_in("plain", 256 * multiprocessors(x.device), 256).values
+    wanted = REFERENCE.activate(F.linear(x.float(), weight.float()), SWIGLU)
+    assert_near(TRITON.activated_linear(x, weight, SWIGLU), wanted)

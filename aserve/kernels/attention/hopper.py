@@ -22,6 +22,7 @@ from aserve.kernels.ring import await_stage, claim_stage, make_ring, release_sta
 
 _KEYS = gl.constexpr(128)  # to a block
 _ROWS = gl.constexpr(TILE_TOKENS // 2)  # of a warpgroup
+_STAGES = gl.constexpr(2)  # of keys, and of values
 _FIELDS = gl.constexpr(TILE_FIELDS)
 _LOG2_E = gl.constexpr(math.log2(math.e))
 _COALESCED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
@@ -30,17 +31,13 @@ _COALESCED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 class Heads(NamedTuple):
     """Where the heads lie in a token's queries and in its line of the context."""
 
-    count: int
+    total: int
     group: int  # heads that share a KV head
     query_stride: int
     key_stride: int
     value_offset: int  # from a KV head's key
     page: int | None  # None where a tile names its context's first line in place of a row
     window: int | None = None
-    stages: int = 2
-    pin: bool = True
-    late: bool = False
-    partial: bool = True
 
 
 @gluon.constexpr_function
@@ -63,10 +60,9 @@ def _make_stream(sources, STAGES: gl.constexpr, READERS: gl.constexpr):
 @gluon.jit
 def _fetch(stream, number, sources, block, row, columns):
     ring, buffers = stream
-    parts: gl.constexpr = len(buffers)
-    size: gl.constexpr = sources[0].block_type.nbytes + (parts - 1) * sources[parts - 1].block_type.nbytes
-    stage, full = claim_stage(ring, number, size)
-    for part in gl.static_range(parts):
+    rotary: gl.constexpr = sources[1].block_type.nbytes if len(buffers) > 1 else 0
+    stage, full = claim_stage(ring, number, sources[0].block_type.nbytes + rotary)
+    for part in gl.static_range(len(buffers)):
         corner, buffer = [block, row, columns[part]], buffers[part].index(stage)
         hopper.tma.async_copy_global_to_shared(sources[part], corner, full, buffer)
 
@@ -86,9 +82,9 @@ def _read_item(work, lap, HEADS: gl.constexpr):
     items, tiles = work
     programs, own = gl.num_programs(0), gl.program_id(0)
     item = lap * programs + gl.where(lap % 2 == 0, own, programs - 1 - own)
-    tile, real = tiles + item // HEADS.count * _FIELDS, item < items
+    tile, real = tiles + item // HEADS.total * _FIELDS, item < items
     token, row = gl.load(tile, real, 0), gl.load(tile + 1, real, 0)
-    return item % HEADS.count, token, row, gl.load(tile + 2, real, 0), gl.load(tile + 3, real, 0)
+    return item % HEADS.total, token, row, gl.load(tile + 2, real, 0), gl.load(tile + 3, real, 0)
 
 
 @gluon.jit
@@ -118,7 +114,7 @@ def _load(streams, queries, context, work, page_table, row_pages, HEADS: gl.cons
             else:
                 page = gl.load(page_table + row.to(gl.int64) * row_pages + start // HEADS.page)
                 block = page * (HEADS.page // _KEYS) + start % HEADS.page // _KEYS
-            keys = column, HEADS.count * HEADS.key_stride
+            keys = column, HEADS.total * HEADS.key_stride
             _fetch(streams[1], number, context, block, shift, keys)
             _fetch(streams[2], number, context, block, shift, [column + HEADS.value_offset])
             start, shift, number = start - _KEYS, 0, number + 1
@@ -134,6 +130,11 @@ def _start_scores(query, keys, number):
         right = parts[part].permute([1, 0])
         scores = hopper.warpgroup_mma(query[part], right, scores, use_acc=part > 0, is_async=True)
     return scores
+
+
+@gluon.jit
+def _start_mixing(weights, values, number, out):
+    return hopper.warpgroup_mma(weights, _await_parts(values, number)[0], out, is_async=True)
 
 
 @gluon.jit
@@ -164,15 +165,14 @@ def _by_row(factors, like):
 
 
 @gluon.jit
-def _sum(weights, PARTIAL: gl.constexpr):
-    if PARTIAL:
-        return gl.sum(gl.sum(weights.reshape(_ROWS, _KEYS // 8, 4, 2), 3), 1)
-    else:
-        return gl.sum(weights, 1)[:, None]
+def _sum_by_thread(weights):
+    """Four threads hold a row. Each keeps a sum of its own, which saves shuffles in every block."""
+    return gl.sum(gl.sum(weights.reshape(_ROWS, _KEYS // 8, 4, 2), 3), 1)
 
 
 @gluon.jit
 def _attend_half(streams, work, outputs, sinks, scale, HALF: gl.constexpr, HEADS: gl.constexpr):
+    """One warpgroup's rows of every item. A sink counts as a key with no value."""
     queries, keys, values = streams
     size: gl.constexpr = values[1][0].shape[3]
     dtype: gl.constexpr = outputs.dtype.element_ty
@@ -183,7 +183,7 @@ def _attend_half(streams, work, outputs, sinks, scale, HALF: gl.constexpr, HEADS
         upcoming = _read_item(work, lap + 1, HEADS)
         start, blocks = _span(first, count, HEADS.window)
         position, padding = first + HALF * _ROWS, start + _KEYS - first - count
-        # A running maximum that starts finite never subtracts -inf from -inf.
+        # The running maximum starts here. Being finite, it never subtracts -inf from -inf.
         sink = -1e30 if sinks is None else gl.load(sinks + head) * _LOG2_E
         parts = _await_parts(queries, 2 * lap + HALF)
         query = [part.load(gl.DotOperandLayout(0, _accumulator(_KEYS), 2)) for part in parts]
@@ -192,13 +192,11 @@ def _attend_half(streams, work, outputs, sinks, scale, HALF: gl.constexpr, HEADS
         release_stage(keys[0], number)
         scores = _mask(scores, position - start + padding, padding, HEADS.window)
         wide, peak, shrink = _weigh(scores, sink, scale)
-        total, weights = _sum(wide, HEADS.partial), gl.convert_layout(wide.to(dtype), operand)
+        total, weights = _sum_by_thread(wide), gl.convert_layout(wide.to(dtype), operand)
         out = gl.zeros([_ROWS, size], gl.float32, _accumulator(size))
         for _ in range(1, blocks):
             scoring = _start_scores(query, keys, number + 1)
-            if HEADS.late:
-                out *= _by_row(shrink, out)
-            mixing = hopper.warpgroup_mma(weights, _await_parts(values, number)[0], out, is_async=True)
+            mixing = _start_mixing(weights, values, number, out)
             scores = hopper.warpgroup_mma_wait(1, [scoring])
             release_stage(keys[0], number + 1)
             start -= _KEYS
@@ -208,20 +206,16 @@ def _attend_half(streams, work, outputs, sinks, scale, HALF: gl.constexpr, HEADS
             if edge:
                 scores = _mask(scores, position - start, 0, HEADS.window)
             wide, peak, shrink = _weigh(scores, peak, scale)
-            total = total * _by_row(shrink, total) + _sum(wide, HEADS.partial)
+            total = total * _by_row(shrink, total) + _sum_by_thread(wide)
             # This passes at once, but its branch keeps ptxas from moving the next wait before the
             # softmax, which would then overlap nothing.
-            if HEADS.pin:
-                await_stage(values[0], number)
+            await_stage(values[0], number)
             out, wide = hopper.warpgroup_mma_wait(0, [mixing, wide])
             release_stage(values[0], number)
             weights = gl.convert_layout(wide.to(dtype), operand)
-            if not HEADS.late:
-                out *= _by_row(shrink, out)
-            number += 1
-        if HEADS.late:
             out *= _by_row(shrink, out)
-        mixing = hopper.warpgroup_mma(weights, _await_parts(values, number)[0], out, is_async=True)
+            number += 1
+        mixing = _start_mixing(weights, values, number, out)
         mass = gl.convert_layout(gl.sum(total, 1), peak.type.layout)
         if sinks is not None:
             mass += gl.exp2(sink - peak)
@@ -230,7 +224,7 @@ def _attend_half(streams, work, outputs, sinks, scale, HALF: gl.constexpr, HEADS
         result = gl.convert_layout((out * _by_row(1 / mass, out)).to(dtype), _COALESCED)
         rows = HALF * _ROWS + gl.arange(0, _ROWS, gl.SliceLayout(1, _COALESCED))[:, None]
         columns = gl.arange(0, size, gl.SliceLayout(0, _COALESCED))[None, :]
-        at = outputs + ((token + rows) * HEADS.count + head) * size + columns
+        at = outputs + ((token + rows) * HEADS.total + head) * size + columns
         gl.store(at, result, rows < count)
         lap, number = lap + 1, number + 1
         head, token, _row, first, count = upcoming
@@ -245,12 +239,12 @@ def _prefill_hopper(
     context = (keys,) if rotary_keys is None else (keys, rotary_keys)
     streams = (
         _make_stream(queries, 2, 1),  # a stage for each half of the tile
-        _make_stream(context, HEADS.stages, 2),
-        _make_stream((keys,), HEADS.stages, 2),
+        _make_stream(context, _STAGES, 2),
+        _make_stream((keys,), _STAGES, 2),
     )
     hopper.fence_async_shared()
     await_previous(PDL)
-    work = gl.load(lengths + 1) * HEADS.count, tiles
+    work = gl.load(lengths + 1) * HEADS.total, tiles
     gl.warp_specialize(
         [
             (_attend_half, (streams, work, outputs, sinks, scale, gl.constexpr(0), HEADS)),
@@ -263,6 +257,7 @@ def _prefill_hopper(
 
 
 def fits_hopper(context: Tensor, size: int, page: int = TILE_TOKENS) -> bool:
+    """Whether `attend_tiles` takes heads of this size, in pages of this many tokens."""
     shaped = context.element_size() == 2 and size in (64, 128) and page % _KEYS.value == 0
     return shaped and capability(context.device) == HOPPER
 

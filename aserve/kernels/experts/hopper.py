@@ -35,8 +35,6 @@ class _Shape(NamedTuple):
     experts: int
     fan_out: int  # rows of the output for each row of the input
     width: int  # outputs of a tile
-    order: int
-    fence: bool
 
 
 @gluon.jit
@@ -64,8 +62,6 @@ def _locate(tile, ends, groups, ROWS: gl.constexpr, OFFSET: gl.constexpr, SHAPE:
     within = tile - gl.max(gl.where(ends <= tile, ends, 0), 0)
     count = gl.load(counts + expert)
     height = gl.cdiv(count, _ROWS)
-    if SHAPE.order == 0:
-        within = within % gl.cdiv(SHAPE.outputs, SHAPE.width) * height + within // gl.cdiv(SHAPE.outputs, SHAPE.width)
     places = within % height * _ROWS + OFFSET + gl.arange(0, ROWS, gl.SliceLayout(1, _COALESCED))
     pairs = gl.load(members + expert * tokens + places, places < count, -1)
     return expert, within // height * SHAPE.width, pairs[:, None]
@@ -98,8 +94,7 @@ def _multiply_half(
         total = gl.zeros([rows, _LINES], gl.float32, layout)
         for start in range(0, SHAPE.inputs, _DEPTH):
             stage = await_stage(ring, number)
-            if SHAPE.fence:
-                hopper.fence_async_shared()  # `cp.async` wrote what the tensor cores will read
+            hopper.fence_async_shared()  # `cp.async` wrote what the tensor cores will read
             left = stages[0].index(stage).slice(HALF * rows, rows)
             right = stages[1].index(stage).reshape([_LINES, _DEPTH]).permute([1, 0])
             pending = hopper.warpgroup_mma(left, right, total, is_async=True)
@@ -150,6 +145,7 @@ def _multiply_experts(
 
 
 def fits_hopper(stack: Matrix) -> bool:
+    """Whether `multiply_experts` takes these weights."""
     weights = stack.values
     plain = stack.format == "plain" and stack.bias is None and weights.element_size() == 2
     whole = weights.shape[2] % _DEPTH.value == 0
@@ -157,12 +153,12 @@ def fits_hopper(stack: Matrix) -> bool:
 
 
 def multiply_experts(
-    x: Tensor, stack: Matrix, groups: ExpertGroups, activation: Activation | None = None, order=1, fence=True
+    x: Tensor, stack: Matrix, groups: ExpertGroups, activation: Activation | None = None
 ) -> Tensor:
     """A row for each pair of a token and an expert."""
     halves = 2 if activation and activation.gated else 1
     (experts, lines, inputs), (pairs, counts, members) = stack.values.shape, groups
-    shape = _Shape(lines // halves, inputs, experts, pairs // len(x), _LINES.value // halves, order, fence)
+    shape = _Shape(lines // halves, inputs, experts, pairs // len(x), _LINES.value // halves)
     weights = TensorDescriptor.from_tensor(
         stack.values.view(-1, shape.outputs, inputs),
         [halves, shape.width, _DEPTH.value],

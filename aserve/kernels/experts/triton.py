@@ -29,7 +29,7 @@ DOWN = {
     56: Tiling(64, 128, 128, 4, 3, True),
     1 << 31: Tiling(128, 256, 128, 8, 4, True),
 }
-_SPECIALIZED_FROM = 100  # tokens for the average expert
+_SPECIALIZED_FROM = 128  # tokens for the average expert
 _SUM_BLOCK = 1024
 
 
