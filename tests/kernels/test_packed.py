@@ -37,6 +37,11 @@ def test_multiply(form, inputs, tokens):
     check(matrix_in(form, 44, inputs), tokens)
 
 
+@pytest.mark.parametrize("inputs", [48, 1664])
+def test_the_gemv_looks_up_fp4_codes(inputs):
+    check(matrix_in("nvfp4", 20, inputs), 1)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("form", ["int4 64", "int4 128 symmetric", "nvfp4"])
 def test_each_dtype_with_split_inputs(form, dtype):
@@ -121,8 +126,27 @@ def test_nvfp4_keeps_every_code_and_step():
 def test_full_width(form, outputs, inputs):
     """Long pipelined loops, and the instructions that the interpreter lacks."""
     matrix = matrix_in(form, outputs, inputs)
-    for tokens in 1, 8, 24, 64, 200, packed.WIDEN_FROM:
+    for tokens in 1, 8, 24, 64, 200, 1100:
         x = GemmInput(normal(tokens, inputs, dtype=HALF))
         got = TRITON.multiply(x, matrix, None)
         assert_near(got, REFERENCE.multiply(x, matrix, None))
         assert all(torch.equal(TRITON.multiply(x, matrix, None), got) for _ in range(10))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("form", "dtype", "activation"),
+    [
+        ("int4 32", torch.bfloat16, None),
+        ("int4 64", torch.float16, SWIGLU),
+        ("nvfp4", torch.float16, SQUARED_RELU),
+    ],
+)
+def test_ragged_tiles_shared_among_programs(form, dtype, activation):
+    """On Hopper: a lone chunk, few tiles, and several waves and bands with some tiles left over."""
+    for outputs, inputs, tokens in (240, 48, 100), (4128, 2320, 137), (4128, 2320, 2200):
+        matrix = matrix_in(form, outputs, inputs, dtype=dtype)
+        x, bias = normal(tokens, inputs, dtype=dtype), normal(outputs, dtype=dtype)
+        wanted = x.float() @ dequantize(matrix).T + bias
+        wanted = REFERENCE.activate(wanted, activation) if activation else wanted
+        assert_near(packed.multiply_packed(x, matrix, bias, activation), wanted)

@@ -55,7 +55,7 @@ def test_fused_linears_with_different_orders_are_widened(checkpoint, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("scheme", "dtype"), [("awq", "float16"), ("gptq ordered", "bfloat16")])
 def test_graphs_of_every_size_on_a_gpu(checkpoint, tmp_path, scheme, dtype):
-    """A long prompt widens the weights, a short one unpacks tiles, and a reply takes the GEMV."""
+    """A long prompt and a short one take different GEMMs, and a reply takes the GEMV."""
     source = checkpoint("qwen3_moe", **SIZES, moe_intermediate_size=128, mlp_only_layers=[0])
     narrow, wide = write_int4(source, tmp_path, scheme)
     oracle, options = Oracle(wide), dict(kv_cache_tokens=2048, max_num_batched_tokens=640)

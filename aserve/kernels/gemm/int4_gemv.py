@@ -1,12 +1,11 @@
-"""GEMV with INT4 weights, for one token. Like `gemv`, it loads weights before it waits.
+"""GEMV with INT4 or NVFP4 weights, for one token. Like `gemv`, it loads weights before it waits.
 
 Memory delivers some 25 weights a clock to each multiprocessor, so even one float instruction to
 unpack a weight and one to multiply it would hold it up. Instead a thread rounds its 32 inputs to
 16-bit integers, which errs far less than the output's own rounding, and multiplies them by masked
 bytes with `dp2a`. The step and the zero point, which those inputs share, are applied to the sum.
+Twice an FP4 value is an integer too, which a byte permutation looks up.
 """
-
-from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -16,32 +15,10 @@ from aserve.kernels.activation.reference import Activation
 from aserve.kernels.activation.triton import activated
 from aserve.kernels.dependent_launch import await_previous, dependent_launch
 from aserve.kernels.gemm.reference import Matrix
-from aserve.kernels.gemm.unpack import INTERPRETED
+from aserve.kernels.gemm.unpack import INTERPRETED, Codes
 
-
-class GemvTiling(NamedTuple):
-    lines: int  # of the weights, gates and ups alike
-    warps: int  # each takes 1,024 inputs of a chunk
-    ahead: int = 0  # a program fetches the weights of the one so much later into the L2 cache
-
-
-TILINGS = {
-    "small": GemvTiling(8, 4),
-    "many inputs": GemvTiling(8, 4),
-    "many outputs": GemvTiling(16, 4, 256),
-}
-_MANY = 8192
+LINES, WARPS = 8, 8  # of a program. Gates and ups count alike, and a warp takes 1,024 inputs
 _LARGEST = tl.constexpr(32767.0)
-
-
-@triton.jit
-def _prefetch(start, BYTES: tl.constexpr):
-    """Into the L2 cache, by one thread. Both must be multiples of 16."""
-    tl.inline_asm_elementwise(
-        "{.reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; "
-        "@p cp.async.bulk.prefetch.L2.global [$1], $2;}",
-        "=&r,l,r", [start, tl.full((), BYTES, tl.int32)], tl.int32, is_pure=False, pack=1,
-    )  # fmt: skip
 
 
 @triton.jit
@@ -59,6 +36,26 @@ def _dot4(lows, highs, codes, total):
 
 
 @triton.jit
+def _fp4_bytes(words, HALF: tl.constexpr):
+    """A byte for each of a word's four codes in this half of 32 inputs: twice its value plus 12."""
+    if INTERPRETED:
+        found = tl.zeros_like(words)
+        for byte in tl.static_range(4):
+            code = words >> 8 * HALF + byte // 2 * 16 + byte % 2 * 4
+            size = tl.where(code & 4 == 0, code & 3, 2 + (code & 1) << (code >> 1 & 3) - 1)
+            found |= 12 + tl.where(code & 8 == 0, size, -size) << 8 * byte
+    else:
+        # A selector with its top bit set gives 0, so each look-up finds the codes of one sign.
+        found = tl.inline_asm_elementwise(
+            "{.reg .b32 c, p, n; prmt.b32 c, $1, 0, $2; prmt.b32 p, 0x03020100, 0x0C080604, c; "
+            "xor.b32 c, c, 0x8888; prmt.b32 n, 0x03020100, 0x0C080604, c; "
+            "sub.s32 p, p, n; add.s32 $0, p, 0x0C0C0C0C;}",
+            "=r,r,r", [words, tl.full((), 0x20 + 0x11 * HALF, tl.int32)], tl.int32, True, 1,
+        )  # fmt: skip
+    return found
+
+
+@triton.jit
 def _round_pairs(first, second, factor):
     """Words of an integer from each, for even inputs and for odd ones, and their sum."""
     # Adding 1.5 * 2 ** 23 rounds, and leaves the integer in the last bits.
@@ -69,7 +66,15 @@ def _round_pairs(first, second, factor):
 
 
 @triton.jit
-def _multiply_chunk(x, first, words, blocks, K: tl.constexpr):
+def _multiply_fp4(first, second, factor, words, blocks, HALF: tl.constexpr):
+    even, odd, inputs = _round_pairs(first, second, factor)
+    sums = _dot4(even, odd, _fp4_bytes(words, HALF), tl.zeros_like(words))
+    step = (blocks >> 8 * HALF & 255) * (1 << 20) + (95 << 23)  # half of it, as a float32
+    return (tl.sum(sums, 2) - 12 * inputs).to(tl.float32) * step.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _multiply_chunk(x, first, words, blocks, K: tl.constexpr, FP4: tl.constexpr):
     """Each thread's sums over its 32 inputs from `first` on, [threads, lines]."""
     at = first[:, :, None] + tl.arange(0, 8)
     a = tl.load(x + at, at < K, 0.0).to(tl.float32)
@@ -79,35 +84,34 @@ def _multiply_chunk(x, first, words, blocks, K: tl.constexpr):
     peaks = tl.maximum(tl.maximum(tl.abs(a), tl.abs(b)), tl.maximum(tl.abs(c), tl.abs(d)))
     unit = tl.maximum(tl.max(peaks, 2), 1e-30) * (1 / _LARGEST)
     factor = (1 / unit)[:, :, None]
-    even, odd, inputs = _round_pairs(a, c, factor)
-    sums = _dot4(even, odd, words & 0x0F0F0F0F, tl.zeros_like(words))
-    even, odd, more = _round_pairs(b, d, factor)
-    sums = _dot4(even, odd, words >> 4 & 0x0F0F0F0F, sums)
-    centred = tl.sum(sums, 2) - (blocks & 15) * (inputs + more)
-    # As the last bits of the step, the zero point does no harm.
-    return centred.to(tl.float32) * unit * blocks.to(tl.float32, bitcast=True)
+    if FP4:
+        blocks >>= first // 32 % 2 * 16
+        total = _multiply_fp4(a, b, factor, words, blocks, 0)
+        total += _multiply_fp4(c, d, factor, words, blocks, 1)
+    else:
+        even, odd, inputs = _round_pairs(a, c, factor)
+        sums = _dot4(even, odd, words & 0x0F0F0F0F, tl.zeros_like(words))
+        even, odd, more = _round_pairs(b, d, factor)
+        sums = _dot4(even, odd, words >> 4 & 0x0F0F0F0F, sums)
+        centred = tl.sum(sums, 2) - (blocks & 15) * (inputs + more)
+        # As the last bits of the step, the zero point does no harm.
+        total = centred.to(tl.float32) * blocks.to(tl.float32, bitcast=True)
+    return total * unit
 
 
 @triton.jit
 def _int4_gemv(
     x, weights, scales, blocks, bias, out, N: tl.constexpr, K: tl.constexpr, PADDED: tl.constexpr,
-    BLOCK: tl.constexpr, TILE: tl.constexpr, ACTIVATION: tl.constexpr, PDL: tl.constexpr,
+    CODES: tl.constexpr, LINES: tl.constexpr, THREADS: tl.constexpr, ACTIVATION: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """N counts outputs. With a gated ACTIVATION, N gates lie above N ups."""
-    LINES: tl.constexpr = TILE.lines
-    THREADS: tl.constexpr = 32 * TILE.warps
     halves: tl.constexpr = 2 if ACTIVATION is not None and ACTIVATION.gated else 1
     width: tl.constexpr = LINES // halves
     chunks: tl.constexpr = (PADDED + 32 * THREADS - 1) // (32 * THREADS)
     words: tl.constexpr = PADDED // 8  # of a line
-    steps: tl.constexpr = PADDED // BLOCK
+    steps: tl.constexpr = PADDED // CODES.covered
     start = tl.program_id(0) * width
-    if PDL and (chunks > 1 or TILE.ahead > 0) and width % 4 == 0 and N % width == 0:
-        later = start + TILE.ahead * width
-        if later < N:
-            for half in tl.static_range(halves):
-                _prefetch(weights + (half * N + later) * words, 4 * width * words)
-                _prefetch(blocks + (half * N + later) * steps, 4 * width * steps)
     each = tl.arange(0, LINES)
     lines = each // width * N + each % width  # from `start`; as constants, they cost no arithmetic
     if N % width != 0:
@@ -120,10 +124,10 @@ def _int4_gemv(
         held = tl.minimum(first, PADDED - 32)
         at = weights + (start * words + held // 32 * 4) + lines[None, :] * words
         tile = tl.load(at[:, :, None] + tl.arange(0, 4), eviction_policy="evict_first")
-        packed = tl.load(blocks + (start * steps + held // BLOCK) + lines[None, :] * steps)
+        packed = tl.load(blocks + (start * steps + held // CODES.covered) + lines[None, :] * steps)
         if chunk == 0:
             await_previous(PDL)
-        total += _multiply_chunk(x, first, tile, packed, K)
+        total += _multiply_chunk(x, first, tile, packed, K, CODES.fp4)
     result = tl.sum(total, 0) * scale
     if bias is not None:
         result += tl.load(bias + start + lines).to(tl.float32)
@@ -140,14 +144,11 @@ def int4_gemv(
     x: Tensor, matrix: Matrix, bias: Tensor | None, activation: Activation | None
 ) -> Tensor:
     lines, padded = len(matrix.values), 8 * matrix.values.shape[1]
-    tiling = TILINGS[
-        "many outputs" if lines > _MANY else "many inputs" if padded > _MANY else "small"
-    ]
-    warps = min(tiling.warps, triton.next_power_of_2(triton.cdiv(padded, 1024)))
+    warps = min(WARPS, triton.next_power_of_2(triton.cdiv(padded, 1024)))
     out = x.new_empty(1, lines // 2 if activation and activation.gated else lines)
-    _int4_gemv[(triton.cdiv(lines, tiling.lines),)](
+    _int4_gemv[(triton.cdiv(lines, LINES),)](
         x, matrix.values, matrix.scales, matrix.blocks, bias, out, out.shape[1], x.shape[1],
-        padded, matrix.block, tiling._replace(warps=warps), activation, num_warps=warps,
+        padded, Codes.of(matrix), LINES, 32 * warps, activation, num_warps=warps,
         **dependent_launch(x),
     )  # fmt: skip
     return out

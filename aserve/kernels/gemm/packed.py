@@ -1,7 +1,8 @@
 """GEMMs with packed INT4 or NVFP4 weights, for linears and for experts.
 
 As in `triton`, the kernel computes weights times activations, the transposed output, so that the
-tensor cores take the weights from the registers in which they were unpacked.
+tensor cores take the weights from the registers in which they were unpacked. On Hopper, linears
+go to `packed_hopper` instead, if their sizes allow.
 """
 
 from typing import NamedTuple
@@ -14,12 +15,21 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from aserve.kernels.activation.reference import Activation
-from aserve.kernels.activation.triton import activated
 from aserve.kernels.dependent_launch import await_previous, dependent_launch
 from aserve.kernels.gemm.expert_groups import ExpertGroups, find_tile
 from aserve.kernels.gemm.int4_gemv import int4_gemv
+from aserve.kernels.gemm.packed_hopper import fits_hopper, multiply_hopper
 from aserve.kernels.gemm.reference import Matrix
-from aserve.kernels.gemm.unpack import Codes, fit_depth, load_tile, tile_scale, widen
+from aserve.kernels.gemm.split_k import add_splits
+from aserve.kernels.gemm.unpack import (
+    Codes,
+    finish,
+    fit_depth,
+    load_tile,
+    paired_lines,
+    tile_scale,
+    widen,
+)
 from aserve.kernels.hardware import capability, fits_large_tiles, fitted, multiprocessors
 
 
@@ -104,10 +114,7 @@ def _multiply_packed(
     expert, rows, real = _find_rows(counts, members, tile, tokens, COUNT, ROWS)
     if expert < 0:
         return
-    # Eight gates alternate with their eight ups: a thread's accumulators then hold both of a pair.
-    each = tl.arange(0, LINES)[:, None]
-    column = tl.minimum(strip * width + each // (8 * halves) * 8 + each % 8, outputs - 1)
-    lines = each // 8 % halves * outputs + column
+    lines = paired_lines(strip * width, tl.arange(0, LINES)[:, None], outputs, halves)
     first = tl.cast(expert, tl.int64) * halves * outputs
     weights += first * chunks * (DEPTH // 8)
     blocks += first * (chunks * DEPTH // CODES.covered)
@@ -123,32 +130,10 @@ def _multiply_packed(
             part = tl.load(x + at, real[None, :] & (at < inputs) if RAGGED else real[None, :], 0.0)
         unpacked = load_tile(weights, blocks, lines, chunk, chunks, DEPTH, CODES, DTYPE)
         total = tl.dot(unpacked, part, total, input_precision="ieee")
-    total *= scale
-    if bias is not None:
-        total += tl.load(bias + first + lines).to(tl.float32)
-    if halves == 2:
-        gate, up = total.reshape(LINES // 16, 2, 8, ROWS).permute(0, 2, 3, 1).split()
-        total = activated(gate, up, ACTIVATION).reshape(width, ROWS)
-    elif ACTIVATION is not None:
-        total = activated(total, total, ACTIVATION)
+    total = finish(total * scale, bias, first + lines, ACTIVATION)
     columns = strip * width + tl.arange(0, width)[:, None]
     out += (split * tokens + rows).to(tl.int64)[None, :] * outputs + columns
     tl.store(out, total, real[None, :] & (columns < outputs))
-
-
-@triton.jit
-def _add_splits(
-    parts, bias, out, size, outputs, SPLITS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
-    """In a fixed order, so that a run can be repeated bit for bit."""
-    await_previous(PDL)
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros((BLOCK,), tl.float32)
-    for split in tl.static_range(SPLITS):
-        total += tl.load(parts + split * size + at, at < size)
-    if bias is not None:
-        total += tl.load(bias + at % outputs).to(tl.float32)
-    tl.store(out + at, total, at < size)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -211,11 +196,13 @@ def multiply_packed(
     groups: ExpertGroups | None = None,
 ) -> Tensor:
     """With `groups`, the output has a row for each pair of a token and an expert."""
-    if groups is None and activation is None and widens(x):
+    if groups is None and activation is None and widens(x, matrix):
         return F.linear(*widened(x, matrix), bias)
     x = _in_order(x, matrix, groups)
-    if groups is None and len(x) == 1 and matrix.format == "int4" and x.element_size() == 2:
+    if groups is None and len(x) == 1 and x.element_size() == 2:
         return int4_gemv(x, matrix, bias, activation)
+    if groups is None and fits_hopper(x, matrix):
+        return multiply_hopper(x, matrix, bias, activation)
     tiling, lines = _choose_tiling(x, matrix, groups), matrix.values.shape[-2]
     depth, chunks = fit_depth(matrix, tiling.depth)
     count, counts, members = groups or (len(x), None, None)
@@ -236,15 +223,11 @@ def multiply_packed(
         PackedTiling(tiling.rows, tiling.lines, depth, 0, 0), activation, num_warps=tiling.warps,
         num_stages=tiling.stages, **dependent_launch(x),
     )  # fmt: skip
-    if splits > 1:
-        _add_splits[(triton.cdiv(out.numel(), _BLOCK),)](
-            parts, bias, out, out.numel(), lines, splits, _BLOCK, **dependent_launch(x)
-        )
-    return out
+    return out if splits == 1 else add_splits(parts, bias, out)
 
 
-def widens(x: Tensor) -> bool:
-    return len(x) >= WIDEN_FROM
+def widens(x: Tensor, matrix: Matrix) -> bool:
+    return len(x) >= WIDEN_FROM and not fits_hopper(x, matrix)
 
 
 def widened(x: Tensor, matrix: Matrix) -> tuple[Tensor, Tensor]:

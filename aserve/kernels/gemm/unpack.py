@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from aserve.kernels.activation.triton import activated
 from aserve.kernels.dependent_launch import await_previous, dependent_launch
 from aserve.kernels.gemm.packed_layout import PADDED_TO
 from aserve.kernels.gemm.reference import Matrix
@@ -93,10 +94,7 @@ def _int4_pairs(words, blocks, SYMMETRIC: tl.constexpr, DTYPE: tl.constexpr):
         offset, factor = (wide * (-(2.0**-3) if DTYPE.is_bf16() else -(2.0**-6))).to(DTYPE), None
     else:
         # Unless it is 8, a zero point times a step is inexact, and would bias its whole group.
-        step, sixteenth = (
-            (tl.zeros_like(wide) + 1).to(DTYPE),
-            (tl.zeros_like(wide) + 1 / 16).to(DTYPE),
-        )
+        step, sixteenth = tl.cast(1.0, DTYPE), tl.cast(1 / 16, DTYPE)
         half: tl.constexpr = tl.bfloat16 if DTYPE.is_bf16() else tl.float16
         offset = (blocks & 15 | 0x8000).to(tl.uint16).to(half, bitcast=True).to(DTYPE)
         factor = (wide * huge).to(DTYPE)
@@ -115,13 +113,36 @@ def _fp4_pair(words, blocks, NIBBLE: tl.constexpr, DTYPE: tl.constexpr):
     shift: tl.constexpr = place - 4 * NIBBLE
     magnitudes = words << shift if shift >= 0 else words >> -shift
     bits = words << 12 - 4 * NIBBLE & 0x80008000 | magnitudes & 0x00070007 << place
-    first = blocks >> NIBBLE // 2 * 8
-    byte = (tl.join(first, first >> 16) & 255).reshape(words.shape[0], words.shape[1], 1, 1)
+    byte = blocks >> NIBBLE // 2 * 8 & 255
     if DTYPE.is_bf16():
         step = (byte * 16 + (224 << 7)).to(tl.uint16).to(DTYPE, bitcast=True)
     else:
         step = (byte << 7).to(tl.uint16).to(tl.float16, bitcast=True).to(DTYPE)
-    return _pair(bits, step, tl.zeros_like(step))
+    return _pair(bits, step, tl.cast(0.0, DTYPE))
+
+
+@triton.jit
+def align(words, blocks, CODES: tl.constexpr):
+    """A tile's words and blocks, in shapes that broadcast each step over its codes."""
+    words, blocks = words.to(tl.uint32, bitcast=True), blocks.to(tl.uint32, bitcast=True)
+    if CODES.fp4:
+        blocks = tl.join(blocks, blocks >> 16).reshape(blocks.shape[0], 2 * blocks.shape[1])
+    height: tl.constexpr = blocks.shape[0]
+    count: tl.constexpr = blocks.shape[1]
+    words = words.reshape(height, count, words.shape[1] // 4 // count, 4)
+    return words, blocks.reshape(height, count, 1, 1)
+
+
+@triton.jit
+def unpack(words, blocks, CODES: tl.constexpr, DTYPE: tl.constexpr):
+    """[lines, inputs], from the results of `align`. See `tile_scale`."""
+    if CODES.fp4:
+        a, b = _fp4_pair(words, blocks, 0, DTYPE), _fp4_pair(words, blocks, 1, DTYPE)
+        c, d = _fp4_pair(words, blocks, 2, DTYPE), _fp4_pair(words, blocks, 3, DTYPE)
+    else:
+        a, b, c, d = _int4_pairs(words, blocks, CODES.symmetric, DTYPE)
+    tile = tl.join(tl.join(a, c), tl.join(b, d)).permute(0, 1, 2, 5, 6, 3, 4)
+    return tile.reshape(words.shape[0], 32 * words.shape[1] * words.shape[2])
 
 
 @triton.jit
@@ -134,28 +155,43 @@ def load_tile(
     Triton loads the words straight into the tensor cores' layout only if all that follows is made
     of loads, constants and views. With a `tl.arange`, the tile would pass through shared memory.
     """
-    height: tl.constexpr = lines.shape[0]
     covered: tl.constexpr = CODES.covered
     count: tl.constexpr = max(DEPTH // covered, 1)
     at = (lines * chunks + chunk) * (DEPTH // 8) + tl.arange(0, DEPTH // 8)[None, :]
-    words = tl.load(weights + at).to(tl.uint32, bitcast=True)
+    words = tl.load(weights + at)
     at = (lines * chunks + chunk) * count // max(covered // DEPTH, 1) + tl.arange(0, count)[None, :]
-    packed = tl.load(blocks + at).to(tl.uint32, bitcast=True)
-    if CODES.fp4:
-        words = words.reshape(height, DEPTH // 32, 1, 4)
-        a, b = _fp4_pair(words, packed, 0, DTYPE), _fp4_pair(words, packed, 1, DTYPE)
-        c, d = _fp4_pair(words, packed, 2, DTYPE), _fp4_pair(words, packed, 3, DTYPE)
-    else:
-        words = words.reshape(height, count, DEPTH // 32 // count, 4)
-        a, b, c, d = _int4_pairs(words, packed.reshape(height, count, 1, 1), CODES.symmetric, DTYPE)
-    tile = tl.join(tl.join(a, c), tl.join(b, d))
-    return tile.permute(0, 1, 2, 5, 6, 3, 4).reshape(height, DEPTH)
+    words, packed = align(words, tl.load(blocks + at), CODES)
+    return unpack(words, packed, CODES, DTYPE)
 
 
 @triton.jit
 def tile_scale(scales, CODES: tl.constexpr, DTYPE: tl.constexpr):
     """What turns lines of `load_tile` into weights: their scales, and a power of two."""
     return tl.load(scales) * (0.25 if CODES.fp4 else 2.0**6 if DTYPE.is_bf16() else 2.0**9)
+
+
+@triton.jit
+def paired_lines(first, each, outputs, HALVES: tl.constexpr):
+    """The matrix's line for `each` line of a strip that starts at the output `first`.
+
+    Eight gates alternate with their eight ups: a thread's accumulators then hold both of a pair.
+    """
+    column = tl.minimum(first + each // (8 * HALVES) * 8 + each % 8, outputs - 1)
+    return each // 8 % HALVES * outputs + column
+
+
+@triton.jit
+def finish(total, bias, lines, ACTIVATION: tl.constexpr):
+    """Add the bias to the sums of these `paired_lines`, and activate them."""
+    height: tl.constexpr = total.shape[0]
+    if bias is not None:
+        total += tl.load(bias + lines).to(tl.float32)
+    if ACTIVATION is not None and ACTIVATION.gated:
+        gate, up = total.reshape(height // 16, 2, 8, total.shape[1]).permute(0, 2, 3, 1).split()
+        total = activated(gate, up, ACTIVATION).reshape(height // 2, total.shape[1])
+    elif ACTIVATION is not None:
+        total = activated(total, total, ACTIVATION)
+    return total
 
 
 @triton.jit

@@ -76,6 +76,6 @@ def activated_linear(x: Tensor, weight: Tensor, activation: Activation) -> Tenso
 def activated_packed(x: Tensor, matrix: Matrix, activation: Activation) -> Tensor:
     """The same with INT4 or NVFP4 weights, which a large step widens first."""
     x = x.contiguous()
-    if widens(x):
+    if widens(x, matrix):
         return activated_linear(*widened(x, matrix), activation)
     return multiply_packed(x, matrix, None, activation)
