@@ -1,4 +1,4 @@
-"""Microseconds of the two LoRA kernels in a CUDA graph, for the linears of an 8B model.
+"""Microseconds of LoRA's shrink and expansion in a CUDA graph, for the linears of an 8B model.
 
 python -m benchmarks.lora_kernels [RANKS,DEPTH,SPLITS,STAGES,COLUMNS,WARPS]...
 
@@ -48,7 +48,7 @@ def microseconds(tokens, inputs, ends, activation):
 
 if __name__ == "__main__":
     tried = [kernels.Tiling(*map(int, each.split(","))) for each in sys.argv[1:]]
-    for tokens in 64, 4096:
+    for tokens in 64, 1536:
         for tiling in kernels.TILINGS[tile_height(tokens)], *tried:
             kernels.TILINGS[tile_height(tokens)] = tiling
             times = {name: microseconds(tokens, *sizes) for name, sizes in LINEARS.items()}

@@ -46,6 +46,7 @@ def check(tokens, height, inputs, ends, rank, activation, fp8, dtype):
     [
         (1, 16, 40, (24,), 16, None, False),
         (70, 16, 200, (250, 260, 300), 16, None, False),
+        (20, 16, 64, (300, 600, 1200), 32, None, False),
         (9, 16, 64, (136, 272), 48, SWIGLU, False),
         (70, 64, 200, (72,), 64, SWIGLU, True),
         (5, 64, 64, (8, 16, 40), 16, SQUARED_RELU, False),

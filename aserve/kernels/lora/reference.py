@@ -40,14 +40,14 @@ def lora_input(x: GemmInput) -> tuple[Tensor, Tensor | None]:
 
 
 def lora_shrink(x: GemmInput, stacks: LoraStacks, work: LoraWork) -> Tensor:
-    """[tokens, splits, parts * rank]: partial sums, for the tokens that have an adapter."""
+    """[tokens, parts * rank], defined for the tokens that have an adapter."""
     values, scales = lora_input(x)
     wide = values.float() if scales is None else values.float() * scales
-    shrunk = wide.new_empty(len(wide), 1, stacks.a[0, ..., 0].numel())
+    shrunk = wide.new_empty(len(wide), stacks.a[0, ..., 0].numel())
     for slot, start, count in work.tiles.tolist():
         if slot >= 0:
             tokens = work.order[start : start + count]
-            shrunk[tokens, 0] = F.linear(wide[tokens], stacks.a[slot].flatten(0, 1).float())
+            shrunk[tokens] = F.linear(wide[tokens], stacks.a[slot].flatten(0, 1).float())
     return shrunk
 
 
@@ -58,7 +58,7 @@ def lora_expand(
     for slot, start, count in work.tiles.tolist():
         if slot >= 0:
             tokens = work.order[start : start + count]
-            parts = shrunk[tokens].sum(1).chunk(len(stacks.ends), dim=1)
+            parts = shrunk[tokens].chunk(len(stacks.ends), dim=1)
             weights = stacks.b[slot].float().tensor_split(stacks.ends[:-1])
             out[tokens] += torch.cat([*map(F.linear, parts, weights)], dim=1)
     return out if activation is None else activate(out, activation)

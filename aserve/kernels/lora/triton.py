@@ -1,9 +1,10 @@
-"""Two launches for a linear, however many adapters the step has and parts the linear has.
+"""Three launches for a linear, however many adapters the step has and parts the linear has.
 
-A program takes one tile of tokens, which share an adapter. Decodes give few tiles, so the first
-kernel splits the inputs among programs, and the second adds up their partial sums as it loads them.
+A program takes one tile of tokens, which share an adapter. A step has few tiles, so the shrink
+splits the inputs among programs, and a small kernel adds up their sums before the expansion.
 """
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from aserve.kernels.activation.reference import Activation
 from aserve.kernels.activation.triton import activated
 from aserve.kernels.dependent_launch import await_previous, dependent_launch
 from aserve.kernels.gemm.reference import GemmInput
+from aserve.kernels.gemm.split_k import add_splits
 from aserve.kernels.lora.reference import LoraStacks, LoraWork, lora_input
 
 
@@ -28,7 +30,7 @@ class Tiling(NamedTuple):
 
 
 # By the height of the tiles. Small steps wait for latency, and large ones for memory.
-TILINGS = {16: Tiling(16, 512, 8, 4, 128, 4), 64: Tiling(64, 256, 2, 3, 128, 8)}
+TILINGS = {16: Tiling(16, 512, 16, 4, 256, 4), 64: Tiling(64, 256, 4, 3, 128, 8)}
 
 
 @triton.jit
@@ -40,9 +42,9 @@ def _find_tile(order, tiles, tile, ROWS: tl.constexpr):
     return slot.to(tl.int64), count, rows.to(tl.int64), real
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens"])
 def _lora_shrink(
-    x, x_scales, a, shrunk, order, tiles, K: tl.constexpr, WIDTH: tl.constexpr,
+    x, x_scales, a, sums, order, tiles, tokens, K: tl.constexpr, WIDTH: tl.constexpr,
     CHUNK: tl.constexpr, ROWS: tl.constexpr, RANKS: tl.constexpr, DEPTH: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
@@ -60,63 +62,64 @@ def _lora_shrink(
         total = tl.dot(part.to(weights.dtype), weights, total, input_precision="ieee")
     if x_scales is not None:
         total *= tl.load(x_scales + rows)
-    splits: tl.constexpr = (K + CHUNK - 1) // CHUNK
-    tl.store(shrunk + (rows * splits + split) * WIDTH + ranks, total, real & (ranks < WIDTH))
+    tl.store(sums + (split * tokens + rows) * WIDTH + ranks, total, real & (ranks < WIDTH))
 
 
 @triton.jit
-def _expanded(
-    out, shrunk, b, slot, rows, real, first, END: tl.constexpr, ENDS: tl.constexpr,
-    PARTS: tl.constexpr, RANK: tl.constexpr, RANKS: tl.constexpr, SPLITS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-):  # fmt: skip
-    """The GEMM's output plus the adapter's, in a strip of columns that may span several parts."""
-    N: tl.constexpr = ENDS[PARTS - 1]
+def _find_strip(strip, ENDS: tl.constexpr, PARTS: tl.constexpr, COLUMNS: tl.constexpr):
+    """Its part, its columns, and which of them are inside that part."""
+    part, first, end = 0, strip * COLUMNS, ENDS[0]
+    for later in tl.static_range(1, PARTS):
+        past = first >= end
+        part += past.to(tl.int32)
+        first = tl.where(past, ENDS[later - 1] + (first - end) // COLUMNS * COLUMNS, first)
+        end = tl.where(past, ENDS[later], end)
     columns = first + tl.arange(0, COLUMNS)[None, :]
-    base = tl.load(out + rows * N + columns, real & (columns < END), 0.0)
-    owners, low, high = tl.zeros_like(columns), 0, 1
-    for part in tl.static_range(PARTS - 1):
-        owners += (columns >= ENDS[part]).to(tl.int32)
-        low += (first >= ENDS[part]).to(tl.int32)
-        high += (first + COLUMNS > ENDS[part]).to(tl.int32)
-    total = tl.zeros(base.shape, tl.float32)
-    blocks: tl.constexpr = RANK // RANKS
-    for block in range(low * blocks, tl.where(slot < 0, 0, high * blocks)):
-        ranks = block % blocks * RANKS + tl.arange(0, RANKS)[:, None]
-        own = (owners == block // blocks) & (columns < END)
-        weights = tl.load(b + (slot * N + columns) * RANK + ranks, own, 0.0)
-        at = shrunk + rows * (SPLITS * PARTS * RANK) + block * RANKS + tl.arange(0, RANKS)[None, :]
-        low_rank = tl.load(at, real, 0.0)
-        for split in tl.static_range(1, SPLITS):
-            low_rank += tl.load(at + split * PARTS * RANK, real, 0.0)
-        total = tl.dot(low_rank.to(weights.dtype), weights, total, input_precision="ieee")
-    return total + base.to(tl.float32)
+    return part, columns, columns < end
 
 
 @triton.jit
 def _lora_expand(
     out, shrunk, b, result, order, tiles, WIDTH: tl.constexpr, ENDS: tl.constexpr,
-    PARTS: tl.constexpr, RANK: tl.constexpr, RANKS: tl.constexpr, SPLITS: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, ACTIVATION: tl.constexpr, PDL: tl.constexpr,
+    PARTS: tl.constexpr, RANK: tl.constexpr, RANKS: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, ACTIVATION: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
+    """With a gated ACTIVATION, WIDTH gates are in the first part and WIDTH ups in the last.
+
+    The loads all come before the first product, so that a program waits for memory only once.
+    """
+    N: tl.constexpr = ENDS[PARTS - 1]
+    GATED: tl.constexpr = WIDTH < N
     slot, count, rows, real = _find_tile(order, tiles, tl.program_id(1), ROWS)
+    if GATED:
+        part, columns, inside = _find_strip(tl.program_id(0), (WIDTH,), 1, COLUMNS)
+    else:
+        part, columns, inside = _find_strip(tl.program_id(0), ENDS, PARTS, COLUMNS)
+    own_columns, own_rows = inside & (slot >= 0), real & (slot >= 0)
+    b += (slot * N + columns) * RANK + tl.arange(0, RANKS)[:, None]
+    weights = tl.load(b, own_columns, 0.0)
+    up_weights = tl.load(b + WIDTH * RANK, own_columns, 0.0) if GATED else weights
     await_previous(PDL)
     if slot < 0 if ACTIVATION is None else count == 0:
         return
-    first = tl.program_id(0) * COLUMNS
-    total = _expanded(
-        out, shrunk, b, slot, rows, real, first, WIDTH, ENDS, PARTS, RANK, RANKS, SPLITS, COLUMNS
-    )
+    base = tl.load(out + rows * N + columns, real & inside, 0.0)
+    up_base = tl.load(out + rows * N + WIDTH + columns, real & inside, 0.0) if GATED else base
+    shrunk += (rows * PARTS + part) * RANK + tl.arange(0, RANKS)[None, :]
+    total, up = tl.zeros(base.shape, tl.float32), tl.zeros(base.shape, tl.float32)
+    for start in range(0, RANK, RANKS):
+        if start > 0:
+            weights = tl.load(b + start, own_columns, 0.0)
+            if GATED:
+                up_weights = tl.load(b + WIDTH * RANK + start, own_columns, 0.0)
+        low = tl.load(shrunk + start, own_rows, 0.0)
+        if GATED:
+            up_low = tl.load(shrunk + (PARTS - 1) * RANK + start, own_rows, 0.0)
+            up = tl.dot(up_low, up_weights, up, input_precision="ieee")
+        total = tl.dot(low, weights, total, input_precision="ieee")
+    total += base.to(tl.float32)
     if ACTIVATION is not None:
-        up = total
-        if ACTIVATION.gated:
-            up = _expanded(
-                out, shrunk, b, slot, rows, real, first + WIDTH, 2 * WIDTH, ENDS, PARTS, RANK,
-                RANKS, SPLITS, COLUMNS,
-            )  # fmt: skip
-        total = activated(total, up, ACTIVATION)
-    columns = first + tl.arange(0, COLUMNS)[None, :]
-    tl.store(result + rows * WIDTH + columns, total, real & (columns < WIDTH))
+        total = activated(total, up + up_base.to(tl.float32), ACTIVATION)
+    tl.store(result + rows * WIDTH + columns, total, real & inside)
 
 
 def lora_shrink(x: GemmInput, stacks: LoraStacks, work: LoraWork) -> Tensor:
@@ -125,12 +128,13 @@ def lora_shrink(x: GemmInput, stacks: LoraStacks, work: LoraWork) -> Tensor:
     width, depth = parts * rank, tiling.depth // stacks.a.element_size()
     chunk = triton.cdiv(inputs, tiling.splits * depth) * depth
     ranks, splits = min(triton.next_power_of_2(width), tiling.ranks), triton.cdiv(inputs, chunk)
-    shrunk = values.new_empty(len(values), splits, width, dtype=torch.float32)
+    sums = values.new_empty(splits, len(values), width, dtype=torch.float32)
     _lora_shrink[(triton.cdiv(width, ranks), splits, len(work.tiles))](
-        values.contiguous(), scales, stacks.a, shrunk, work.order, work.tiles, inputs, width,
-        chunk, work.height, ranks, depth, num_stages=tiling.stages, **dependent_launch(values),
+        values.contiguous(), scales, stacks.a, sums, work.order, work.tiles, len(values), inputs,
+        width, chunk, work.height, ranks, depth, num_stages=tiling.stages,
+        **dependent_launch(values),
     )  # fmt: skip
-    return shrunk
+    return add_splits(sums, None, stacks.a.new_empty(len(values), width))
 
 
 def lora_expand(
@@ -140,9 +144,10 @@ def lora_expand(
     halves = 2 if activation and activation.gated else 1
     width, columns = out.shape[1] // halves, tiling.columns
     result = out.new_empty(len(out), width) if halves == 2 else out
-    _lora_expand[(triton.cdiv(width, columns), len(work.tiles))](
+    sizes = [width] if halves == 2 else [end - start for start, end in pairwise((0, *stacks.ends))]
+    _lora_expand[(sum(triton.cdiv(size, columns) for size in sizes), len(work.tiles))](
         out, shrunk, stacks.b, result, work.order, work.tiles, width, tl.constexpr(stacks.ends),
-        len(stacks.ends), rank, 16 if rank % 32 else 32, shrunk.shape[1], work.height, columns,
-        activation, num_warps=tiling.warps, num_stages=1, **dependent_launch(out),
+        len(stacks.ends), rank, 16 if rank % 32 else 32, work.height, columns, activation,
+        num_warps=tiling.warps, num_stages=1, **dependent_launch(out),
     )  # fmt: skip
     return result
