@@ -20,14 +20,14 @@ from aserve.kernels.experts import reference as experts
 from aserve.kernels.gated_norm.reference import GatedNorm
 from aserve.kernels.gemm.cpu import WideningLinear
 from aserve.kernels.gemm.reference import GemmInput, Matrix
-from aserve.kernels.hyper_connection.reference import Mixing
+from aserve.kernels.hyper_connection.reference import Mixing, Streams
 from aserve.kernels.latent_attention.reference import Latent
 from aserve.kernels.lora.reference import LoraStacks, LoraWork
 from aserve.kernels.norm import reference as norm
 from aserve.kernels.recurrence.reference import Recurrence
 from aserve.kernels.rope.reference import HeadNorms
 from aserve.kernels.sampling.reference import SamplingState
-from aserve.kernels.sparse_attention.reference import Context
+from aserve.kernels.sparse_attention.reference import Context, Heads
 from aserve.kernels.step_layout.reference import RowTables, StepLayout
 from aserve.kernels.vector_cache.reference import Transform, VectorCache
 
@@ -81,9 +81,9 @@ class Kernels:
     write_vectors: Callable[[Tensor, Transform, VectorCache], None]
     compress: Callable[[VectorCache, Tensor, Transform, VectorCache], None]
     choose_entries: Callable[[Tensor, Tensor, VectorCache, int], Tensor]
-    attend_sparse: Callable[[Tensor, list[Context], int, float, Tensor | None], Tensor]
-    collapse_streams: Callable[[Tensor, Mixing, norm.Norm], tuple[norm.Normed, Tensor | None]]
-    expand_streams: Callable[[Tensor, Tensor, Tensor], Tensor]
+    attend_sparse: Callable[[Tensor, list[Context], Heads], Tensor]
+    collapse_streams: Callable[[Streams, Mixing, norm.Norm], tuple[norm.Normed, Streams]]
+    expand_streams: Callable[[Streams], Tensor]
     convolve: Callable[[Tensor, Tensor, Convolution, StateCache, StateMetadata], Tensor]
     recur: Callable[[Tensor, Recurrence, StateCache, StateMetadata], Tensor]
     gated_norm: Callable[[Tensor, Tensor, GatedNorm], Tensor]

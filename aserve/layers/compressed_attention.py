@@ -12,7 +12,7 @@ from torch import Tensor
 from aserve.core.sharding import Shard, scaled, split_heads
 from aserve.kernels.batch import Batch
 from aserve.kernels.gemm.reference import FP8, GemmInput, Matrix, dequantize
-from aserve.kernels.sparse_attention.reference import Context
+from aserve.kernels.sparse_attention.reference import Context, Heads
 from aserve.kernels.vector_cache.reference import Transform
 from aserve.layers.compressor import Compressor
 from aserve.layers.indexer import Indexer
@@ -101,12 +101,11 @@ class CompressedAttention(Module):
             entries = self._compressor(x, batch)
             chosen = None if self._indexer is None else self._indexer(x, query, batch)
             contexts.append(Context(entries, chosen=chosen))
-        queries = self._query_up(query).unflatten(1, (-1, size))
-        queries = kernels.transform_heads(
-            queries, rotation._replace(eps=self._eps), recent.metadata
+        before, after = rotation._replace(eps=self._eps), rotation._replace(inverse=True)
+        heads = Heads(size, size**-0.5, self._sinks.values, before, after)
+        return kernels.attend_sparse(
+            self._query_up(query).unflatten(1, (-1, size)), contexts, heads
         )
-        out = kernels.attend_sparse(queries, contexts, size, size**-0.5, self._sinks.values)
-        return kernels.transform_heads(out, rotation._replace(inverse=True), recent.metadata)
 
     def write_cache(self, x: GemmInput, batch: Batch) -> None:
         """Store what these inputs give the window, and attend to nothing."""

@@ -1,4 +1,4 @@
-"""Hyper-connections (mHC), in place of a residual: [tokens, streams * hidden] in and out."""
+"""Hyper-connections (mHC): several streams in place of one residual."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from torch import Tensor
 from aserve.core.collective import Collective
 from aserve.core.sharding import Shard
 from aserve.kernels.gemm.reference import GemmInput
-from aserve.kernels.hyper_connection.reference import Mixing
+from aserve.kernels.hyper_connection.reference import Mixing, Streams
 from aserve.kernels.norm.reference import InputForm, Norm, Normed
 from aserve.layers.loader import Loader
 from aserve.layers.module import Module
@@ -40,21 +40,21 @@ class Collapse(Module):
         weight, bias, scales = (tensor.values for tensor in self._tensors)
         self._mixing = Mixing(weight, bias, scales, *self._settings[2:])
 
-    def __call__(self, streams: Tensor, form: InputForm) -> tuple[Normed, Tensor | None]:
+    def __call__(self, streams: Streams, form: InputForm) -> tuple[Normed, Streams]:
         return self.uncompiled(streams, form)
 
-    def uncompiled(self, streams: Tensor, form: InputForm) -> tuple[Normed, Tensor | None]:
+    def uncompiled(self, streams: Streams, form: InputForm) -> tuple[Normed, Streams]:
         norm = Norm(self._norm.weight, self._norm.eps, form)
         return self._kernels.collapse_streams(streams, self._mixing, norm)
 
     def plain(self, streams: Tensor) -> Tensor:
-        normed = self(streams, "plain")[0].plain
+        normed = self(Streams(streams), "plain")[0].plain
         assert normed is not None
         return normed
 
 
 class HyperConnected(Module):
-    """Collapse the streams into a block's input, run it, and mix its output back into them."""
+    """Collapse the streams into a block's input, run it, and leave its output beside them."""
 
     def __init__(self, name: str, norm: str, settings: StreamSettings, block: Any) -> None:
         self._site = Collective("all-reduce", name, settings.hidden)
@@ -67,13 +67,12 @@ class HyperConnected(Module):
 
     def load(self, loader: Loader) -> None:
         super().load(loader)
-        self._kernels, self._group = loader.kernels, loader.group
+        self._group = loader.group
 
-    def __call__(self, streams: Tensor, **arguments: Any) -> Tensor:
-        normed, weights = self._collapse(streams, self._block.takes)
-        assert weights is not None
-        return self.uncompiled(self._block(GemmInput(*normed[1:]), **arguments), streams, weights)
+    def __call__(self, streams: Streams, **arguments: Any) -> Streams:
+        normed, (values, weights, _) = self._collapse(streams, self._block.takes)
+        output = self.uncompiled(self._block(GemmInput(*normed[1:]), **arguments))
+        return Streams(values, weights, output)
 
-    def uncompiled(self, partial_sum: Tensor, streams: Tensor, weights: Tensor) -> Tensor:
-        output = self._group.reduce(partial_sum, self._site.site)
-        return self._kernels.expand_streams(output, streams, weights)
+    def uncompiled(self, partial_sum: Tensor) -> Tensor:
+        return self._group.reduce(partial_sum, self._site.site)

@@ -12,7 +12,7 @@ from torch import Tensor
 from aserve.core.cache_layout import PagedSpec
 from aserve.kernels.batch import Batch
 from aserve.kernels.gemm.reference import GemmInput
-from aserve.kernels.sparse_attention.reference import Context
+from aserve.kernels.sparse_attention.reference import Context, Heads
 from aserve.kernels.vector_cache.reference import Transform, VectorCache
 from aserve.layers.indexer import Indexer
 from aserve.layers.latent_attention import LatentAttention
@@ -55,5 +55,5 @@ class SparseLatentAttention(LatentAttention):
         absorbed = torch.einsum("thk,hkr->thr", queries[..., :key_size], up[:, :key_size])
         absorbed = torch.cat([absorbed, queries[..., key_size:]], dim=2)
         absorbed = kernels.transform_heads(absorbed, rotation, metadata)
-        mixed = kernels.attend_sparse(absorbed, [context], rank, scale, None)
+        mixed = kernels.attend_sparse(absorbed, [context], Heads(rank, scale))
         return torch.einsum("thr,hvr->thv", mixed, up[:, key_size:]).flatten(1)

@@ -5,6 +5,7 @@ Layers attend to the window alone, also to all entries of 128 tokens each, or al
 """
 
 import re
+from collections.abc import Callable
 from typing import ClassVar, Literal
 
 import torch
@@ -14,10 +15,12 @@ from aserve.core.rope_config import Count, PositionSettings, Positive, RopeConfi
 from aserve.kernels.activation.reference import Activation
 from aserve.kernels.batch import Batch
 from aserve.kernels.experts.reference import Routing
+from aserve.kernels.hyper_connection.reference import Streams
 from aserve.layers.compressed_attention import CompressedAttention, CompressedSizes
 from aserve.layers.compressor import Compressor
 from aserve.layers.hyper_connection import Collapse, HyperConnected, StreamSettings
 from aserve.layers.indexer import Indexer, IndexerSizes
+from aserve.layers.loader import Loader
 from aserve.layers.module import Module
 from aserve.layers.partition import Partition
 from aserve.layers.rotary import Rotary
@@ -140,11 +143,12 @@ class DeepseekV4Layer(Module):
         self.attention = HyperConnected(f"{name}.hc_attn", f"{name}.attn_norm", settings, attention)
         self.experts = HyperConnected(f"{name}.hc_ffn", f"{name}.ffn_norm", settings, experts)
 
-    def __call__(self, streams: Tensor, batch: Batch, needed: Tensor | None) -> Tensor:
+    def __call__(self, streams: Streams, batch: Batch, needed: Tensor | None) -> Streams:
         streams = self.attention(streams, batch=batch)
         if needed is None:
             return self.experts(streams, ids=batch.ids)
-        return self.experts(streams[needed], ids=batch.ids[needed])
+        kept = (None if part is None else part[needed] for part in streams[1:])
+        return self.experts(Streams(streams.values[needed], *kept), ids=batch.ids[needed])
 
 
 class DeepseekV4ForCausalLM(Decoder[DeepseekV4Config]):
@@ -224,13 +228,18 @@ class DeepseekV4ForCausalLM(Decoder[DeepseekV4Config]):
             stored = pattern.sub(declared, stored)
         return stored
 
+    def load_stage(self, loader: Loader, on_layer: Callable[[int], None]) -> None:
+        super().load_stage(loader, on_layer)
+        self._expand = loader.kernels.expand_streams
+
     def embed(self, ids: Tensor) -> Carry:
         return {"hidden": super().embed(ids)["hidden"].repeat(1, self.config.hc_mult)}
 
     def forward(self, carry: Carry, batch: Batch, out: Carry) -> None:
-        streams, needed = carry["hidden"], batch.needed
+        streams, needed = Streams(carry["hidden"]), batch.needed
         for index, layer in zip(self._held, self.layer_calls(carry), strict=True):
             streams = layer(streams, batch, needed if index == self._held[-1] else None)
             if (tap := f"tap {index + 1}") in out:
-                torch.mean(streams.unflatten(1, (self.config.hc_mult, -1)), 1, out=out[tap])
-        out["hidden"][slice(None) if needed is None else needed] = streams
+                streams = Streams(self._expand(streams))
+                torch.mean(streams.values.unflatten(1, (self.config.hc_mult, -1)), 1, out=out[tap])
+        out["hidden"][slice(None) if needed is None else needed] = self._expand(streams)

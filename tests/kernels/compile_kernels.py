@@ -29,13 +29,14 @@ from aserve.kernels.gated_norm.reference import GatedNorm
 from aserve.kernels.gemm.reference import FP8, GemmInput, Matrix
 from aserve.kernels.gemm.unquantized import activated_packed
 from aserve.kernels.hardware import FP8_SINCE, Card
+from aserve.kernels.hyper_connection.reference import Streams
 from aserve.kernels.latent_attention.reference import Latent
 from aserve.kernels.lora.work_lists import tile_height
 from aserve.kernels.norm.reference import Norm
 from aserve.kernels.packed_attention.reference import Pattern
 from aserve.kernels.packed_attention.triton import attend_packed
 from aserve.kernels.rope.reference import HeadNorms
-from aserve.kernels.sparse_attention.reference import Context
+from aserve.kernels.sparse_attention.reference import Context, Heads
 from aserve.kernels.step_layout.reference import StepLayout
 from aserve.kernels.suite import triton_kernels
 from aserve.kernels.vector_cache.reference import Transform
@@ -168,19 +169,20 @@ def call_sparse_kernels(stored, spans):
     deep_indexer.prepare(None, x[..., :128], x[:, 0], keys, 512)
     kernels.multiply_by_group(x[:, :8, :512], matrix_in("block fp8", 1024, 512, dtype=x.dtype))
     contexts = [Context(recent, 128), Context(entries, chosen=chosen)]
-    kernels.attend_sparse(x, contexts, 512, 0.1, normal(64))
-    kernels.attend_sparse(x, [contexts[0], Context(entries)], 512, 0.1, normal(64))
-    kernels.attend_sparse(x, [Context(latents, chosen=chosen)], 512, 0.1, None)
     normed = Transform(angles, 448, eps=1e-6, weight=normal(512))
+    heads = Heads(512, 0.1, normal(64), normed, Transform(angles, 448, inverse=True))
+    kernels.attend_sparse(x, contexts, heads)
+    kernels.attend_sparse(x, [contexts[0], Context(entries)], heads)
+    kernels.attend_sparse(x, [Context(latents, chosen=chosen)], Heads(512, 0.1))
     kernels.write_vectors(x[:, 0, :512], normed, recent)
     kernels.transform_heads(x[..., :512], normed, metadata)
     kernels.transform_heads(x[..., :128], sparse.transforms(128)[-1], metadata)
     kernels.compress(sparse.cache(metadata, 2048, 1, x.dtype), normal(4, 1024), normed, entries)
-    streams = x.flatten(1)[:, : 4 * 4096]
+    streams = Streams(x.flatten(1)[:, : 4 * 4096], normal(len(x), 5, 4), x.flatten(1)[:, :4096])
     for last in True, False:
-        norm = Norm(streams[0, :4096], 1e-6, "both")
-        out, weights = kernels.collapse_streams(streams, sparse.mixing(4, 4096, last), norm)
-    kernels.expand_streams(out.plain, streams, weights)
+        norm = Norm(streams.output[0], 1e-6, "both")
+        kernels.collapse_streams(streams, sparse.mixing(4, 4096, last), norm)
+    kernels.expand_streams(streams)
 
 
 def call_recurrent_kernels(*sizes):
@@ -255,8 +257,8 @@ def call_kernels_without_fp8():
     kernels.add_norm(x[:1, :4096], x[:1, :4096], norm)
     space = Workspace.create(0, [normal(*Workspace.inbox_shape(2, 2, 4096)).bfloat16()] * 2, 1)
     all_reduce(x[:1, :4096], x[:1, :4096], norm, space, two_shot=False)
-    out, weights = kernels.collapse_streams(x, sparse.mixing(4, 4096, False), norm)
-    kernels.expand_streams(out.plain, x, weights)
+    out, streams = kernels.collapse_streams(Streams(x), sparse.mixing(4, 4096, False), norm)
+    kernels.expand_streams(streams._replace(output=out.plain))
     kernels.multiply_by_group(
         x.view(3, 32, 512)[:, :8], matrix_in("plain", 1024, 512, dtype=x.dtype)
     )

@@ -9,10 +9,10 @@ import torch
 from aserve.kernels.deep_gemm import indexer as deep_indexer
 from aserve.kernels.deep_gemm.backend import import_deep_gemm
 from aserve.kernels.gemm.reference import FP8
-from aserve.kernels.hyper_connection.reference import Mixing
+from aserve.kernels.hyper_connection.reference import Mixing, Streams
 from aserve.kernels.indexer import triton as indexer
 from aserve.kernels.norm.reference import Norm
-from aserve.kernels.sparse_attention.reference import Context
+from aserve.kernels.sparse_attention.reference import Context, Heads
 from aserve.kernels.suite import torch_kernels, triton_kernels
 from aserve.kernels.vector_cache.reference import Transform, VectorCache
 from tests.kernels.cases import DTYPES, HALF, assert_near, ints, matrix_in, normal, scattered_batch
@@ -152,10 +152,10 @@ def test_attend_sparse(dtype, stored, heads, size, spans, kind):
     chosen = None if kind == "all entries" else REFERENCE.choose_entries(*index, entries, 40)
     both = [Context(cache(metadata, width, 1, stored), 40), Context(entries, chosen=chosen)]
     contexts = both[1:] if latents else both[:1] if kind == "window" else both
-    queries, sinks = normal(tokens, heads, width, dtype=dtype), None if latents else normal(heads)
-    assert_near(
-        *(k.attend_sparse(queries, contexts, size, size**-0.5, sinks) for k in (TRITON, REFERENCE))
-    )
+    queries, rule = normal(tokens, heads, width, dtype=dtype), Heads(size, size**-0.5)
+    if not latents:
+        rule = Heads(size, size**-0.5, normal(heads), *transforms(size)[1:3])
+    assert_near(*(k.attend_sparse(queries, contexts, rule) for k in (TRITON, REFERENCE)))
 
 
 def mixing(count, hidden, last=False):
@@ -166,17 +166,22 @@ def mixing(count, hidden, last=False):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("tokens", "count", "last"), [(5, 4, False), (2, 3, False), (1, 4, True)])
-def test_hyper_connections(dtype, tokens, count, last):
-    streams = normal(tokens, count * 80, dtype=dtype)
+@pytest.mark.parametrize("first", [True, False])
+def test_hyper_connections(dtype, tokens, count, last, first):
+    streams = Streams(normal(tokens, count * 80, dtype=dtype))
+    if not first:
+        output = normal(tokens, 80, dtype=dtype)
+        streams = Streams(streams.values, normal(tokens, 1 + count, count), output)
     norm = Norm(normal(80, dtype=dtype), 1e-3, "both")
-    (got, weights), (wanted, expected) = (
+    (got, (values, weights, _)), (wanted, expected) = (
         kernels.collapse_streams(streams, mixing(count, 80, last), norm)
         for kernels in (TRITON, REFERENCE)
     )
     assert_near(got.plain, wanted.plain)
     assert torch.allclose(got.scales, wanted.scales, rtol=2e-2)
+    assert_near(values, expected.values)
+    assert_near(TRITON.expand_streams(streams), expected.values)
     if last:
-        assert weights is expected is None
+        assert weights is expected.weights is None
         return
-    assert torch.allclose(weights, expected, atol=1e-5 if dtype == torch.float32 else 5e-3)
-    assert_near(*(k.expand_streams(got.total, streams, weights) for k in (TRITON, REFERENCE)))
+    assert torch.allclose(weights, expected.weights, atol=1e-5 if dtype == torch.float32 else 5e-3)

@@ -1,4 +1,4 @@
-"""Two launches before a block and one after it.
+"""Three launches between two blocks: expand, project and collapse. Few tokens fuse the first two.
 
 The linear has few outputs and many inputs, so its GEMM is split along the inputs, and the next
 kernel adds up the splits. There, one program collapses a token while another runs its Sinkhorn.
@@ -10,13 +10,14 @@ import triton.language as tl
 from torch import Tensor
 
 from aserve.kernels.dependent_launch import await_previous, dependent_launch
-from aserve.kernels.hyper_connection.reference import Mixing
+from aserve.kernels.hyper_connection.reference import Mixing, Streams
 from aserve.kernels.norm.reference import Norm, Normed
 from aserve.kernels.norm.triton import empty_normed, store_normed
 
 _TOKENS, _DEPTH, _SPLITS = 32, 64, 32
 _FEW_TOKENS, _TOGETHER = 4, 4  # for the GEMV: the most tokens, and a program's outputs
 _BLOCK = 512
+_WARPS = 8
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -44,128 +45,174 @@ def _project_streams(
 
 
 @triton.jit
-def _project_few(
-    streams, weight, partials,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, LINE: tl.constexpr, SPLITS: tl.constexpr,
-    TOGETHER: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
-    """The same as a GEMV, which holds its weights before the previous kernel has ended."""
-    span: tl.constexpr = triton.next_power_of_2((INPUTS + SPLITS - 1) // SPLITS)
-    split, token = tl.program_id(1), tl.program_id(2)
-    outputs = tl.program_id(0) * TOGETHER + tl.arange(0, TOGETHER)
-    inputs = split * span + tl.arange(0, span)[None, :]
-    real, lines = inputs < INPUTS, outputs[:, None]
-    weights = tl.load(weight + lines * INPUTS + inputs, (lines < OUTPUTS) & real, 0.0)
-    await_previous(PDL)
-    x = tl.load(streams + token * INPUTS + inputs, real, 0.0).to(tl.float32)
-    total = tl.sum(tl.where(lines == OUTPUTS, x, weights) * x, 1)
-    tl.store(partials + (token * SPLITS + split) * LINE + outputs, total)
-
-
-@triton.jit
-def _logits(lines, outputs, real, bias, factor):
-    """Add up the splits of a matrix of outputs. `lines` has the address of each split."""
-    sums = tl.sum(tl.load(lines[:, None, None] + outputs[None], real[None], 0.0), 0)
-    return sums * factor + tl.load(bias + outputs, real, 0.0)
-
-
-@triton.jit
-def _collapse_streams(
-    streams, partials, mixing, weights, norm_weight, norm_eps, normed,
-    STREAMS: tl.constexpr, HIDDEN: tl.constexpr, OUTPUTS: tl.constexpr, LINE: tl.constexpr,
-    SPLITS: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
-    await_previous(PDL)
-    token = tl.program_id(0).to(tl.int64)
-    lines = partials + (token * SPLITS + tl.arange(0, SPLITS)) * LINE
-    factor = tl.rsqrt(tl.sum(tl.load(lines + OUTPUTS)) / (STREAMS * HIDDEN) + mixing.eps)
-    each = tl.arange(0, triton.next_power_of_2(STREAMS))[None, :]
-    real = each < STREAMS
-    if tl.program_id(1) == 0:
-        gates = tl.sigmoid(_logits(lines, each, real, mixing.bias, factor * tl.load(mixing.scales)))
-        columns = tl.arange(0, triton.next_power_of_2(HIDDEN))
-        inside = columns < HIDDEN
-        total = tl.zeros(columns.shape, tl.float32)
+def _expanded(
+    values, weights, output, token, each, columns, STREAMS: tl.constexpr, HIDDEN: tl.constexpr
+):
+    """These columns of `each` new stream, and zeros past the last of either."""
+    real, inside = each < STREAMS, columns < HIDDEN
+    values += token * STREAMS * HIDDEN + columns
+    if output is None:
+        total = tl.load(values + each * HIDDEN, real & inside, 0.0)
+    else:
+        weights += token * (1 + STREAMS) * STREAMS + each
+        x = tl.load(output + token * HIDDEN + columns, inside, 0.0)
+        total = tl.load(weights, real, 0.0) * x.to(tl.float32)
         for stream in tl.static_range(STREAMS):
-            x = tl.load(streams + (token * STREAMS + stream) * HIDDEN + columns, inside, 0.0)
-            total += x.to(tl.float32) * (
-                tl.sum(tl.where(each == stream, gates, 0.0)) + mixing.floor
-            )
-        collapsed = total.to(streams.dtype.element_ty)
-        tl.store(normed.total + token * HIDDEN + columns, collapsed, inside)
-        gain = tl.load(norm_weight + columns, inside, 0.0)
-        store_normed(collapsed, gain, norm_eps, token, *normed[1:], HIDDEN)
-    elif weights is not None:
-        _store_weights(weights + token * (1 + STREAMS) * STREAMS, lines, mixing, factor, STREAMS)
-
-
-@triton.jit
-def _store_weights(weights, lines, mixing, factor, STREAMS: tl.constexpr):
-    each = tl.arange(0, triton.next_power_of_2(STREAMS))[None, :]
-    real, scale = each < STREAMS, factor * tl.load(mixing.scales + 1)
-    gates = 2 * tl.sigmoid(_logits(lines, STREAMS + each, real, mixing.bias, scale))
-    tl.store(weights + each, gates, real)
-    cells, inside = each.T * STREAMS + each, real.T & real
-    scale = factor * tl.load(mixing.scales + 2)
-    logits = tl.where(real, _logits(lines, 2 * STREAMS + cells, inside, mixing.bias, scale), -1e30)
-    matrix = tl.exp(logits - tl.max(logits, 1, keep_dims=True))
-    matrix = tl.where(inside, matrix / tl.sum(matrix, 1, keep_dims=True) + mixing.floor, 0.0)
-    matrix /= tl.sum(matrix, 0, keep_dims=True) + mixing.floor
-    for _ in range(mixing.iterations - 1):
-        matrix /= tl.sum(matrix, 1, keep_dims=True) + mixing.floor
-        matrix /= tl.sum(matrix, 0, keep_dims=True) + mixing.floor
-    tl.store(weights + STREAMS + cells, matrix, inside)
+            x = tl.load(values + stream * HIDDEN, inside, 0.0)
+            total += tl.load(weights + (1 + stream) * STREAMS, real, 0.0) * x.to(tl.float32)
+    return total.to(values.dtype.element_ty)
 
 
 @triton.jit
 def _expand_streams(
-    output, streams, weights, expanded,
+    values, weights, output, expanded,
     STREAMS: tl.constexpr, HIDDEN: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     await_previous(PDL)
     token = tl.program_id(0).to(tl.int64)
     each = tl.arange(0, triton.next_power_of_2(STREAMS))[:, None]
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    real, inside = each < STREAMS, columns < HIDDEN
-    weights += token * (1 + STREAMS) * STREAMS + each
-    x = tl.load(output + token * HIDDEN + columns, inside)
-    total = tl.load(weights, real) * x.to(tl.float32)
+    x = _expanded(values, weights, output, token, each, columns, STREAMS, HIDDEN)
+    at = expanded + (token * STREAMS + each) * HIDDEN + columns
+    tl.store(at, x, (each < STREAMS) & (columns < HIDDEN))
+
+
+@triton.jit
+def _project_few(
+    values, weights, output, expanded, weight, partials,
+    OUTPUTS: tl.constexpr, STREAMS: tl.constexpr, HIDDEN: tl.constexpr, LINE: tl.constexpr,
+    SPLITS: tl.constexpr, TOGETHER: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """Expand, and project as a GEMV, which holds its weights before the previous kernel ends."""
+    span: tl.constexpr = triton.next_power_of_2((HIDDEN + SPLITS - 1) // SPLITS)
+    split, token = tl.program_id(1), tl.program_id(2)
+    outputs = tl.program_id(0) * TOGETHER + tl.arange(0, TOGETHER)
+    lines = outputs[:, None, None]
+    each = tl.arange(0, triton.next_power_of_2(STREAMS))[None, :, None]
+    columns = split * span + tl.arange(0, span)[None, None, :]
+    inputs, real = each * HIDDEN + columns, (each < STREAMS) & (columns < HIDDEN)
+    tile = tl.load(weight + lines * STREAMS * HIDDEN + inputs, (lines < OUTPUTS) & real, 0.0)
+    await_previous(PDL)
+    x = _expanded(values, weights, output, token, each, columns, STREAMS, HIDDEN)
+    if output is not None:
+        tl.store(expanded + token * STREAMS * HIDDEN + inputs, x, real & (tl.program_id(0) == 0))
+    wide = x.to(tl.float32)
+    total = tl.sum(tl.sum(tl.where(lines == OUTPUTS, wide, tile) * wide, 1), 1)
+    tl.store(partials + (token * SPLITS + split) * LINE + outputs, total)
+
+
+@triton.jit
+def _element(vector, index):
+    return tl.sum(tl.where(tl.arange(0, vector.shape[0]) == index, vector, 0.0))
+
+
+@triton.jit
+def _collapse_streams(
+    values, partials, mixing, weights, norm_weight, norm_eps, normed,
+    STREAMS: tl.constexpr, HIDDEN: tl.constexpr, OUTPUTS: tl.constexpr, LINE: tl.constexpr,
+    SPLITS: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    token, collapses = tl.program_id(0).to(tl.int64), tl.program_id(1) == 0
+    outputs, columns = tl.arange(0, LINE), tl.arange(0, triton.next_power_of_2(HIDDEN))
+    inside = (columns < HIDDEN) & collapses
+    bias = tl.load(mixing.bias + outputs, outputs < OUTPUTS, 0.0)
+    scales = tl.load(mixing.scales + tl.minimum(outputs // STREAMS, 2), outputs < OUTPUTS, 0.0)
+    gain = tl.load(norm_weight + columns, inside, 0.0)
+    await_previous(PDL)
+    lines = (token * SPLITS + tl.arange(0, SPLITS)[:, None]) * LINE
+    sums = tl.load(partials + lines + outputs[None, :], outputs[None, :] <= OUTPUTS, 0.0)
+    streams = ()
     for stream in tl.static_range(STREAMS):
-        x = tl.load(streams + (token * STREAMS + stream) * HIDDEN + columns, inside)
-        total += tl.load(weights + (1 + stream) * STREAMS, real) * x.to(tl.float32)
-    tl.store(expanded + (token * STREAMS + each) * HIDDEN + columns, total, real & inside)
+        streams += (tl.load(values + (token * STREAMS + stream) * HIDDEN + columns, inside, 0.0),)
+    sums = tl.sum(sums, 0)
+    factor = tl.rsqrt(_element(sums, OUTPUTS) / (STREAMS * HIDDEN) + mixing.eps)
+    logits = sums * factor * scales + bias
+    if collapses:
+        total = tl.zeros(columns.shape, tl.float32)
+        for stream in tl.static_range(STREAMS):
+            gate = tl.sigmoid(_element(logits, stream)) + mixing.floor
+            total += streams[stream].to(tl.float32) * gate
+        collapsed = total.to(values.dtype.element_ty)
+        tl.store(normed.total + token * HIDDEN + columns, collapsed, inside)
+        store_normed(collapsed, gain, norm_eps, token, *normed[1:], HIDDEN)
+    elif weights is not None:
+        _store_weights(weights + token * (1 + STREAMS) * STREAMS, logits, mixing, STREAMS)
 
 
-def collapse_streams(streams: Tensor, mixing: Mixing, norm: Norm) -> tuple[Normed, Tensor | None]:
-    tokens, (outputs, inputs), hidden = len(streams), mixing.weight.shape, len(norm.weight)
-    count, line = inputs // hidden, max(triton.next_power_of_2(outputs + 1), 16)
+@triton.jit
+def _store_weights(weights, logits, mixing, STREAMS: tl.constexpr):
+    """Sinkhorn's steps are a long chain, so the matrix is a tuple of scalars, in every thread.
+
+    In a tensor, each sum would cross threads. A step changes only a factor for each row or column.
+    """
+    outputs = tl.arange(0, logits.shape[0])
+    kind = outputs // STREAMS
+    tl.store(weights - STREAMS + outputs, 2 * tl.sigmoid(logits), kind == 1)
+    matrix, rows = (), ()
+    for row in tl.static_range(STREAMS):
+        own = tl.where(kind == 2 + row, logits, float("-inf"))
+        shares = tl.exp(own - tl.max(own))
+        shares = shares / tl.sum(shares) + mixing.floor
+        for column in tl.static_range(STREAMS):
+            matrix += (_element(shares, (2 + row) * STREAMS + column),)
+        rows += (tl.full((), 1, tl.float32),)
+    columns = _normalize(matrix, rows, rows, mixing.floor, 1, STREAMS)
+    for _ in range(mixing.iterations - 1):
+        rows = _normalize(matrix, rows, columns, mixing.floor, STREAMS, 1)
+        columns = _normalize(matrix, columns, rows, mixing.floor, 1, STREAMS)
+    for cell in tl.static_range(STREAMS * STREAMS):
+        weight = matrix[cell] * rows[cell // STREAMS] * columns[cell % STREAMS]
+        tl.store(weights + STREAMS + cell, weight)
+
+
+@triton.jit
+def _normalize(matrix, factors, others, floor, STRIDE: tl.constexpr, OTHER_STRIDE: tl.constexpr):
+    """The factors of one axis, after each of its lines is divided by its sum."""
+    divided = ()
+    for line in tl.static_range(len(factors)):
+        total = matrix[line * STRIDE] * others[0]
+        for other in tl.static_range(1, len(others)):
+            total += matrix[line * STRIDE + other * OTHER_STRIDE] * others[other]
+        root = tl.rsqrt(total * factors[line] + floor)  # one instruction, and a division is seven
+        divided += (factors[line] * root * root,)
+    return divided
+
+
+def collapse_streams(streams: Streams, mixing: Mixing, norm: Norm) -> tuple[Normed, Streams]:
+    values, (outputs, inputs), hidden = streams.values, mixing.weight.shape, len(norm.weight)
+    tokens, count = len(values), inputs // hidden
+    line = max(triton.next_power_of_2(outputs + 1), 16)
     splits = min(triton.next_power_of_2(triton.cdiv(inputs, _DEPTH)), _SPLITS)
-    partials = streams.new_empty(tokens, splits, line, dtype=torch.float32)
-    # TF32 holds 16-bit streams exactly, and rounds the weights less than BF16 would.
-    precision = "ieee" if streams.dtype == torch.float32 else "tf32"
+    partials = values.new_empty(tokens, splits, line, dtype=torch.float32)
     if tokens <= _FEW_TOKENS:
+        values = values if streams.output is None else torch.empty_like(values)
         _project_few[(outputs // _TOGETHER + 1, splits, tokens)](
-            streams, mixing.weight, partials, outputs, inputs, line, splits, _TOGETHER,
-            num_warps=2, **dependent_launch(streams),
+            *streams, values, mixing.weight, partials, outputs, count, hidden, line, splits,
+            _TOGETHER, num_warps=1, **dependent_launch(values),
         )  # fmt: skip
     else:
+        values = expand_streams(streams)
+        # TF32 holds 16-bit streams exactly, and rounds the weights less than BF16 would.
+        precision = "ieee" if values.dtype == torch.float32 else "tf32"
         _project_streams[(triton.cdiv(tokens, _TOKENS), splits)](
-            streams, mixing.weight, partials, tokens, outputs, inputs, line, _TOKENS, _DEPTH,
-            splits, precision, **dependent_launch(streams),
+            values, mixing.weight, partials, tokens, outputs, inputs, line, _TOKENS, _DEPTH,
+            splits, precision, **dependent_launch(values),
         )  # fmt: skip
-    normed = empty_normed(streams.new_empty(tokens, hidden), norm)
+    normed = empty_normed(values.new_empty(tokens, hidden), norm)
     weights = partials.new_empty(tokens, 1 + count, count) if outputs > count else None
     _collapse_streams[(tokens, 1 if weights is None else 2)](
-        streams, partials, mixing, weights, norm.weight, norm.eps, normed, count, hidden, outputs,
-        line, splits, num_warps=8, **dependent_launch(streams),
+        values, partials, mixing, weights, norm.weight, norm.eps, normed, count, hidden, outputs,
+        line, splits, num_warps=_WARPS, **dependent_launch(values),
     )  # fmt: skip
-    return normed, weights
+    return normed, Streams(values, weights)
 
 
-def expand_streams(output: Tensor, streams: Tensor, weights: Tensor) -> Tensor:
-    (tokens, hidden), expanded = output.shape, torch.empty_like(streams)
+def expand_streams(streams: Streams) -> Tensor:
+    values, weights, output = streams
+    if weights is None or output is None:
+        return values
+    (tokens, hidden), expanded = output.shape, torch.empty_like(values)
     _expand_streams[(tokens, triton.cdiv(hidden, _BLOCK))](
-        output, streams, weights, expanded, weights.shape[2], hidden, _BLOCK,
-        **dependent_launch(output),
-    )  # fmt: skip
+        *streams, expanded, weights.shape[2], hidden, _BLOCK, **dependent_launch(output)
+    )
     return expanded

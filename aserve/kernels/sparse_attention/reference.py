@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from aserve.kernels.vector_cache.reference import VectorCache, pieces
+from aserve.kernels.vector_cache.reference import Transform, VectorCache, pieces, transform_heads
 
 
 class Context(NamedTuple):
@@ -16,12 +16,23 @@ class Context(NamedTuple):
     chosen: Tensor | None = None  # only these, as `choose_entries` lists them
 
 
-def attend_sparse(
-    queries: Tensor, contexts: list[Context], values: int, scale: float, sinks: Tensor | None
-) -> Tensor:
+class Heads(NamedTuple):
+    """What the heads do around their softmax."""
+
+    values: int  # numbers of an entry that are its value
+    scale: float
+    sinks: Tensor | None = None
+    # These two are only for entries that are values as a whole.
+    before: Transform = Transform()  # of the queries
+    after: Transform = Transform()  # of the outputs
+
+
+def attend_sparse(queries: Tensor, contexts: list[Context], heads: Heads) -> Tensor:
     """One softmax spans one or two contexts. [tokens, heads, size] in, `values` a head out."""
+    (values, scale, sinks, before, after), metadata = heads, contexts[0].cache.metadata
+    queries = transform_heads(queries, before, metadata)
     outputs = queries.new_empty(*queries.shape[:2], values)
-    for row, tokens, positions in pieces(contexts[0].cache.metadata):
+    for row, tokens, positions in pieces(metadata):
         parts = [_gather(context, row, tokens, positions) for context in contexts]
         keys = torch.cat([keys for keys, _ in parts])
         seen = torch.cat([seen for _, seen in parts], dim=1)
@@ -30,7 +41,7 @@ def attend_sparse(
         if sinks is not None:
             total = total.logaddexp(sinks[:, None])
         outputs[tokens] = (scores - total).exp() @ keys[:, :values]
-    return outputs
+    return transform_heads(outputs, after, metadata)
 
 
 def _gather(context: Context, row: int, tokens: slice, positions: Tensor) -> tuple[Tensor, Tensor]:

@@ -12,11 +12,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aserve.kernels.attention.triton import merge_splits, start_softmax
+from aserve.kernels.attention.triton import start_softmax
 from aserve.kernels.dependent_launch import await_previous, dependent_launch
 from aserve.kernels.hardware import fits_large_tiles, fitted, multiprocessors
-from aserve.kernels.sparse_attention.reference import Context
-from aserve.kernels.vector_cache.triton import CacheArguments, locate, visible_entries
+from aserve.kernels.sparse_attention.reference import Context, Heads
+from aserve.kernels.vector_cache.triton import (
+    CacheArguments,
+    TransformArguments,
+    locate,
+    transformed,
+    visible_entries,
+)
 
 _MOST_SPLITS = 32
 
@@ -42,11 +48,10 @@ class _ContextArguments(NamedTuple):
 
 @triton.jit
 def _absorb(
-    out, peak, total, query, rest, context, token, split, scale,
+    out, peak, total, query, rest, context, visible, token, split, scale,
     VALUES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """`query` meets the numbers that are values too, and `rest` those that are only a key's."""
-    visible = visible_entries(context.cache, token)
     count = tl.minimum(visible, context.MOST) if context.MOST > 0 else visible
     columns = tl.arange(0, query.shape[1])[None, :]
     for start in range(split * KEYS, count, tl.num_programs(2) * KEYS):
@@ -76,82 +81,101 @@ def _absorb(
 
 @triton.jit
 def _attend_sparse(
-    queries, first, second, sinks, outputs, partials, scale,
+    queries, first, second, sinks, before, after, rotary_positions, outputs, partials, scale,
     HEADS: tl.constexpr, VALUES: tl.constexpr, WIDTH: tl.constexpr, TOGETHER: tl.constexpr,
     KEYS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    await_previous(PDL)
     size: tl.constexpr = first.cache.SIZE
     token, split, splits = tl.program_id(1).to(tl.int64), tl.program_id(2), tl.num_programs(2)
     heads = tl.program_id(0) * TOGETHER + tl.arange(0, TOGETHER)
     held, columns = tl.minimum(heads, HEADS - 1), tl.arange(0, WIDTH)[None, :]
+    peak, total = start_softmax(sinks, held, split == 0)
+    await_previous(PDL)
+    position, visible = tl.load(rotary_positions + token), visible_entries(first.cache, token)
+    if second is not None:
+        also_visible = visible_entries(second.cache, token)
     queries += (token * HEADS + held[:, None]) * size
     query, rest = tl.load(queries + columns, columns < VALUES, 0.0), None
+    query = transformed(query.to(tl.float32), before, position).to(query.dtype)
     if size > VALUES:
         later = VALUES + tl.arange(0, max(triton.next_power_of_2(size - VALUES), 16))[None, :]
         rest = tl.load(queries + later, later < size, 0.0)
-    peak, total = start_softmax(sinks, held, split == 0)
     out = tl.zeros((TOGETHER, WIDTH), tl.float32)
     out, peak, total = _absorb(
-        out, peak, total, query, rest, first, token, split, scale, VALUES, KEYS
+        out, peak, total, query, rest, first, visible, token, split, scale, VALUES, KEYS
     )
     if second is not None:  # from the other end, so that short contexts go to different splits
         out, peak, total = _absorb(
-            out, peak, total, query, rest, second, token, splits - 1 - split, scale, VALUES, KEYS
-        )
+            out, peak, total, query, rest, second, also_visible, token, splits - 1 - split, scale,
+            VALUES, KEYS,
+        )  # fmt: skip
     inside = (heads[:, None] < HEADS) & (columns < VALUES)
     if partials is None:
         at = outputs + (token * HEADS + heads[:, None]) * VALUES + columns
-        tl.store(at, out / total[:, None], inside)
+        tl.store(at, transformed(out / total[:, None], after, position), inside)
     else:
         mine = partials + ((token * splits + split) * HEADS + heads) * (WIDTH + 16)
-        tl.store(mine[:, None] + columns, out, inside)
+        tl.store(mine[:, None] + columns, out, inside & (total[:, None] > 0))
         tl.store(mine + WIDTH, peak, heads < HEADS)
         tl.store(mine + WIDTH + 1, total, heads < HEADS)
 
 
 @triton.jit(do_not_specialize=["splits"])
 def _merge_sparse(
-    partials, outputs, splits,
-    HEADS: tl.constexpr, VALUES: tl.constexpr, WIDTH: tl.constexpr, PDL: tl.constexpr,
+    partials, after, rotary_positions, outputs, splits,
+    HEADS: tl.constexpr, VALUES: tl.constexpr, WIDTH: tl.constexpr, SPLITS: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
+    """A split that found no entries has stored only its total of 0."""
     await_previous(PDL)
     head, token = tl.program_id(0), tl.program_id(1)
-    merge_splits(
-        partials + (token * splits * HEADS + head) * (WIDTH + 16),
-        outputs + (token * HEADS + head) * VALUES, splits, HEADS, 1, VALUES, WIDTH, 16,
-    )  # fmt: skip
+    position = tl.load(rotary_positions + token)
+    split, columns = tl.arange(0, SPLITS)[:, None], tl.arange(0, WIDTH)[None, :]
+    partials += ((token * splits + split) * HEADS + head) * (WIDTH + 16)
+    peaks = tl.load(partials + WIDTH, split < splits, float("-inf"))
+    totals = tl.load(partials + WIDTH + 1, split < splits, 0.0)
+    outs = tl.load(partials + columns, (totals > 0) & (columns < VALUES), 0.0)
+    weights = tl.exp2(peaks - tl.max(peaks))
+    out = tl.sum(outs * weights, 0, keep_dims=True) / tl.sum(totals * weights)
+    at = outputs + (token * HEADS + head) * VALUES + columns
+    tl.store(at, transformed(out, after, position), columns < VALUES)
 
 
-def attend_sparse(
-    queries: Tensor, contexts: list[Context], values: int, scale: float, sinks: Tensor | None
-) -> Tensor:
-    (tokens, heads, _), processors = queries.shape, multiprocessors(queries.device)
-    many = heads > FEW_TOKENS.heads and tokens * heads >= processors * MANY_TOKENS.heads // 4
+def attend_sparse(queries: Tensor, contexts: list[Context], heads: Heads) -> Tensor:
+    (tokens, count, _), processors = queries.shape, multiprocessors(queries.device)
+    values, scale, sinks, *transforms = heads
+    before, after = (TransformArguments.of(each, values) for each in transforms)
+    many = count > FEW_TOKENS.heads and tokens * count >= processors * MANY_TOKENS.heads // 4
     many &= fits_large_tiles(queries.device)
     tuning = FLOAT32 if queries.element_size() > 2 else MANY_TOKENS if many else FEW_TOKENS
-    blocks, width = triton.cdiv(heads, tuning.heads), max(triton.next_power_of_2(values), 16)
-    splits = min(max(2 * processors // (tokens * blocks), 1), _MOST_SPLITS)
-    outputs, partials = queries.new_empty(tokens, heads, values), None
-    if splits > 1:
-        partials = queries.new_empty(tokens, splits, heads, width + 16, dtype=torch.float32)
+    blocks, width = triton.cdiv(count, tuning.heads), max(triton.next_power_of_2(values), 16)
     first, second, *_ = *map(_arguments, contexts), None
+    tiles = sum(triton.cdiv(_most(each), tuning.keys) or _MOST_SPLITS for each in contexts)
+    splits = min(max(2 * processors // (tokens * blocks), 1), tiles, _MOST_SPLITS)
+    outputs, partials = queries.new_empty(tokens, count, values), None
+    if splits > 1:
+        partials = queries.new_empty(tokens, splits, count, width + 16, dtype=torch.float32)
+    positions = contexts[0].cache.metadata.rotary_positions
     fitted(_attend_sparse, (blocks, tokens, splits), queries.device)(
-        queries, first, second, sinks, outputs, partials, scale * math.log2(math.e), heads, values,
-        width, tuning.heads, tuning.keys, num_warps=tuning.warps, num_stages=tuning.stages,
-        **dependent_launch(queries),
+        queries, first, second, sinks, before, after, positions, outputs, partials,
+        scale * math.log2(math.e), count, values, width, tuning.heads, tuning.keys,
+        num_warps=tuning.warps, num_stages=tuning.stages, **dependent_launch(queries),
     )  # fmt: skip
     if splits > 1:
-        _merge_sparse[(heads, tokens)](
-            partials, outputs, splits, heads, values, width, **dependent_launch(queries)
-        )
+        _merge_sparse[(count, tokens)](
+            partials, after, positions, outputs, splits, count, values, width,
+            triton.next_power_of_2(splits), **dependent_launch(queries),
+        )  # fmt: skip
     return outputs
 
 
+def _most(context: Context) -> int:
+    return (context.window or 0) if context.chosen is None else context.chosen.shape[1]
+
+
 def _arguments(context: Context) -> _ContextArguments:
-    cache, window, chosen = context
-    most = (window or 0) if chosen is None else chosen.shape[1]
+    cache, _, chosen = context
     # Triton cannot compare a tuple that holds None with None.
     listed = cache.metadata.positions if chosen is None else chosen
-    constants = tl.constexpr(chosen is not None), tl.constexpr(most)
+    constants = tl.constexpr(chosen is not None), tl.constexpr(_most(context))
     return _ContextArguments(CacheArguments.of(cache), listed, *constants)

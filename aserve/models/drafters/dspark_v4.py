@@ -4,6 +4,7 @@ from torch import Tensor
 
 from aserve.kernels.batch import Batch
 from aserve.kernels.gemm.reference import GemmInput
+from aserve.kernels.hyper_connection.reference import Streams
 from aserve.layers.compressed_attention import CompressedAttention
 from aserve.layers.hyper_connection import Collapse
 from aserve.layers.linear import UnpairedLinear
@@ -46,7 +47,7 @@ class DeepseekV4DSpark(BlockDrafter):
             attention.write_cache(context, batch)
 
     def backbone(self, embedded: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        streams = embedded.repeat(1, self._streams)
+        streams = Streams(embedded.repeat(1, self._streams))
         for layer in self._layers:
             streams = layer(streams, batch, None)
         collapsed, normed, *_ = self._collapse(streams, "plain")[0]
