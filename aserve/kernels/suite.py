@@ -79,7 +79,7 @@ class Kernels:
     attend_latent: Callable[[Tensor, Tensor, Tensor, Tensor, Latent, AttentionMetadata], Tensor]
     transform_heads: Callable[[Tensor, Transform, AttentionMetadata], Tensor]
     write_vectors: Callable[[Tensor, Transform, VectorCache], None]
-    compress: Callable[[VectorCache, Tensor, Transform, VectorCache], None]
+    compress: Callable[[Tensor, VectorCache, Tensor, Transform, VectorCache], None]
     choose_entries: Callable[[Tensor, Tensor, VectorCache, int], Tensor]
     attend_sparse: Callable[[Tensor, list[Context], Heads], Tensor]
     collapse_streams: Callable[[Streams, Mixing, norm.Norm], tuple[norm.Normed, Streams]]

@@ -56,7 +56,6 @@ class Compressor(Module):
     def __call__(self, x: GemmInput, batch: Batch) -> VectorCache:
         """The entries, with those that this step completes."""
         inputs, entries = self._inputs(batch), self._entries(batch)
-        self._kernels.write_vectors(self._projection(x), Transform(), inputs)
         transform = self.rotation._replace(eps=self._eps, weight=self._gain.values)
-        self._kernels.compress(inputs, self._bias.values, transform, entries)
+        self._kernels.compress(self._projection(x), inputs, self._bias.values, transform, entries)
         return entries

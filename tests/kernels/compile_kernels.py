@@ -170,14 +170,15 @@ def call_sparse_kernels(stored, spans):
     kernels.multiply_by_group(x[:, :8, :512], matrix_in("block fp8", 1024, 512, dtype=x.dtype))
     contexts = [Context(recent, 128), Context(entries, chosen=chosen)]
     normed = Transform(angles, 448, eps=1e-6, weight=normal(512))
-    heads = Heads(512, 0.1, normal(64), normed, Transform(angles, 448, inverse=True))
+    heads = Heads(512, 0.1, normal(64), normed._replace(weight=None), Transform(angles, 448, inverse=True))
     kernels.attend_sparse(x, contexts, heads)
     kernels.attend_sparse(x, [contexts[0], Context(entries)], heads)
     kernels.attend_sparse(x, [Context(latents, chosen=chosen)], Heads(512, 0.1))
     kernels.write_vectors(x[:, 0, :512], normed, recent)
     kernels.transform_heads(x[..., :512], normed, metadata)
     kernels.transform_heads(x[..., :128], sparse.transforms(128)[-1], metadata)
-    kernels.compress(sparse.cache(metadata, 2048, 1, x.dtype), normal(4, 1024), normed, entries)
+    inputs = sparse.cache(metadata, 2048, 1, x.dtype)
+    kernels.compress(x.flatten(1)[:, :2048], inputs, normal(4, 1024), normed, entries)
     streams = Streams(x.flatten(1)[:, : 4 * 4096], normal(len(x), 5, 4), x.flatten(1)[:, :4096])
     for last in True, False:
         norm = Norm(streams.output[0], 1e-6, "both")

@@ -75,10 +75,13 @@ def test_transform_heads_and_write_vectors(dtype, kind):
 @pytest.mark.parametrize(("ratio", "overlap"), [(4, 2), (128, 1), (2, 1)])
 def test_compress(dtype, ratio, overlap):
     metadata, transform = step(), transforms(48)[3]
-    inputs, bias = cache(metadata, 2 * overlap * 48, dtype=dtype), normal(ratio, overlap * 48)
+    width, bias = 2 * overlap * 48, normal(ratio, overlap * 48)
+    x = normal(len(metadata.rows), 16 + width, dtype=dtype)[:, 16:]
+    inputs = [cache(metadata, width, dtype=dtype) for _ in range(2)]
     got, wanted, before = (cache(metadata, 48, ratio, dtype) for _ in range(3))
-    TRITON.compress(inputs, bias, transform, got)
-    REFERENCE.compress(inputs, bias, transform, wanted)
+    TRITON.compress(x, inputs[0], bias, transform, got)
+    REFERENCE.compress(x, inputs[1], bias, transform, wanted)
+    assert torch.equal(*(each.pages.nan_to_num(1) for each in inputs))
     got, wanted, before = (c.pages.nan_to_num(1).flatten(0, 1) for c in (got, wanted, before))
     assert_near(got, wanted)
     assert (got != before).any(1).sum() == ((metadata.positions + 1) % ratio == 0).sum()

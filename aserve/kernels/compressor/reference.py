@@ -4,15 +4,18 @@ import torch
 from torch import Tensor
 
 from aserve.kernels.rope.reference import to_cache
-from aserve.kernels.vector_cache.reference import Transform, VectorCache, transformed
+from aserve.kernels.vector_cache.reference import Transform, VectorCache, transformed, write_vectors
 
 
-def compress(inputs: VectorCache, bias: Tensor, transform: Transform, entries: VectorCache) -> None:
-    """A token's input is its values, then their logits. `bias` is [tokens of a group, logits].
+def compress(
+    x: Tensor, inputs: VectorCache, bias: Tensor, transform: Transform, entries: VectorCache
+) -> None:
+    """`x` joins `inputs`: a token's values, then their logits. `bias` is [group's tokens, logits].
 
     Where values are twice as wide as an entry, groups overlap: an entry pools the first halves of
     the previous group's values with the second halves of its own.
     """
+    write_vectors(x, Transform(), inputs)
     metadata, ratio, size = entries.metadata, entries.ratio, entries.pages.shape[2]
     assert metadata.rows is not None
     ends = ((metadata.positions + 1) % ratio == 0).nonzero()[:, 0]

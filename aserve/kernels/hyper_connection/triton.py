@@ -103,7 +103,13 @@ def _project_few(
 
 @triton.jit
 def _element(vector, index):
-    return tl.sum(tl.where(tl.arange(0, vector.shape[0]) == index, vector, 0.0))
+    return tl.sum(tl.where(tl.arange(0, vector.shape[0]) == index, vector, 0.0), 0)
+
+
+@triton.jit
+def _logit(linear, OUTPUT: tl.constexpr):
+    sums, scales, bias = linear
+    return _element(sums, OUTPUT) * scales[OUTPUT] + bias[OUTPUT]
 
 
 @triton.jit
@@ -115,8 +121,10 @@ def _collapse_streams(
     token, collapses = tl.program_id(0).to(tl.int64), tl.program_id(1) == 0
     outputs, columns = tl.arange(0, LINE), tl.arange(0, triton.next_power_of_2(HIDDEN))
     inside = (columns < HIDDEN) & collapses
-    bias = tl.load(mixing.bias + outputs, outputs < OUTPUTS, 0.0)
-    scales = tl.load(mixing.scales + tl.minimum(outputs // STREAMS, 2), outputs < OUTPUTS, 0.0)
+    bias, scales = (), ()
+    for output in tl.static_range(OUTPUTS):
+        bias += (tl.load(mixing.bias + output),)
+        scales += (tl.load(mixing.scales + min(output // STREAMS, 2)),)
     gain = tl.load(norm_weight + columns, inside, 0.0)
     await_previous(PDL)
     lines = (token * SPLITS + tl.arange(0, SPLITS)[:, None]) * LINE
@@ -126,35 +134,36 @@ def _collapse_streams(
         streams += (tl.load(values + (token * STREAMS + stream) * HIDDEN + columns, inside, 0.0),)
     sums = tl.sum(sums, 0)
     factor = tl.rsqrt(_element(sums, OUTPUTS) / (STREAMS * HIDDEN) + mixing.eps)
-    logits = sums * factor * scales + bias
+    linear = sums * factor, scales, bias
     if collapses:
         total = tl.zeros(columns.shape, tl.float32)
         for stream in tl.static_range(STREAMS):
-            gate = tl.sigmoid(_element(logits, stream)) + mixing.floor
+            gate = tl.sigmoid(_logit(linear, stream)) + mixing.floor
             total += streams[stream].to(tl.float32) * gate
         collapsed = total.to(values.dtype.element_ty)
         tl.store(normed.total + token * HIDDEN + columns, collapsed, inside)
         store_normed(collapsed, gain, norm_eps, token, *normed[1:], HIDDEN)
     elif weights is not None:
-        _store_weights(weights + token * (1 + STREAMS) * STREAMS, logits, mixing, STREAMS)
+        _store_weights(weights + token * (1 + STREAMS) * STREAMS, linear, mixing, STREAMS)
 
 
 @triton.jit
-def _store_weights(weights, logits, mixing, STREAMS: tl.constexpr):
+def _store_weights(weights, linear, mixing, STREAMS: tl.constexpr):
     """Sinkhorn's steps are a long chain, so the matrix is a tuple of scalars, in every thread.
 
     In a tensor, each sum would cross threads. A step changes only a factor for each row or column.
     """
-    outputs = tl.arange(0, logits.shape[0])
-    kind = outputs // STREAMS
-    tl.store(weights - STREAMS + outputs, 2 * tl.sigmoid(logits), kind == 1)
     matrix, rows = (), ()
     for row in tl.static_range(STREAMS):
-        own = tl.where(kind == 2 + row, logits, float("-inf"))
-        shares = tl.exp(own - tl.max(own))
-        shares = shares / tl.sum(shares) + mixing.floor
+        tl.store(weights + row, 2 * tl.sigmoid(_logit(linear, STREAMS + row)))
+        logits, peak, total = (), float("-inf"), 0.0
         for column in tl.static_range(STREAMS):
-            matrix += (_element(shares, (2 + row) * STREAMS + column),)
+            logits += (_logit(linear, (2 + row) * STREAMS + column),)
+            peak = tl.maximum(peak, logits[column])
+        for column in tl.static_range(STREAMS):
+            total += tl.exp(logits[column] - peak)
+        for column in tl.static_range(STREAMS):
+            matrix += (tl.exp(logits[column] - peak) * (1 / total) + mixing.floor,)
         rows += (tl.full((), 1, tl.float32),)
     columns = _normalize(matrix, rows, rows, mixing.floor, 1, STREAMS)
     for _ in range(mixing.iterations - 1):

@@ -61,9 +61,58 @@ def _load_ranks(scores, entries, count):
     return ranks.to(tl.uint32, bitcast=True)
 
 
+@triton.jit
+def _bisect(held, scores, count, MOST: tl.constexpr):
+    """The rank of the last entry to be chosen, and how many of that rank may be.
+
+    The entries are those `held`, and the later ones up to `count`. Counting, a bit at a time from
+    the highest, is several times faster than `tl.histogram`, and can stop once just enough are left.
+    """
+    block: tl.constexpr = held.shape[0]
+    cutoff, bit = tl.zeros((), tl.uint32), tl.full((), 1 << 31, tl.uint32)
+    ties = tl.full((), MOST, tl.int32)
+    while bit > 0:
+        reaching = (held >= cutoff + bit).to(tl.int32)
+        for start in tl.range(block, count, block, num_stages=1):
+            ranks = _load_ranks(scores, start + tl.arange(0, block), count)
+            reaching += (ranks >= cutoff + bit).to(tl.int32)
+        reached = tl.sum(reaching)
+        cutoff = tl.where(reached >= MOST, cutoff + bit, cutoff)
+        ties = tl.where(reached < MOST, MOST - reached, tl.where(reached == MOST, MOST, ties))
+        bit = tl.where(reached == MOST, 0, bit >> 1)
+    return cutoff, ties
+
+
+@triton.jit
+def _shortlist(scores, listed, count, MOST: tl.constexpr, BLOCK: tl.constexpr):
+    """List the entries that may be among the best, as far as BLOCK, and count them.
+
+    Laid out in lines of BLOCK, the MOST-th best of the columns' peaks is no better than the cutoff.
+    """
+    within, peaks = tl.arange(0, BLOCK), tl.zeros((BLOCK,), tl.uint32)
+    for start in tl.range(0, count, BLOCK, num_stages=1, loop_unroll_factor=2):
+        peaks = tl.maximum(peaks, _load_ranks(scores, start + within, count))
+    bound, found = _bisect(peaks, scores, 0, MOST)[0], 0
+    for start in tl.range(0, count, BLOCK, num_stages=1):
+        entries = start + within
+        kept = (_load_ranks(scores, entries, count) >= bound) & (entries < count)
+        places = found + tl.cumsum(kept.to(tl.int32)) - 1
+        tl.store(listed + places, entries, kept & (places < BLOCK))
+        found += tl.sum(kept.to(tl.int32))
+    tl.debug_barrier()
+    return found
+
+
+@triton.jit
+def _candidates(listed, places, end, count):
+    """The entries at these places of the shortlist, if it is in use. Past its end, `count`."""
+    shortlisted = tl.load(listed + places, (end < count) & (places < end), count)
+    return tl.where(end < count, shortlisted, places)
+
+
 @triton.jit(do_not_specialize=["first"])
 def _select_entries(
-    scores, keys, chosen, first, score_stride,
+    scores, keys, listed, chosen, first, score_stride,
     MOST: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     await_previous(PDL)
@@ -75,23 +124,17 @@ def _select_entries(
         tl.store(chosen + every, tl.where(every < count, every, -1), every < MOST)
         return
     scores += tl.program_id(0).to(tl.int64) * score_stride
-    # Find the rank of the last entry to be chosen, a bit at a time from the highest. Counting is
-    # several times faster than `tl.histogram`, and it can stop once just enough entries are left.
-    held = _load_ranks(scores, within, count)
-    cutoff, bit = tl.zeros((), tl.uint32), tl.full((), 1 << 31, tl.uint32)
-    ties = tl.full((), MOST, tl.int32)
-    while bit > 0:
-        reaching = (held >= cutoff + bit).to(tl.int32)
-        for start in tl.range(BLOCK, count, BLOCK, num_stages=1, loop_unroll_factor=2):
-            reaching += (_load_ranks(scores, start + within, count) >= cutoff + bit).to(tl.int32)
-        reached = tl.sum(reaching)
-        cutoff = tl.where(reached >= MOST, cutoff + bit, cutoff)
-        ties = tl.where(reached < MOST, MOST - reached, tl.where(reached == MOST, MOST, ties))
-        bit = tl.where(reached == MOST, 0, bit >> 1)
+    listed += tl.program_id(0).to(tl.int64) * BLOCK
+    end = count
+    if count > BLOCK:  # each bit of the bisection would read all scores again
+        found = _shortlist(scores, listed, count, MOST, BLOCK)
+        end = tl.where(found <= BLOCK, found, count)
+    held = _load_ranks(scores, _candidates(listed, within, end, count), count)
+    cutoff, ties = _bisect(held, scores, end, MOST)
     # All above the cutoff are chosen, and the first `ties` that equal it.
     better, equal = 0, 0
-    for start in range(0, count, BLOCK):
-        entries = start + within
+    for start in tl.range(0, end, BLOCK, num_stages=1):
+        entries = _candidates(listed, start + within, end, count)
         ranks = _load_ranks(scores, entries, count)
         above, level = (entries < count) & (ranks > cutoff), (entries < count) & (ranks == cutoff)
         both = above.to(tl.int32) << 16 | level.to(tl.int32)  # one scan counts the two kinds
@@ -115,6 +158,7 @@ def choose_entries(
     longest = longest_context(keys)
     at_once = min(tokens, max(SCORES // longest, 1))
     chosen = queries.new_empty(tokens, most, dtype=torch.int32)
+    listed = chosen.new_empty(at_once, _RANKED if longest > _RANKED else 1)
     splits = min(triton.cdiv(4 * multiprocessors(queries.device), at_once), longest // _KEYS + 1)
     for first in range(0, tokens, at_once):
         count = min(at_once, tokens - first)
@@ -127,7 +171,7 @@ def choose_entries(
             heads, most, _KEYS, num_stages=2, **dependent_launch(scores),
         )  # fmt: skip
         _select_entries[(count,)](
-            scores, arguments, chosen, first, scores.stride(0), most, _RANKED, num_warps=16,
+            scores, arguments, listed, chosen, first, scores.stride(0), most, _RANKED, num_warps=16,
             **dependent_launch(scores),
         )  # fmt: skip
         del scores  # so that the next tokens' can take their memory

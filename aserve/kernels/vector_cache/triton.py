@@ -75,6 +75,12 @@ def locate(cache, token, entries, real):
 
 
 @triton.jit
+def locate_slot(cache, slot):
+    page = (slot // cache.PER_PAGE).to(tl.int64)
+    return cache.pages + page * cache.page_stride + slot % cache.PER_PAGE * cache.SIZE
+
+
+@triton.jit
 def transformed(x, transform, position):
     """`x` is [vectors, a power of two] in float32."""
     columns = tl.arange(0, x.shape[1])[None, :]
@@ -92,19 +98,24 @@ def transformed(x, transform, position):
         x = tl.where(normed, part, x)
     if transform.TURNED > 0:
         half: tl.constexpr = transform.TURNED // 2
-        offset = columns - transform.START
-        turns = (offset >= 0) & (offset < transform.TURNED)
+        angles = transform.angles + position.to(tl.int64) * transform.TURNED
         if transform.INTERLEAVED:
             even, odd = x.reshape(x.shape[0], x.shape[1] // 2, 2).split()
-            partner, pair = tl.join(-odd, even).reshape(x.shape), offset // 2
+            # Loaded in the vectors' own shape, angles get their layout, and nothing crosses threads.
+            pair = tl.arange(0, even.shape[1])[None, :].broadcast_to(even.shape)
+            pair -= transform.START // 2
+            turns = (pair >= 0) & (pair < half)
+            cos = tl.load(angles + pair, turns, 1.0)
+            sin = tl.load(angles + half + pair, turns, 0.0) * transform.SIGN
+            x = tl.join(even * cos - odd * sin, odd * cos + even * sin).reshape(x.shape)
         else:
-            low = offset < half
+            offset = columns - transform.START
+            turns, low = (offset >= 0) & (offset < transform.TURNED), offset < half
             places = tl.where(turns, tl.where(low, columns + half, columns - half), 0)
             partner = tl.gather(x, places.broadcast_to(x.shape), 1)
-            partner, pair = tl.where(low, -partner, partner), offset % half
-        angles = transform.angles + position.to(tl.int64) * transform.TURNED + pair
-        cos, sin = tl.load(angles, turns, 1.0), tl.load(angles + half, turns, 0.0)
-        x = tl.where(turns, x * cos + partner * (sin * transform.SIGN), x)
+            cos = tl.load(angles + offset % half, turns, 1.0)
+            sin = tl.load(angles + half + offset % half, turns, 0.0) * transform.SIGN
+            x = tl.where(turns, x * cos + tl.where(low, -partner, partner) * sin, x)
     return x
 
 
@@ -127,16 +138,11 @@ def _transform_heads(
 def _write_vectors(x, transform, cache, slots, rotary_positions, stride, PDL: tl.constexpr):
     await_previous(PDL)
     token = tl.program_id(0).to(tl.int64)
+    slot = tl.load(slots + token)
     columns = tl.arange(0, triton.next_power_of_2(cache.SIZE))[None, :]
     vector = tl.load(x + token * stride + columns, columns < cache.SIZE, 0.0).to(tl.float32)
     vector = transformed(vector, transform, tl.load(rotary_positions + token))
-    slot = tl.load(slots + token).to(tl.int64)
-    place = (
-        cache.pages
-        + slot // cache.PER_PAGE * cache.page_stride
-        + slot % cache.PER_PAGE * cache.SIZE
-    )
-    tl.store(place + columns, vector, columns < cache.SIZE)
+    tl.store(locate_slot(cache, slot) + columns, vector, columns < cache.SIZE)
 
 
 def transform_heads(x: Tensor, transform: Transform, metadata: AttentionMetadata) -> Tensor:
