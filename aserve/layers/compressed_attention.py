@@ -101,11 +101,12 @@ class CompressedAttention(Module):
             entries = self._compressor(x, batch)
             chosen = None if self._indexer is None else self._indexer(x, query, batch)
             contexts.append(Context(entries, chosen=chosen))
-        before, after = rotation._replace(eps=self._eps), rotation._replace(inverse=True)
-        heads = Heads(size, size**-0.5, self._sinks.values, before, after)
-        return kernels.attend_sparse(
-            self._query_up(query).unflatten(1, (-1, size)), contexts, heads
+        queries = self._query_up(query).unflatten(1, (-1, size))
+        queries = kernels.transform_heads(
+            queries, rotation._replace(eps=self._eps), recent.metadata
         )
+        heads = Heads(size, size**-0.5, self._sinks.values, rotation._replace(inverse=True))
+        return kernels.attend_sparse(queries, contexts, heads)
 
     def write_cache(self, x: GemmInput, batch: Batch) -> None:
         """Store what these inputs give the window, and attend to nothing."""

@@ -170,7 +170,7 @@ def call_sparse_kernels(stored, spans):
     kernels.multiply_by_group(x[:, :8, :512], matrix_in("block fp8", 1024, 512, dtype=x.dtype))
     contexts = [Context(recent, 128), Context(entries, chosen=chosen)]
     normed = Transform(angles, 448, eps=1e-6, weight=normal(512))
-    heads = Heads(512, 0.1, normal(64), normed._replace(weight=None), Transform(angles, 448, inverse=True))
+    heads = Heads(512, 0.1, normal(64), Transform(angles, 448, inverse=True))
     kernels.attend_sparse(x, contexts, heads)
     kernels.attend_sparse(x, [contexts[0], Context(entries)], heads)
     kernels.attend_sparse(x, [Context(latents, chosen=chosen)], Heads(512, 0.1))

@@ -157,7 +157,7 @@ def test_attend_sparse(dtype, stored, heads, size, spans, kind):
     contexts = both[1:] if latents else both[:1] if kind == "window" else both
     queries, rule = normal(tokens, heads, width, dtype=dtype), Heads(size, size**-0.5)
     if not latents:
-        rule = Heads(size, size**-0.5, normal(heads), *transforms(size)[1:3])
+        rule = Heads(size, size**-0.5, normal(heads), transforms(size)[2])
     assert_near(*(k.attend_sparse(queries, contexts, rule) for k in (TRITON, REFERENCE)))
 
 

@@ -17,7 +17,6 @@ from aserve.kernels.norm.triton import empty_normed, store_normed
 _TOKENS, _DEPTH, _SPLITS = 32, 64, 32
 _FEW_TOKENS, _TOGETHER = 4, 4  # for the GEMV: the most tokens, and a program's outputs
 _BLOCK = 512
-_WARPS = 8
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -211,7 +210,7 @@ def collapse_streams(streams: Streams, mixing: Mixing, norm: Norm) -> tuple[Norm
     weights = partials.new_empty(tokens, 1 + count, count) if outputs > count else None
     _collapse_streams[(tokens, 1 if weights is None else 2)](
         values, partials, mixing, weights, norm.weight, norm.eps, normed, count, hidden, outputs,
-        line, splits, num_warps=_WARPS, **dependent_launch(values),
+        line, splits, num_warps=8, **dependent_launch(values),
     )  # fmt: skip
     return normed, Streams(values, weights)
 

@@ -17,7 +17,7 @@ from aserve.kernels.vector_cache.triton import CacheArguments, locate, visible_e
 
 SCORES = 64 << 20  # held at once. A step with more is scored a few tokens at a time
 _KEYS = 128
-_RANKED = 4096  # scores at a time
+_RANKED = 1024  # scores at a time, at least
 
 # Another kernel, which scores some of these tokens. It gives a line for each of them, and for each
 # token of the step whether its line is filled.
@@ -32,7 +32,7 @@ def _score_entries(
     await_previous(PDL)
     token = first + tl.program_id(0).to(tl.int64)
     count = visible_entries(keys, token)
-    if count <= MOST:
+    if (count <= MOST) | (count <= tl.program_id(1) * KEYS):
         return
     if scored is not None:  # noqa: SIM102, since Triton decides this one as it compiles
         if tl.load(scored + token):
@@ -66,7 +66,7 @@ def _bisect(held, scores, count, MOST: tl.constexpr):
     """The rank of the last entry to be chosen, and how many of that rank may be.
 
     The entries are those `held`, and the later ones up to `count`. Counting, a bit at a time from
-    the highest, is several times faster than `tl.histogram`, and can stop once just enough are left.
+    the highest, is several times faster than `tl.histogram`, and stops once just enough are left.
     """
     block: tl.constexpr = held.shape[0]
     cutoff, bit = tl.zeros((), tl.uint32), tl.full((), 1 << 31, tl.uint32)
@@ -90,7 +90,7 @@ def _shortlist(scores, listed, count, MOST: tl.constexpr, BLOCK: tl.constexpr):
     Laid out in lines of BLOCK, the MOST-th best of the columns' peaks is no better than the cutoff.
     """
     within, peaks = tl.arange(0, BLOCK), tl.zeros((BLOCK,), tl.uint32)
-    for start in tl.range(0, count, BLOCK, num_stages=1, loop_unroll_factor=2):
+    for start in tl.range(0, count, BLOCK, num_stages=1, loop_unroll_factor=4):
         peaks = tl.maximum(peaks, _load_ranks(scores, start + within, count))
     bound, found = _bisect(peaks, scores, 0, MOST)[0], 0
     for start in tl.range(0, count, BLOCK, num_stages=1):
@@ -158,7 +158,8 @@ def choose_entries(
     longest = longest_context(keys)
     at_once = min(tokens, max(SCORES // longest, 1))
     chosen = queries.new_empty(tokens, most, dtype=torch.int32)
-    listed = chosen.new_empty(at_once, _RANKED if longest > _RANKED else 1)
+    block = max(triton.next_power_of_2(2 * most), _RANKED)  # a shortlist fills some 70% of it
+    listed = chosen.new_empty(at_once, block)
     splits = min(triton.cdiv(4 * multiprocessors(queries.device), at_once), longest // _KEYS + 1)
     for first in range(0, tokens, at_once):
         count = min(at_once, tokens - first)
@@ -171,7 +172,7 @@ def choose_entries(
             heads, most, _KEYS, num_stages=2, **dependent_launch(scores),
         )  # fmt: skip
         _select_entries[(count,)](
-            scores, arguments, listed, chosen, first, scores.stride(0), most, _RANKED, num_warps=16,
+            scores, arguments, listed, chosen, first, scores.stride(0), most, block, num_warps=8 if block <= 2048 else 16,
             **dependent_launch(scores),
         )  # fmt: skip
         del scores  # so that the next tokens' can take their memory

@@ -17,20 +17,17 @@ class Context(NamedTuple):
 
 
 class Heads(NamedTuple):
-    """What the heads do around their softmax."""
+    """How the heads weigh entries, and what they give."""
 
     values: int  # numbers of an entry that are its value
     scale: float
     sinks: Tensor | None = None
-    # These two are only for entries that are values as a whole.
-    before: Transform = Transform()  # of the queries
-    after: Transform = Transform()  # of the outputs
+    after: Transform | None = None  # of the outputs
 
 
 def attend_sparse(queries: Tensor, contexts: list[Context], heads: Heads) -> Tensor:
     """One softmax spans one or two contexts. [tokens, heads, size] in, `values` a head out."""
-    (values, scale, sinks, before, after), metadata = heads, contexts[0].cache.metadata
-    queries = transform_heads(queries, before, metadata)
+    (values, scale, sinks, after), metadata = heads, contexts[0].cache.metadata
     outputs = queries.new_empty(*queries.shape[:2], values)
     for row, tokens, positions in pieces(metadata):
         parts = [_gather(context, row, tokens, positions) for context in contexts]
@@ -41,7 +38,7 @@ def attend_sparse(queries: Tensor, contexts: list[Context], heads: Heads) -> Ten
         if sinks is not None:
             total = total.logaddexp(sinks[:, None])
         outputs[tokens] = (scores - total).exp() @ keys[:, :values]
-    return transform_heads(outputs, after, metadata)
+    return outputs if after is None else transform_heads(outputs, after, metadata)
 
 
 def _gather(context: Context, row: int, tokens: slice, positions: Tensor) -> tuple[Tensor, Tensor]:

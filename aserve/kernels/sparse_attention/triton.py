@@ -16,10 +16,12 @@ from aserve.kernels.attention.triton import start_softmax
 from aserve.kernels.dependent_launch import await_previous, dependent_launch
 from aserve.kernels.hardware import fits_large_tiles, fitted, multiprocessors
 from aserve.kernels.sparse_attention.reference import Context, Heads
+from aserve.kernels.vector_cache.reference import Transform
 from aserve.kernels.vector_cache.triton import (
     CacheArguments,
     TransformArguments,
     locate,
+    transform_heads,
     transformed,
     visible_entries,
 )
@@ -34,7 +36,7 @@ class _Tuning(NamedTuple):
     stages: int
 
 
-FEW_TOKENS = _Tuning(16, 32, 4, 2)
+FEW_TOKENS = _Tuning(16, 32, 8, 1)
 MANY_TOKENS = _Tuning(64, 32, 8, 2)  # each gathered entry serves more heads
 FLOAT32 = _Tuning(16, 16, 8, 1)  # which would outgrow shared memory
 
@@ -48,10 +50,11 @@ class _ContextArguments(NamedTuple):
 
 @triton.jit
 def _absorb(
-    out, peak, total, query, rest, context, visible, token, split, scale,
+    out, peak, total, query, rest, context, token, split, scale,
     VALUES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """`query` meets the numbers that are values too, and `rest` those that are only a key's."""
+    visible = visible_entries(context.cache, token)
     count = tl.minimum(visible, context.MOST) if context.MOST > 0 else visible
     columns = tl.arange(0, query.shape[1])[None, :]
     for start in range(split * KEYS, count, tl.num_programs(2) * KEYS):
@@ -81,7 +84,7 @@ def _absorb(
 
 @triton.jit
 def _attend_sparse(
-    queries, first, second, sinks, before, after, rotary_positions, outputs, partials, scale,
+    queries, first, second, sinks, outputs, partials, scale,
     HEADS: tl.constexpr, VALUES: tl.constexpr, WIDTH: tl.constexpr, TOGETHER: tl.constexpr,
     KEYS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -91,28 +94,23 @@ def _attend_sparse(
     held, columns = tl.minimum(heads, HEADS - 1), tl.arange(0, WIDTH)[None, :]
     peak, total = start_softmax(sinks, held, split == 0)
     await_previous(PDL)
-    position, visible = tl.load(rotary_positions + token), visible_entries(first.cache, token)
-    if second is not None:
-        also_visible = visible_entries(second.cache, token)
     queries += (token * HEADS + held[:, None]) * size
     query, rest = tl.load(queries + columns, columns < VALUES, 0.0), None
-    query = transformed(query.to(tl.float32), before, position).to(query.dtype)
     if size > VALUES:
         later = VALUES + tl.arange(0, max(triton.next_power_of_2(size - VALUES), 16))[None, :]
         rest = tl.load(queries + later, later < size, 0.0)
     out = tl.zeros((TOGETHER, WIDTH), tl.float32)
     out, peak, total = _absorb(
-        out, peak, total, query, rest, first, visible, token, split, scale, VALUES, KEYS
+        out, peak, total, query, rest, first, token, split, scale, VALUES, KEYS
     )
     if second is not None:  # from the other end, so that short contexts go to different splits
         out, peak, total = _absorb(
-            out, peak, total, query, rest, second, also_visible, token, splits - 1 - split, scale,
-            VALUES, KEYS,
-        )  # fmt: skip
+            out, peak, total, query, rest, second, token, splits - 1 - split, scale, VALUES, KEYS
+        )
     inside = (heads[:, None] < HEADS) & (columns < VALUES)
     if partials is None:
         at = outputs + (token * HEADS + heads[:, None]) * VALUES + columns
-        tl.store(at, transformed(out / total[:, None], after, position), inside)
+        tl.store(at, out / total[:, None], inside)
     else:
         mine = partials + ((token * splits + split) * HEADS + heads) * (WIDTH + 16)
         tl.store(mine[:, None] + columns, out, inside & (total[:, None] > 0))
@@ -143,8 +141,7 @@ def _merge_sparse(
 
 def attend_sparse(queries: Tensor, contexts: list[Context], heads: Heads) -> Tensor:
     (tokens, count, _), processors = queries.shape, multiprocessors(queries.device)
-    values, scale, sinks, *transforms = heads
-    before, after = (TransformArguments.of(each, values) for each in transforms)
+    values, scale, sinks, after = heads
     many = count > FEW_TOKENS.heads and tokens * count >= processors * MANY_TOKENS.heads // 4
     many &= fits_large_tiles(queries.device)
     tuning = FLOAT32 if queries.element_size() > 2 else MANY_TOKENS if many else FEW_TOKENS
@@ -155,17 +152,20 @@ def attend_sparse(queries: Tensor, contexts: list[Context], heads: Heads) -> Ten
     outputs, partials = queries.new_empty(tokens, count, values), None
     if splits > 1:
         partials = queries.new_empty(tokens, splits, count, width + 16, dtype=torch.float32)
-    positions = contexts[0].cache.metadata.rotary_positions
+    metadata = contexts[0].cache.metadata
     fitted(_attend_sparse, (blocks, tokens, splits), queries.device)(
-        queries, first, second, sinks, before, after, positions, outputs, partials,
-        scale * math.log2(math.e), count, values, width, tuning.heads, tuning.keys,
-        num_warps=tuning.warps, num_stages=tuning.stages, **dependent_launch(queries),
+        queries, first, second, sinks, outputs, partials, scale * math.log2(math.e), count, values,
+        width, tuning.heads, tuning.keys, num_warps=tuning.warps, num_stages=tuning.stages,
+        **dependent_launch(queries),
     )  # fmt: skip
     if splits > 1:
         _merge_sparse[(count, tokens)](
-            partials, after, positions, outputs, splits, count, values, width,
-            triton.next_power_of_2(splits), **dependent_launch(queries),
+            partials, TransformArguments.of(after or Transform(), values),
+            metadata.rotary_positions, outputs, splits, count, values, width,
+            triton.next_power_of_2(splits), num_warps=8, **dependent_launch(queries),
         )  # fmt: skip
+    elif after is not None:  # in the attention's own kernel, it would spill registers
+        outputs = transform_heads(outputs, after, metadata)
     return outputs
 
 

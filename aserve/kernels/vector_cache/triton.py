@@ -101,7 +101,7 @@ def transformed(x, transform, position):
         angles = transform.angles + position.to(tl.int64) * transform.TURNED
         if transform.INTERLEAVED:
             even, odd = x.reshape(x.shape[0], x.shape[1] // 2, 2).split()
-            # Loaded in the vectors' own shape, angles get their layout, and nothing crosses threads.
+            # Angles loaded in the vectors' shape get their layout, so nothing crosses threads.
             pair = tl.arange(0, even.shape[1])[None, :].broadcast_to(even.shape)
             pair -= transform.START // 2
             turns = (pair >= 0) & (pair < half)
