@@ -64,7 +64,9 @@ def _make_stream(sources, STAGES: gl.constexpr, READERS: gl.constexpr):
 def _fetch(stream, number, sources, block, row, columns):
     ring, buffers = stream
     parts: gl.constexpr = len(buffers)
-    size: gl.constexpr = sources[0].block_type.nbytes + (parts - 1) * sources[parts - 1].block_type.nbytes
+    size: gl.constexpr = (
+        sources[0].block_type.nbytes + (parts - 1) * sources[parts - 1].block_type.nbytes
+    )
     stage, full = claim_stage(ring, number, size)
     for part in gl.static_range(parts):
         corner, buffer = [block, row, columns[part]], buffers[part].index(stage)
@@ -198,7 +200,9 @@ def _attend_half(streams, work, outputs, sinks, scale, HALF: gl.constexpr, HEADS
             scoring = _start_scores(query, keys, number + 1)
             if HEADS.late:
                 out *= _by_row(shrink, out)
-            mixing = hopper.warpgroup_mma(weights, _await_parts(values, number)[0], out, is_async=True)
+            mixing = hopper.warpgroup_mma(
+                weights, _await_parts(values, number)[0], out, is_async=True
+            )
             scores = hopper.warpgroup_mma_wait(1, [scoring])
             release_stage(keys[0], number + 1)
             start -= _KEYS

@@ -65,7 +65,9 @@ def _locate(tile, ends, groups, ROWS: gl.constexpr, OFFSET: gl.constexpr, SHAPE:
     count = gl.load(counts + expert)
     height = gl.cdiv(count, _ROWS)
     if SHAPE.order == 0:
-        within = within % gl.cdiv(SHAPE.outputs, SHAPE.width) * height + within // gl.cdiv(SHAPE.outputs, SHAPE.width)
+        within = within % gl.cdiv(SHAPE.outputs, SHAPE.width) * height + within // gl.cdiv(
+            SHAPE.outputs, SHAPE.width
+        )
     places = within % height * _ROWS + OFFSET + gl.arange(0, ROWS, gl.SliceLayout(1, _COALESCED))
     pairs = gl.load(members + expert * tokens + places, places < count, -1)
     return expert, within // height * SHAPE.width, pairs[:, None]
@@ -157,12 +159,19 @@ def fits_hopper(stack: Matrix) -> bool:
 
 
 def multiply_experts(
-    x: Tensor, stack: Matrix, groups: ExpertGroups, activation: Activation | None = None, order=1, fence=True
+    x: Tensor,
+    stack: Matrix,
+    groups: ExpertGroups,
+    activation: Activation | None = None,
+    order=1,
+    fence=True,
 ) -> Tensor:
     """A row for each pair of a token and an expert."""
     halves = 2 if activation and activation.gated else 1
     (experts, lines, inputs), (pairs, counts, members) = stack.values.shape, groups
-    shape = _Shape(lines // halves, inputs, experts, pairs // len(x), _LINES.value // halves, order, fence)
+    shape = _Shape(
+        lines // halves, inputs, experts, pairs // len(x), _LINES.value // halves, order, fence
+    )
     weights = TensorDescriptor.from_tensor(
         stack.values.view(-1, shape.outputs, inputs),
         [halves, shape.width, _DEPTH.value],

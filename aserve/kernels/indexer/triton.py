@@ -172,8 +172,8 @@ def choose_entries(
             heads, most, _KEYS, num_stages=2, **dependent_launch(scores),
         )  # fmt: skip
         _select_entries[(count,)](
-            scores, arguments, listed, chosen, first, scores.stride(0), most, block, num_warps=8 if block <= 2048 else 16,
-            **dependent_launch(scores),
+            scores, arguments, listed, chosen, first, scores.stride(0), most, block,
+            num_warps=8 if block <= 2048 else 16, **dependent_launch(scores),
         )  # fmt: skip
         del scores  # so that the next tokens' can take their memory
     return chosen
