@@ -4,6 +4,9 @@ The linear has few outputs and many inputs, so its GEMM is split along the input
 kernel adds up the splits. There, one program collapses a token while another runs its Sinkhorn.
 """
 
+# mypy: disable-error-code="assignment"
+# Kernels grow tuples in unrolled loops, which Triton lets no annotation describe.
+
 import torch
 import triton
 import triton.language as tl
