@@ -98,10 +98,15 @@ class MoEBlock(Module):
             *(each.takes for each in (self._shared, *self._latent[:1]) if each),
         )
 
+    @property
+    def first_linear(self) -> Linear | None:
+        return self._router if self.takes == "plain" else None
+
     def __call__(
         self, x: GemmInput, router_input: GemmInput | None = None, ids: Tensor | None = None
     ) -> Tensor:
         logits = self._router(x if router_input is None else router_input)
+        x = x._replace(pending=None)  # the router has run the norm
         # First, because its weights are known early: they are fetched while small kernels run.
         shared = None if self._shared is None else self._shared(x)
         if self._latent:
@@ -118,10 +123,13 @@ class MoEBlock(Module):
     def uncompiled(self, x: GemmInput, logits: Tensor, ids: Tensor | None) -> Tensor:
         """Route, and return this rank's partial sum over the chosen experts."""
         choices = self._choose(logits, ids)
-        if self.dispatch is None:
-            return self._run_experts(x, choices)
-        assert x.plain is not None
-        return self.dispatch(self._name, x.plain, choices, self._run_experts)
+        if self.dispatch is not None:
+            assert x.plain is not None
+            return self.dispatch(self._name, x.plain, choices, self._run_experts)
+        few, stacks = self._kernels.few_tokens, (self._experts.gate_up, self._experts.down)
+        if few is not None and few.fits_experts(x.rows, choices, *stacks):
+            return few.mix_experts(x.rows, choices, *stacks, self.activation, self.fused_shared)
+        return self._run_experts(x, choices)
 
     def serve_peers(self) -> None:
         """Run this rank's experts for other data-parallel groups, while its own has no tokens."""

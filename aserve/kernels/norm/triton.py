@@ -11,12 +11,16 @@ from aserve.kernels.norm.reference import Norm, Normed
 
 
 @triton.jit
-def store_normed(value, weight, eps, token, plain, fp8, scales, WIDTH: tl.constexpr):
+def normalized(value, weight, eps, WIDTH: tl.constexpr):
     """`value` has the model's number type, and zeros past WIDTH."""
-    columns = tl.arange(0, value.shape[0])
     wide = value.to(tl.float32)
     wide *= tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps)
-    normed = (wide * weight.to(tl.float32)).to(value.dtype)
+    return (wide * weight.to(tl.float32)).to(value.dtype)
+
+
+@triton.jit
+def store_normed(value, weight, eps, token, plain, fp8, scales, WIDTH: tl.constexpr):
+    columns, normed = tl.arange(0, value.shape[0]), normalized(value, weight, eps, WIDTH)
     if plain is not None:
         tl.store(plain + token * WIDTH + columns, normed, columns < WIDTH)
     if fp8 is not None:
@@ -53,9 +57,9 @@ def empty_normed(total: Tensor, norm: Norm) -> Normed:
     return Normed(total, plain, fp8, total.new_empty(len(total), 1, dtype=torch.float32))
 
 
-def add_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> Normed:
+def add_norm(x: Tensor, residual: Tensor | None, norm: Norm, out: Normed | None = None) -> Normed:
     tokens, width = x.shape
-    out = empty_normed(x if residual is None else torch.empty_like(x), norm)
+    out = out or empty_normed(x if residual is None else torch.empty_like(x), norm)
     block = triton.next_power_of_2(width)
     warps = min(max(block // 512, 1), 16)
     _add_norm[(tokens,)](
