@@ -23,7 +23,7 @@ ONLY_FP8 = [
     "_copy_contexts",
     "_multiply_by_group",
 ]
-ONLY_HOPPER = {"_prefill_hopper", "_multiply_experts", "_ring_gemv"}
+ONLY_HOPPER = {"_prefill_hopper", "_multiply_experts", "_ring_gemv", "_skinny"}
 # Without Hopper's shared memory, cuBLAS and an activation stand in for `_fused`.
 UNUSED = {
     "sm_80": {"_fused", *ONLY_FP8, *ONLY_HOPPER},

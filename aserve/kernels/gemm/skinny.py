@@ -150,22 +150,20 @@ def choose_tiling(weights: Tensor) -> SkinnyTiling:
 def skinny(
     x: GemmInput, matrix: Matrix, bias: Tensor | None, activation: Activation | None
 ) -> Tensor:
-    rows, weights, gated = x.rows, matrix.values, activation is not None and activation.gated
+    weights, gated = matrix.values, activation is not None and activation.gated
     outputs, inputs = len(weights) // (1 + gated), weights.shape[1]
     warps, ahead = choose_tiling(weights)
     steps = triton.cdiv(inputs, warps * _DEPTH.value)
     # Left to save registers, ptxas would wait for one load before it issues the next.
     registers = 12 * ahead + 32
-    pending: tuple[Tensor | float | None, ...] = (None,) * 5
-    if x.pending is not None:
+    if x.pending is not None and steps > min(ahead, _STEPS_WITH_NORM):
         addend, residual, norm, total = x.pending
-        if steps <= min(ahead, _STEPS_WITH_NORM):
-            rows, pending = addend, (residual, norm.weight, norm.eps, total, x.plain)
-        else:
-            add_norm(addend, residual, norm, Normed(total, x.plain))
+        add_norm(addend, residual, norm, Normed(total, x.plain))
+        x = GemmInput(x.plain)
+    rows, _, pending = x.for_gemv(matrix)
     out = rows.new_empty(len(rows), outputs, dtype=matrix.dtype)
     _skinny[(triton.cdiv(len(weights), _LINES.value),)](
-        rows.contiguous(), pending, weights, bias, out, len(rows), outputs, inputs,
+        rows, pending, weights, bias, out, len(rows), outputs, inputs,
         min(steps, ahead), gated, activation, num_warps=warps, maxnreg=registers,
         **dependent_launch(rows),
     )  # fmt: skip
