@@ -106,7 +106,8 @@ class MoEBlock(Module):
         self, x: GemmInput, router_input: GemmInput | None = None, ids: Tensor | None = None
     ) -> Tensor:
         logits = self._router(x if router_input is None else router_input)
-        x = x._replace(pending=None)  # the router has run the norm
+        if x.pending is not None:  # the router has run the norm
+            x = GemmInput(x.plain)
         # First, because its weights are known early: they are fetched while small kernels run.
         shared = None if self._shared is None else self._shared(x)
         if self._latent:

@@ -97,15 +97,14 @@ def call_each_kernel(dtype, size, window):
 def call_lone_token_kernels(size):
     few, (batch, slots) = triton_kernels().few_tokens, scattered_batch([300], [], 128, 2)
     x, cache = normal(1, 12 * size).bfloat16(), normal(slots, 2, 2, size).bfloat16()
-    few.attend(x, cache, normal(8, size), HeadNorms(x[0], x[0], 1e-5), 0.1, None, batch)
+    norms, softmax = HeadNorms(x[0], x[0], 1e-5, x[0]), Softmax(normal(8), 50.0, normal(2))
+    few.attend(x, cache, normal(8, size), norms, 0.1, 200, batch, softmax)
     x = normal(1, 1024).bfloat16()
     pending = GemmInput(x, pending=PendingNorm(x, x, Norm(x[0], 1e-5), x))
     few.gemv(pending, matrix_in("plain", 1024, 1024, dtype=x.dtype), x[0], SWIGLU)
-    for width in 512, 520:  # the ring takes only the first
-        stacks = (
-            matrix_in("plain", 3, *s, dtype=x.dtype) for s in ((2 * width, width), [width] * 2)
-        )
-        few.mix_experts(x[:, :width], Choices(ints([[0, 2]]), normal(1, 2)), *stacks, SWIGLU, 1)
+    stacks = [matrix_in("plain", 3, outputs, 1024, dtype=x.dtype) for outputs in (2048, 1024)]
+    if few.fits_experts(x, choices := Choices(ints([[0, 2]]), normal(1, 2)), *stacks):
+        few.mix_experts(x, choices, *stacks, SWIGLU, 1)
 
 
 def call_latent_kernels(stored):

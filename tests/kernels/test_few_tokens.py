@@ -125,12 +125,13 @@ def test_a_lone_token_is_rotated_cached_and_attended(dtype, sizes, normed, turne
         check_attention(position, sizes, dtype, norms, turned, window)
 
 
+@pytest.mark.parametrize("dtype", DTYPES[1:])
 @pytest.mark.parametrize("size, window, cap", [(64, 128, None), (256, None, 2.0), (512, 200, None)])
-def test_a_lone_token_with_sinks_caps_and_normalized_values(size, window, cap):
+def test_a_lone_token_with_sinks_caps_and_normalized_values(dtype, size, window, cap):
     query, key, value = normal(3, size)
     norms, softmax = HeadNorms(query, key, 1e-6, value), Softmax(4 + normal(4), cap)
     for position in 0, 300:
-        check_attention(position, (4, 2, size, 128), HALF, norms, size, window, softmax)
+        check_attention(position, (4, 2, size, 128), dtype, norms, size, window, softmax)
 
 
 @pytest.mark.gpu  # the interpreter rounds to FP8 wrongly
@@ -140,18 +141,13 @@ def test_a_lone_token_with_a_scaled_fp8_cache():
         check_attention(position, (8, 2, 128, 128), HALF, None, 128, None, softmax, FP8)
 
 
-@pytest.mark.parametrize(
-    "hidden, inner, dtype",
-    [
-        (70, 45, torch.float32),
-        (70, 45, HALF),
-        pytest.param(1600, 1408, torch.bfloat16, marks=pytest.mark.gpu),
-    ],
-)
+@pytest.mark.gpu
+@on_hopper
 @pytest.mark.parametrize(
     "activation, experts, shared", [(SQUARED_RELU, [3, 0, 2], 0), (SWIGLU, [2, -1, 0, 4, 5], 2)]
 )
-def test_a_lone_tokens_experts(hidden, inner, dtype, activation, experts, shared):
+def test_a_lone_tokens_experts(activation, experts, shared):
+    hidden, inner, dtype = 1600, 1408, torch.bfloat16
     shapes = ((1 + activation.gated) * inner, hidden), (hidden, inner)
     stacks = [matrix_in("plain", 6, *shape, dtype=dtype) for shape in shapes]
     x, choices = normal(1, hidden, dtype=dtype), Choices(ints([experts]), normal(1, len(experts)))

@@ -101,7 +101,7 @@ def _load_block(cache, pages, start, span, KEYS: tl.constexpr, SHAPE: tl.constex
 @triton.jit
 def _scaled(scores, scale, SHAPE: tl.constexpr):
     """In base 2."""
-    if SHAPE.cap:  # tanh(z) is 2 sigmoid(2 z) - 1
+    if SHAPE.cap > 0:  # tanh(z) is 2 sigmoid(2 z) - 1
         bound: tl.constexpr = SHAPE.cap * _LOG2_E
         return (2 * tl.sigmoid(scores * (2 * scale / bound)) - 1) * bound
     else:

@@ -32,7 +32,7 @@ from aserve.kernels.norm import reference as norm
 
 _FOLD = gl.constexpr(8)
 _MOST_INPUTS = 32 << 10  # bytes, which stay in shared memory beside the ring
-_MOST_PLAIN = 24 << 20  # bytes of a 16-bit matrix. `gemv` streams a larger one faster
+_MOST_PLAIN = 256 << 20  # bytes of a 16-bit matrix. `gemv` reads an LM head at full bandwidth
 
 
 class RingTiling(NamedTuple):
@@ -40,7 +40,7 @@ class RingTiling(NamedTuple):
     warps: int  # a strip of the outputs has two lines for each
     room: int  # kilobytes of shared memory
     pace: int  # slots in flight before the wait. More would delay the running kernel's own loads
-    waves: int = 1  # programs for each multiprocessor
+    waves: int  # programs for each multiprocessor. With one, a crowded multiprocessor ends late
 
 
 class _Plan(NamedTuple):
@@ -258,8 +258,7 @@ def fits_ring(x: Tensor, matrix: Matrix, summed: int = 1) -> bool:
     return bool(takes and copyable and summed * line <= _MOST_INPUTS)
 
 
-def choose_tiling(weights: Tensor) -> RingTiling:
-    return RingTiling(256, 4, 96, 1 if weights.ndim == 2 else 2)
+_TILING = RingTiling(256, 4, 96, 1, 2)
 
 
 def ring_gemv(
@@ -282,7 +281,7 @@ def ring_gemv(
         experts, shares, spread = *choices, choices.experts.numel()
     elif choices is not None:
         experts, summed = choices.experts, choices.experts.numel()
-    width, warps, room, pace, waves = choose_tiling(weights)
+    width, warps, room, pace, waves = _TILING
     depth, height = width // weights.element_size(), 16 * warps
     strips, chunks = triton.cdiv(outputs * fold, height), triton.cdiv(inputs // fold, depth)
     programs = max(waves * multiprocessors(rows.device), triton.cdiv(spread * strips, fold * fold))
