@@ -24,7 +24,6 @@ ONLY_FP8 = [
     "_multiply_by_group",
 ]
 ONLY_HOPPER = {"_prefill_hopper", "_multiply_experts", "_ring_gemv", "_skinny"}
-ONLY_HOPPER |= {"_copy_tiles", "_multiply_mxfp4_tiles"}
 # Without Hopper's shared memory, cuBLAS and an activation stand in for `_fused`.
 UNUSED = {
     "sm_80": {"_fused", *ONLY_FP8, *ONLY_HOPPER},

@@ -11,11 +11,9 @@ from torch import Tensor
 from aserve.kernels.activation.reference import Activation
 from aserve.kernels.activation.triton import activated
 from aserve.kernels.dependent_launch import await_previous, dependent_launch
-from aserve.kernels.experts.mxfp4_hopper import run_tiled_experts
-from aserve.kernels.experts.mxfp4_unpack import unpack
 from aserve.kernels.gemm.reference import Matrix
 from aserve.kernels.gemm.triton import ExpertGroups, Tiling, choose_tiling, find_tile
-from aserve.kernels.hardware import HOPPER, capability, fits_large_tiles, fitted
+from aserve.kernels.hardware import capability, fits_large_tiles, fitted
 
 # By the largest number of tokens for the average expert. Here a depth is in inputs, and columns
 # count gates and ups alike. Weights are small to fetch, so large tiles take more of them than rows.
@@ -27,9 +25,27 @@ TILINGS = {
     1 << 31: Tiling(256, 128, 128, 8, 3),
 }
 _LONE = Tiling(16, 64, 256, 4, 4)  # one token makes few programs, so each fetches further ahead
-_TILED_FROM = 96  # tokens for the average expert, on Hopper
 _SIZES = {64: 2, 128: 3, 256: 3}  # of tiles, by the rows of a full one
 _FLOAT32 = Tiling(16, 32, 128, 4, 2)  # without tensor cores, large tiles are very slow to compile
+
+
+@triton.jit
+def _pair(words, exponents, NIBBLE: tl.constexpr, DTYPE: tl.constexpr, NATIVE: tl.constexpr):
+    """The two weights in each word's nibbles NIBBLE and NIBBLE + 4, along a new last axis."""
+    # The product holds each code twice: once with its sign in place, and once with its magnitude.
+    shift: tl.constexpr = 4 * (NIBBLE % 2)
+    bits = (words >> 8 * (NIBBLE // 2) & 0x000F000F << shift) * (0x1040 >> shift) & 0x81C081C0
+    if NATIVE:
+        low, high = tl.inline_asm_elementwise(
+            "{.reg .b32 z, p; mov.b32 z, 0x80008000; fma.rn.bf16x2 p, $2, $3, z; "
+            "mov.b32 {$0, $1}, p;}",
+            "=h,=h,r,r", [bits, exponents * 0x00800080], (tl.bfloat16, tl.bfloat16), True, 1,
+        )  # fmt: skip
+    else:
+        step = (exponents << 23).to(tl.float32, bitcast=True)
+        low = ((bits << 16).to(tl.float32, bitcast=True) * step).to(DTYPE)
+        high = ((bits & 0xFFFF0000).to(tl.float32, bitcast=True) * step).to(DTYPE)
+    return tl.join(low, high)
 
 
 @triton.jit
@@ -47,13 +63,19 @@ def _load_tile(
     quads: tl.constexpr = DEPTH // 128  # words of exponents
     all_quads: tl.constexpr = (K + 127) // 128
     at = start // 8 + tl.arange(0, DEPTH // 8)[None, :]
-    words = tl.load(weights + lines * (K // 8) + at, at < K // 8, 0)
+    words = tl.load(weights + lines * (K // 8) + at, at < K // 8, 0).to(tl.uint32, bitcast=True)
     quad = start // 128 + tl.arange(0, quads)[None, :]
     packed = tl.load(blocks + lines * all_quads + quad, quad < all_quads, 0)
     packed = packed.to(tl.uint32, bitcast=True)
     exponents = tl.join(tl.join(packed, packed >> 16), tl.join(packed >> 8, packed >> 24)) & 255
     words, exponents = words.reshape(height, depth, 4), exponents.reshape(height, depth, 1)
-    return unpack(words, exponents, DTYPE, NATIVE)
+    even = tl.join(
+        _pair(words, exponents, 0, DTYPE, NATIVE), _pair(words, exponents, 2, DTYPE, NATIVE)
+    )
+    odd = tl.join(
+        _pair(words, exponents, 1, DTYPE, NATIVE), _pair(words, exponents, 3, DTYPE, NATIVE)
+    )
+    return tl.join(even, odd).permute(0, 1, 4, 5, 2, 3).reshape(height, DEPTH)
 
 
 @triton.jit
@@ -129,19 +151,10 @@ def _multiply_mxfp4(
             )  # fmt: skip
 
 
-def run_mxfp4_experts(
-    x: Tensor, gate_up: Matrix, down: Matrix, groups: ExpertGroups, activation: Activation
+def multiply_mxfp4(
+    x: Tensor, stack: Matrix, groups: ExpertGroups, activation: Activation | None = None
 ) -> Tensor:
-    """A row for each pair of a token and an expert. The activation must be a gated one."""
-    large = groups.counts is not None and groups.pairs >= _TILED_FROM * len(down.values)
-    if large and x.dtype == torch.bfloat16 and capability(x.device) == HOPPER:
-        return run_tiled_experts(x, gate_up, down, groups, activation)
-    return _multiply(_multiply(x, gate_up, groups, activation), down, groups, None)
-
-
-def _multiply(
-    x: Tensor, stack: Matrix, groups: ExpertGroups, activation: Activation | None
-) -> Tensor:
+    """A row for each pair of a token and an expert. An activation must be a gated one."""
     (experts, lines, _), (pairs, counts, members) = stack.values.shape, groups
     tiling = _LONE if counts is None else choose_tiling(TILINGS, pairs / experts)
     if x.dtype == torch.float32:

@@ -10,7 +10,7 @@ from torch import Tensor
 from aserve.kernels.activation.reference import Activation
 from aserve.kernels.dependent_launch import await_previous, dependent_launch
 from aserve.kernels.experts.hopper import fits_hopper, multiply_experts
-from aserve.kernels.experts.mxfp4 import run_mxfp4_experts
+from aserve.kernels.experts.mxfp4 import multiply_mxfp4
 from aserve.kernels.experts.reference import Choices
 from aserve.kernels.gemm.reference import GemmInput, Matrix
 from aserve.kernels.gemm.triton import ExpertGroups, Tiling, choose_tiling, launch, operands
@@ -92,8 +92,8 @@ def mix_experts(
     lone = len(experts) == 1
     groups = ExpertGroups(experts.numel(), None, experts) if lone else group_pairs(experts, count)
     if gate_up.format == "mxfp4":
-        results = run_mxfp4_experts(operands(x, gate_up)[0], gate_up, down, groups, activation)
-        return weighted_sum(results, choices)
+        hidden = multiply_mxfp4(operands(x, gate_up)[0], gate_up, groups, activation)
+        return weighted_sum(multiply_mxfp4(hidden, down, groups), choices)
     if groups.pairs >= _SPECIALIZED_FROM * count and fits_hopper(gate_up) and fits_hopper(down):
         hidden = multiply_experts(operands(x, gate_up)[0], gate_up, groups, activation)
         return weighted_sum(multiply_experts(hidden, down, groups), choices)
