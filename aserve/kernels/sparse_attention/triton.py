@@ -36,7 +36,7 @@ class _Tuning(NamedTuple):
     stages: int
 
 
-FEW_TOKENS = _Tuning(16, 32, 8, 1)
+FEW_TOKENS = _Tuning(16, 32, 4, 2)
 MANY_TOKENS = _Tuning(64, 32, 8, 2)  # each gathered entry serves more heads
 FLOAT32 = _Tuning(16, 16, 8, 1)  # which would outgrow shared memory
 
