@@ -55,6 +55,10 @@ def test_alone_batched_and_on_a_prefix_hit(folder, oracle, device):
 def test_chunked_and_preempted(folder, oracle, device):
     page = {"cpu": 16, "cuda": 128}[device]
     prompts = random_prompts(page - 3, page - 2, page - 1)
+    if oracle.model.config.model_type == "deepseek_v32":
+        # As drawn, two of the indexer's scores tie within float32's rounding, so either may be
+        # chosen. Rotated, the closest call is 1e-5 of the largest score.
+        prompts = [prompt[4:] + prompt[:4] for prompt in prompts]
     options = dict(kv_cache_tokens=5 * page, max_num_batched_tokens=page // 2 + 3, max_num_seqs=4)
     with Engine(folder, device=device, **options) as engine:
         replies = engine.generate(prompts, max_tokens=page + 8, prompt_logprobs=0)
