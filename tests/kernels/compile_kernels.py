@@ -173,6 +173,7 @@ def call_packed_kernels():
     activated_packed(x[:1].bfloat16(), matrix, SWIGLU)
     for tokens in 40, 600:
         kernels.multiply(GemmInput(x[:tokens]), matrix, x[0, :128])
+    kernels.multiply(GemmInput(x), matrix_in("int4 128", 120, 1024, dtype=x.dtype), None)  # widens
 
 
 def call_sparse_kernels(stored, spans):

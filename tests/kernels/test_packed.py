@@ -126,7 +126,7 @@ def test_nvfp4_keeps_every_code_and_step():
 def test_full_width(form, outputs, inputs):
     """Long pipelined loops, and the instructions that the interpreter lacks."""
     matrix = matrix_in(form, outputs, inputs)
-    for tokens in 1, 8, 24, 64, 200, 1100:
+    for tokens in 1, 8, 24, 64, 200, 1100, packed.WIDEN_FP4_ON_HOPPER_FROM:
         x = GemmInput(normal(tokens, inputs, dtype=HALF))
         got = TRITON.multiply(x, matrix, None)
         assert_near(got, REFERENCE.multiply(x, matrix, None))

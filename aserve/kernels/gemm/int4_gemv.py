@@ -144,7 +144,8 @@ def int4_gemv(
     x: Tensor, matrix: Matrix, bias: Tensor | None, activation: Activation | None
 ) -> Tensor:
     lines, padded = len(matrix.values), 8 * matrix.values.shape[1]
-    warps = min(WARPS, triton.next_power_of_2(triton.cdiv(padded, 1024)))
+    most = WARPS // 2 if matrix.format == "nvfp4" else WARPS  # its look-ups take more registers
+    warps = min(most, triton.next_power_of_2(triton.cdiv(padded, 1024)))
     out = x.new_empty(1, lines // 2 if activation and activation.gated else lines)
     _int4_gemv[(triton.cdiv(lines, LINES),)](
         x, matrix.values, matrix.scales, matrix.blocks, bias, out, out.shape[1], x.shape[1],

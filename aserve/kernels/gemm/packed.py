@@ -65,7 +65,7 @@ EXPERTS = {
 }
 FEW = 8192  # lines
 # From so many tokens on, it pays to widen the whole matrix and then multiply at the full rate.
-WIDEN_FROM = 513
+WIDEN_FROM, WIDEN_FP4_ON_HOPPER_FROM = 513, 1280
 _MODEST = PackedTiling(64, 128, 128, 4, 3, 2)  # fits the shared memory of any GPU
 _FLOAT32 = PackedTiling(16, 32, 128, 4, 2)  # without tensor cores, large tiles are slow to compile
 _LEAST_SPLIT = 512  # inputs
@@ -227,7 +227,9 @@ def multiply_packed(
 
 
 def widens(x: Tensor, matrix: Matrix) -> bool:
-    return len(x) >= WIDEN_FROM and not fits_hopper(x, matrix)
+    if fits_hopper(x, matrix):  # unpacking INT4 hides behind the products, but FP4 takes longer
+        return matrix.format == "nvfp4" and len(x) >= WIDEN_FP4_ON_HOPPER_FROM
+    return len(x) >= WIDEN_FROM
 
 
 def widened(x: Tensor, matrix: Matrix) -> tuple[Tensor, Tensor]:

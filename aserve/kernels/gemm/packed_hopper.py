@@ -216,10 +216,12 @@ def _descriptor(tensor: Tensor, block: list[int]) -> TensorDescriptor:
 
 
 def choose_tiling(x: Tensor, matrix: Matrix) -> HopperTiling:
-    if len(x) <= 64:
-        return HopperTiling(max(triton.next_power_of_2(len(x)), 16), 64, 256)
-    large = triton.cdiv(len(x), 128) * triton.cdiv(len(matrix.values), 256)
-    return HopperTiling(128, 128 if 2 * large > multiprocessors(x.device) else 64, 128)
+    """Small tiles fill the GPU with fewer partial sums, and large ones load less from the cache."""
+    tiles = triton.cdiv(len(x), 128) * triton.cdiv(len(matrix.values), 128)
+    waves = tiles / multiprocessors(x.device)
+    if len(x) <= 64 or waves < 0.75:
+        return HopperTiling(min(max(triton.next_power_of_2(len(x)), 16), 64), 64, 256)
+    return HopperTiling(128, 64 if waves < 6 else 128, 128)
 
 
 def fits_hopper(x: Tensor, matrix: Matrix) -> bool:

@@ -13,7 +13,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 _BAND = gl.constexpr(16)  # tiles of rows, which stay in the L2 cache while the weights pass
-_EVEN_ENOUGH = 0.85  # of the programs
+_EVEN_ENOUGH = 0.7  # of the programs
 _INPUTS_PER_PARTIAL = 128  # multiplying so many takes as long as adding one partial sum
 # A flag with this value says that a partial sum is stored. Its reader clears it, and these bits
 # are NaNs in every float type, which no data holds. So the flags need not be initialized.
