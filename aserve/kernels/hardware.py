@@ -38,6 +38,11 @@ def fits_large_tiles(device: torch.device) -> bool:
     return (card := card_of(device)) is None or card.shared_memory >= 227 * 1024
 
 
+def unpacked_strip(device: torch.device, lines: int, warps: int) -> tuple[int, int]:
+    """These for weights that are unpacked in registers: Triton 3.6 limits them on Blackwell."""
+    return (64, 4) if capability(device) >= (10, 0) else (lines, warps)
+
+
 def multiprocessors(device: torch.device) -> int:
     """The interpreter stands for a device with two."""
     return card.multiprocessors if (card := card_of(device)) else 2

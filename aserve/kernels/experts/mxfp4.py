@@ -13,7 +13,7 @@ from aserve.kernels.activation.triton import activated
 from aserve.kernels.dependent_launch import await_previous, dependent_launch
 from aserve.kernels.gemm.reference import Matrix
 from aserve.kernels.gemm.triton import ExpertGroups, Tiling, choose_tiling, find_tile
-from aserve.kernels.hardware import capability, fits_large_tiles, fitted
+from aserve.kernels.hardware import fits_large_tiles, fitted, unpacked_strip
 
 # By the largest number of tokens for the average expert. Here a depth is in inputs, and columns
 # count gates and ups alike. Weights are small to fetch, so large tiles take more of them than rows.
@@ -161,8 +161,9 @@ def multiply_mxfp4(
         tiling = _FLOAT32
     elif tiling.rows > 64 and not fits_large_tiles(x.device):
         tiling = choose_tiling(TILINGS, 64)
-    elif capability(x.device) >= (10, 0):  # Triton 3.6 cannot compile a taller strip for Blackwell
-        tiling = tiling._replace(columns=64, warps=4)
+    else:
+        columns, warps = unpacked_strip(x.device, tiling.columns, tiling.warps)
+        tiling = tiling._replace(columns=columns, warps=warps)
     tiles = pairs if counts is None else min(pairs, pairs // tiling.rows + experts)
     out = x.new_empty(pairs, lines // 2 if activation else lines)
     fitted(_multiply_mxfp4, (tiles * triton.cdiv(lines, tiling.columns),), x.device)(

@@ -30,7 +30,7 @@ from aserve.kernels.gemm.unpack import (
     tile_scale,
     widen,
 )
-from aserve.kernels.hardware import capability, fits_large_tiles, fitted, multiprocessors
+from aserve.kernels.hardware import fits_large_tiles, fitted, multiprocessors, unpacked_strip
 
 
 class PackedTiling(NamedTuple):
@@ -183,9 +183,10 @@ def _choose_tiling(x: Tensor, matrix: Matrix, groups: ExpertGroups | None) -> Pa
     if groups is not None:
         tilings, rows = EXPERTS, groups.pairs / len(matrix.values)
     tiling = next(tiling for most, tiling in tilings.items() if rows <= most)
-    if capability(x.device) >= (10, 0):  # Triton 3.6 cannot compile a taller strip for Blackwell
-        return tiling._replace(lines=64, warps=4)
-    return tiling if tiling.rows < _MODEST.rows or fits_large_tiles(x.device) else _MODEST
+    if tiling.rows >= _MODEST.rows and not fits_large_tiles(x.device):
+        return _MODEST
+    lines, warps = unpacked_strip(x.device, tiling.lines, tiling.warps)
+    return tiling._replace(lines=lines, warps=warps)
 
 
 def multiply_packed(
