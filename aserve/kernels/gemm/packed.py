@@ -30,7 +30,7 @@ from aserve.kernels.gemm.unpack import (
     tile_scale,
     widen,
 )
-from aserve.kernels.hardware import capability, fits_large_tiles, fitted, multiprocessors
+from aserve.kernels.hardware import fits_large_tiles, fitted, multiprocessors, unpacked_strip
 
 
 class PackedTiling(NamedTuple):
@@ -65,7 +65,7 @@ EXPERTS = {
 }
 FEW = 8192  # lines
 # From so many tokens on, it pays to widen the whole matrix and then multiply at the full rate.
-WIDEN_FROM = 513
+WIDEN_FROM, WIDEN_FP4_ON_HOPPER_FROM = 513, 1280
 _MODEST = PackedTiling(64, 128, 128, 4, 3, 2)  # fits the shared memory of any GPU
 _FLOAT32 = PackedTiling(16, 32, 128, 4, 2)  # without tensor cores, large tiles are slow to compile
 _LEAST_SPLIT = 512  # inputs
@@ -183,9 +183,10 @@ def _choose_tiling(x: Tensor, matrix: Matrix, groups: ExpertGroups | None) -> Pa
     if groups is not None:
         tilings, rows = EXPERTS, groups.pairs / len(matrix.values)
     tiling = next(tiling for most, tiling in tilings.items() if rows <= most)
-    if capability(x.device) >= (10, 0):  # Triton 3.6 cannot compile a taller strip for Blackwell
-        return tiling._replace(lines=64, warps=4)
-    return tiling if tiling.rows < _MODEST.rows or fits_large_tiles(x.device) else _MODEST
+    if tiling.rows >= _MODEST.rows and not fits_large_tiles(x.device):
+        return _MODEST
+    lines, warps = unpacked_strip(x.device, tiling.lines, tiling.warps)
+    return tiling._replace(lines=lines, warps=warps)
 
 
 def multiply_packed(
@@ -227,7 +228,9 @@ def multiply_packed(
 
 
 def widens(x: Tensor, matrix: Matrix) -> bool:
-    return len(x) >= WIDEN_FROM and not fits_hopper(x, matrix)
+    if fits_hopper(x, matrix):  # unpacking INT4 hides behind the products, but FP4 takes longer
+        return matrix.format == "nvfp4" and len(x) >= WIDEN_FP4_ON_HOPPER_FROM
+    return len(x) >= WIDEN_FROM
 
 
 def widened(x: Tensor, matrix: Matrix) -> tuple[Tensor, Tensor]:
