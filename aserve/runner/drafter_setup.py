@@ -24,7 +24,7 @@ class _Costs(NamedTuple):
     token: float  # the share of a small step that each further token adds
 
 
-_COSTS = {"cuda": _Costs(4.3e6, 1.7e6, 40e6, 0.007), "cpu": _Costs(0.5e6, 0, 0, 0.12)}
+_COSTS = {"cuda": _Costs(4.3e6, 1.7e6, 15e6, 0.007), "cpu": _Costs(0.5e6, 0, 0, 0.12)}
 
 
 def load_drafter(drafter: Drafter, source: DrafterSource, target: Loader, kernels: Kernels) -> None:
@@ -46,7 +46,7 @@ def load_drafter(drafter: Drafter, source: DrafterSource, target: Loader, kernel
 
 
 def describe_drafter(sharded: ShardedModel, device: torch.device) -> DrafterSpec | None:
-    """Costs follow from the weights that a token reads, since small steps wait for memory."""
+    """Costs follow from the weights that a token reads, and from the kernels that it launches."""
     if (work := sharded.draft_work) is None:
         return None
     costs = _COSTS[device.type]

@@ -6,10 +6,11 @@ import torch
 from aserve.kernels.activation.reference import SQUARED_RELU, SWIGLU
 from aserve.kernels.gemm.skinny import fits_skinny
 from tests.kernels.cases import matrix_in, normal
-from tests.kernels.test_few_tokens import check_gemv
+from tests.kernels.test_few_tokens import check_gemv, on_hopper
 
 
 @pytest.mark.gpu
+@on_hopper
 @pytest.mark.parametrize(
     ("outputs", "inputs", "dtype", "activation", "adds"),
     [
@@ -18,7 +19,7 @@ from tests.kernels.test_few_tokens import check_gemv
         (130, 1024, torch.bfloat16, None, False),
         (38, 2048, torch.float16, None, True),
         (38, 3072, torch.bfloat16, None, False),  # the norm is then a launch of its own
-        (2200, 4000, torch.bfloat16, SWIGLU, True),  # too large to load at once
+        (6600, 1000, torch.bfloat16, SWIGLU, True),  # large, and so with fewer warps
     ],
 )
 def test_with_the_norm_before_it_and_the_activation_after(outputs, inputs, dtype, activation, adds):

@@ -14,7 +14,7 @@ from aserve.kernels.step_layout.reference import RowTables
 
 _SEARCH_BLOCK = 4096
 _BIASED = 64  # logits of a request, by one program
-_KEPT = 24 << 20  # bytes of the Markov head's weights that stay in the L2 cache between drafts
+_KEPT = 32 << 20  # bytes of the Markov head's weights that stay in the L2 cache between drafts
 
 
 @triton.jit

@@ -1,11 +1,9 @@
-"""A GEMM for the few tokens of a step that verifies drafts, with 16-bit weights.
+"""A GEMM for two to eight tokens and a small model's 16-bit weights, whose time goes to latency.
 
-Like the GEMV, a program starts to load its weights into registers before it waits for the previous
-kernel. Its warps divide the inputs, and load both operands in the layouts that the tensor cores
-take. That needs Gluon: Triton would pass them through shared memory.
+Like the GEMV, a program loads its weights into registers before it waits for the previous kernel.
+Its warps divide the inputs, and load both operands in the layouts that the tensor cores take.
+That needs Gluon: Triton would pass them through shared memory.
 """
-
-from typing import NamedTuple
 
 import triton
 from torch import Tensor
@@ -24,15 +22,9 @@ from aserve.kernels.norm.triton import add_norm
 _LINES = gl.constexpr(16)  # of the weights, in a program
 _ROWS = gl.constexpr(8)  # tokens
 _DEPTH = gl.constexpr(32)  # inputs that a warp takes in a step, with one load a thread
-_FEWEST_TOKENS = 2
-_LONGEST_LINE = 4096
-_SMALL = 16 << 20  # bytes of weights, whose time goes to latency
+_SMALL = 12 << 20  # bytes of weights
 _STEPS_WITH_NORM = 4  # more would not fit in the registers
-
-
-class SkinnyTiling(NamedTuple):
-    warps: int
-    steps: int  # whose loads are in flight
+_REGISTERS = 128  # left to save registers, ptxas waits for one load before it issues the next
 
 
 @gluon.jit
@@ -45,13 +37,9 @@ def _indices(layout: gl.constexpr, shape: gl.constexpr):
 
 
 @gluon.jit
-def _load_steps(
-    lines, columns, real, K: gl.constexpr, FIRST: gl.constexpr, COUNT: gl.constexpr,
-    EVICTION: gl.constexpr,
-):  # fmt: skip
+def _load_steps(lines, columns, real, K: gl.constexpr, EVICTION: gl.constexpr):
     parts = ()
-    for step in gl.static_range(FIRST, FIRST + COUNT):
-        start = step * gl.num_warps() * _DEPTH
+    for start in gl.static_range(0, K, gl.num_warps() * _DEPTH):
         at, inside = lines + columns + start, real & (columns + start < K)
         parts += (gl.load(at, inside, 0.0, eviction_policy=EVICTION),)  # type: ignore[assignment]
     return parts
@@ -62,7 +50,7 @@ def _add_norm(xs, gains, pending, lines, columns, real, K: gl.constexpr):
     """Every program repeats it, and the first stores it."""
     residual, _, eps, total, plain = pending
     if residual is not None:
-        earlier = _load_steps(residual + lines, columns, real, K, 0, len(xs), None)
+        earlier = _load_steps(residual + lines, columns, real, K, None)
     sums, normed, squares = (), (), 0.0
     for step in gl.static_range(len(xs)):
         x = xs[step] if residual is None else xs[step] + earlier[step]
@@ -82,13 +70,12 @@ def _add_norm(xs, gains, pending, lines, columns, real, K: gl.constexpr):
 
 @gluon.jit(do_not_specialize=["tokens"])
 def _skinny(
-    x, pending, weights, bias, out, tokens, N: gl.constexpr, K: gl.constexpr, STEPS: gl.constexpr,
-    GATED: gl.constexpr, ACTIVATION: gl.constexpr, PDL: gl.constexpr,
+    x, pending, weights, bias, out, tokens, N: gl.constexpr, K: gl.constexpr, GATED: gl.constexpr,
+    ACTIVATION: gl.constexpr, PDL: gl.constexpr,
 ):  # fmt: skip
     """With a gate, half of a program's lines are gates, and the others their ups."""
     WARPS: gl.constexpr = gl.num_warps()
     OUTPUTS: gl.constexpr = _LINES // (1 + GATED)
-    STRIDE: gl.constexpr = WARPS * _DEPTH
     MMA: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
     # The right operand's layout, without the registers that it would repeat.
     BY_TOKEN: gl.constexpr = gl.BlockedLayout([1, 8, 1], [1, 4, 8], [WARPS, 1, 1], [1, 2, 0])
@@ -96,26 +83,23 @@ def _skinny(
     warps, lines, depths = _indices(gl.DotOperandLayout(0, MMA, 8), (WARPS, _LINES, _DEPTH))
     lines = gl.minimum(first + lines % OUTPUTS, N - 1) + lines // OUTPUTS * N
     weights, along = weights + lines.to(gl.int64) * K, warps * _DEPTH + depths
-    tiles = _load_steps(weights, along, True, K, 0, STEPS, "evict_first")
+    tiles = _load_steps(weights, along, True, K, "evict_first")
     warps, depths, rows = _indices(BY_TOKEN, (WARPS, _DEPTH, _ROWS))
     columns, real = warps * _DEPTH + depths, rows < tokens
     if pending[1] is not None:
-        gains = _load_steps(pending[1] + 0 * rows, columns, True, K, 0, STEPS, None)
+        gains = _load_steps(pending[1] + 0 * rows, columns, True, K, None)
     total = gl.zeros((WARPS, _LINES, _ROWS), gl.float32, MMA)
     if bias is not None:
         warps, lines, _ = _indices(MMA, total.shape)
         lines = gl.minimum(first + lines % OUTPUTS, N - 1) + lines // OUTPUTS * N
         total += gl.load(bias + lines + 0 * warps, warps == 0, 0.0).to(gl.float32)
     await_previous(PDL)
-    xs = _load_steps(x + rows * K, columns, real, K, 0, STEPS, None)
+    xs = _load_steps(x + rows * K, columns, real, K, None)
     if pending[1] is not None:
         xs = _add_norm(xs, gains, pending, rows * K, columns, real, K)
-    for step in gl.static_range((K + STRIDE - 1) // STRIDE):
+    for step in gl.static_range(len(tiles)):
         part = gl.convert_layout(xs[step], gl.DotOperandLayout(1, MMA, 8), assert_trivial=True)
         total = mma_v2(tiles[step], part, total)
-        if (step + STEPS) * STRIDE < K:
-            tiles += _load_steps(weights, along, True, K, step + STEPS, 1, "evict_first")
-            xs += _load_steps(x + rows * K, columns, real, K, step + STEPS, 1, None)
     # One thread gets all the warps' parts of an output, and of its gate.
     GATHERED: gl.constexpr = gl.BlockedLayout(
         [WARPS, 1 + GATED, 1, 1], [1, 1, OUTPUTS, 32 // OUTPUTS], [1, 1, 1, WARPS], [2, 3, 1, 0]
@@ -133,18 +117,12 @@ def _skinny(
 
 
 def fits_skinny(x: Tensor, matrix: Matrix) -> bool:
-    """Only on Hopper, where it was measured against the other kernels."""
-    halves = matrix.format == "plain" and x.dtype == matrix.values.dtype and x.element_size() == 2
-    if not halves or x.ndim != 2 or x.shape[1] % 8 or x.shape[1] > _LONGEST_LINE:
-        return False
-    return _FEWEST_TOKENS <= len(x) <= _ROWS.value and capability(x.device) == HOPPER
-
-
-def choose_tiling(weights: Tensor) -> SkinnyTiling:
-    """A small matrix is loaded all at once. A large one leaves room for the next kernel's loads."""
-    if weights.nbytes > _SMALL:
-        return SkinnyTiling(4, 8)
-    return SkinnyTiling(min(triton.next_power_of_2(triton.cdiv(weights.shape[1], 128)), 16), 8)
+    """Only on Hopper, where it was measured. Large matrices of long lines were slower with it."""
+    weights, inputs = matrix.values, x.shape[-1]
+    halves = matrix.format == "plain" and x.dtype == weights.dtype and x.element_size() == 2
+    short = inputs % 8 == 0 and inputs <= (3072 if weights.nbytes <= _SMALL else 1024)
+    few = x.ndim == 2 and 2 <= len(x) <= _ROWS.value
+    return halves and short and few and capability(x.device) == HOPPER
 
 
 def skinny(
@@ -152,19 +130,17 @@ def skinny(
 ) -> Tensor:
     weights, gated = matrix.values, activation is not None and activation.gated
     outputs, inputs = len(weights) // (1 + gated), weights.shape[1]
-    warps, ahead = choose_tiling(weights)
-    steps = triton.cdiv(inputs, warps * _DEPTH.value)
-    # Left to save registers, ptxas would wait for one load before it issues the next.
-    registers = 12 * ahead + 32
-    if x.pending is not None and steps > min(ahead, _STEPS_WITH_NORM):
+    # A small matrix has few programs, so each takes more warps.
+    most = 16 if weights.nbytes <= _SMALL else 4
+    warps = min(triton.next_power_of_2(triton.cdiv(inputs, 4 * _DEPTH.value)), most)
+    if x.pending is not None and inputs > _STEPS_WITH_NORM * warps * _DEPTH.value:
         addend, residual, norm, total = x.pending
         add_norm(addend, residual, norm, Normed(total, x.plain))
         x = GemmInput(x.plain)
     rows, _, pending = x.for_gemv(matrix)
     out = rows.new_empty(len(rows), outputs, dtype=matrix.dtype)
     _skinny[(triton.cdiv(len(weights), _LINES.value),)](
-        rows, pending, weights, bias, out, len(rows), outputs, inputs,
-        min(steps, ahead), gated, activation, num_warps=warps, maxnreg=registers,
-        **dependent_launch(rows),
+        rows, pending, weights, bias, out, len(rows), outputs, inputs, gated, activation,
+        num_warps=warps, maxnreg=_REGISTERS, **dependent_launch(rows),
     )  # fmt: skip
     return out
