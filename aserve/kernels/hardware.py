@@ -6,6 +6,7 @@ import torch
 
 HOPPER = (9, 0)  # compute capability. All tiles were tuned there
 FP8_SINCE = (8, 9)
+GLUON_RELEASE = "3.6"  # of Triton. Gluon is experimental, and changes with every release
 _TENSOR_MEMORY = 512  # columns, in which Blackwell's tensor cores accumulate
 
 
@@ -31,6 +32,15 @@ def card_of(device: torch.device) -> Card | None:
 
 def capability(device: torch.device) -> tuple[int, int]:
     return card.capability if (card := card_of(device)) else (0, 0)
+
+
+def runs_gluon(device: torch.device) -> bool:
+    """Whether Hopper's own kernels run. Otherwise the Triton kernels that every card has do."""
+    if capability(device) != HOPPER:
+        return False
+    import triton  # a CPU's installation has none
+
+    return bool(triton.__version__.startswith(f"{GLUON_RELEASE}."))
 
 
 def fits_large_tiles(device: torch.device) -> bool:

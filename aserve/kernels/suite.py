@@ -20,6 +20,7 @@ from aserve.kernels.experts import reference as experts
 from aserve.kernels.gated_norm.reference import GatedNorm
 from aserve.kernels.gemm.cpu import WideningLinear
 from aserve.kernels.gemm.reference import GemmInput, Matrix
+from aserve.kernels.hardware import GLUON_RELEASE, HOPPER, capability, runs_gluon
 from aserve.kernels.hyper_connection.reference import Mixing, Streams
 from aserve.kernels.latent_attention.reference import Latent
 from aserve.kernels.lora.reference import LoraStacks, LoraWork
@@ -117,6 +118,9 @@ class Kernels:
 
 def choose_kernels(device: torch.device, dtype: torch.dtype, *, compiled: bool) -> Kernels:
     kernels = triton_kernels() if device.type == "cuda" else torch_kernels()
+    if capability(device) == HOPPER:
+        gluon = "on" if runs_gluon(device) else f"off (they need Triton {GLUON_RELEASE})"
+        kernels = replace(kernels, details={"hopper_kernels": gluon})
     if compiled:  # Inductor generates its own kernels from the references
         return replace(
             kernels,

@@ -8,8 +8,14 @@ from collections import defaultdict
 from pathlib import Path
 
 import pytest
+import torch
+import triton
 
 import aserve
+from aserve.kernels import hardware
+from aserve.kernels.gemm.reference import Matrix
+from aserve.kernels.gemm.ring_gemv import fits_ring
+from aserve.kernels.suite import choose_kernels
 
 SOURCE = "".join(path.read_text() for path in Path(aserve.__file__).parent.rglob("*.py"))
 KERNELS = {*re.findall(r"@(?:triton|gluon)\.jit.*\ndef (\w+)", SOURCE)}
@@ -67,3 +73,17 @@ def test_a_small_step_compiles_for_other_cards_and_fits(card):
 @pytest.mark.parametrize("card", ["sm_80", "sm_89", "sm_90", "sm_100"])
 def test_every_tiling_compiles_and_fits(card):
     assert compile_for(card, "EACH_TILING")["fits"] == LAUNCHED - UNUSED.get(card, set())
+
+
+@pytest.mark.parametrize(
+    ("release", "state"), [("3.6.0", "on"), ("3.7.1", "off (they need Triton 3.6)")]
+)
+def test_hoppers_kernels_run_only_with_the_gluon_that_they_are_written_in(
+    monkeypatch, release, state
+):
+    monkeypatch.setattr(triton, "__version__", release)
+    monkeypatch.setattr(hardware, "card_of", lambda device: hardware.Card((9, 0), 227 << 10, 132))
+    kernels = choose_kernels(torch.device("cuda"), torch.bfloat16, compiled=False)
+    assert kernels.details == {"hopper_kernels": state}
+    weights = torch.zeros(64, 1024, dtype=torch.bfloat16)
+    assert fits_ring(weights[:1], Matrix.plain(weights)) == (state == "on")

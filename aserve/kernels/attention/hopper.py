@@ -17,7 +17,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from aserve.kernels.batch import TILE_FIELDS, TILE_TOKENS, LatentWork, WorkLists
 from aserve.kernels.dependent_launch import await_previous, dependent_launch
-from aserve.kernels.hardware import HOPPER, capability, multiprocessors
+from aserve.kernels.hardware import multiprocessors, runs_gluon
 from aserve.kernels.ring import await_stage, claim_stage, make_ring, release_stage
 
 _KEYS = gl.constexpr(128)  # to a block
@@ -259,7 +259,7 @@ def _prefill_hopper(
 def fits_hopper(context: Tensor, size: int, page: int = TILE_TOKENS) -> bool:
     """Whether `attend_tiles` takes heads of this size, in pages of this many tokens."""
     shaped = context.element_size() == 2 and size in (64, 128) and page % _KEYS.value == 0
-    return shaped and capability(context.device) == HOPPER
+    return shaped and runs_gluon(context.device)
 
 
 def attend_tiles(

@@ -19,7 +19,7 @@ from aserve.kernels.activation.triton import activated
 from aserve.kernels.dependent_launch import await_previous, dependent_launch
 from aserve.kernels.gemm.expert_groups import ExpertGroups
 from aserve.kernels.gemm.reference import Matrix
-from aserve.kernels.hardware import HOPPER, capability, multiprocessors
+from aserve.kernels.hardware import multiprocessors, runs_gluon
 from aserve.kernels.ring import await_stage, claim_stage, make_ring, release_stage
 
 _ROWS = gl.constexpr(128)  # pairs of a token and an expert
@@ -149,7 +149,7 @@ def fits_hopper(stack: Matrix) -> bool:
     weights = stack.values
     plain = stack.format == "plain" and stack.bias is None and weights.element_size() == 2
     whole = weights.shape[2] % _DEPTH.value == 0
-    return plain and whole and capability(weights.device) == HOPPER
+    return plain and whole and runs_gluon(weights.device)
 
 
 def multiply_experts(

@@ -29,7 +29,7 @@ from aserve.kernels.gemm.unpack import (
     tile_scale,
     unpack,
 )
-from aserve.kernels.hardware import HOPPER, capability, multiprocessors
+from aserve.kernels.hardware import multiprocessors, runs_gluon
 
 _RING_BYTES, _MOST_STAGES = 218 << 10, 8
 
@@ -226,7 +226,7 @@ def choose_tiling(x: Tensor, matrix: Matrix) -> HopperTiling:
 
 def fits_hopper(x: Tensor, matrix: Matrix) -> bool:
     copyable = x.element_size() == 2 and x.shape[1] % 8 == len(matrix.values) % 16 == 0
-    return copyable and capability(x.device) == HOPPER
+    return copyable and runs_gluon(x.device)
 
 
 def multiply_hopper(

@@ -27,7 +27,7 @@ from aserve.kernels.activation.triton import activated
 from aserve.kernels.dependent_launch import dependent_launch
 from aserve.kernels.experts.reference import Choices
 from aserve.kernels.gemm.reference import GemmInput, Matrix
-from aserve.kernels.hardware import HOPPER, capability, multiprocessors
+from aserve.kernels.hardware import multiprocessors, runs_gluon
 from aserve.kernels.norm import reference as norm
 
 _FOLD = gl.constexpr(8)
@@ -246,7 +246,7 @@ def _ring_gemv(
 def fits_ring(x: Tensor, matrix: Matrix, summed: int = 1) -> bool:
     """`summed` counts the experts whose outputs are added up."""
     weights = matrix.values
-    if x.ndim != 2 or len(x) != 1 or capability(x.device) != HOPPER:
+    if x.ndim != 2 or len(x) != 1 or not runs_gluon(x.device):
         return False
     if matrix.format == "plain":
         small = weights.ndim == 3 or weights.nbytes <= _MOST_PLAIN

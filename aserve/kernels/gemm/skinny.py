@@ -15,7 +15,7 @@ from aserve.kernels.activation.reference import Activation
 from aserve.kernels.activation.triton import activated
 from aserve.kernels.dependent_launch import await_previous, dependent_launch
 from aserve.kernels.gemm.reference import GemmInput, Matrix
-from aserve.kernels.hardware import HOPPER, capability
+from aserve.kernels.hardware import runs_gluon
 from aserve.kernels.norm.reference import Normed
 from aserve.kernels.norm.triton import add_norm
 
@@ -122,7 +122,7 @@ def fits_skinny(x: Tensor, matrix: Matrix) -> bool:
     halves = matrix.format == "plain" and x.dtype == weights.dtype and x.element_size() == 2
     short = inputs % 8 == 0 and inputs <= (3072 if weights.nbytes <= _SMALL else 1024)
     few = x.ndim == 2 and 2 <= len(x) <= _ROWS.value
-    return halves and short and few and capability(x.device) == HOPPER
+    return halves and short and few and runs_gluon(x.device)
 
 
 def skinny(
