@@ -9,7 +9,7 @@ from aserve.kernels.experts.reference import Choices
 from aserve.kernels.gemm.gemv import gemv
 from aserve.kernels.gemm.reference import FP8, GemmInput, PendingNorm
 from aserve.kernels.gemm.ring_gemv import fits_ring, ring_gemv
-from aserve.kernels.hardware import HOPPER, capability
+from aserve.kernels.hardware import runs_gluon
 from aserve.kernels.norm.reference import Norm, quantize_rows
 from aserve.kernels.rope.reference import HeadNorms
 from aserve.kernels.suite import torch_kernels, triton_kernels
@@ -26,7 +26,7 @@ from tests.kernels.cases import (
 )
 
 REFERENCE, FEW = torch_kernels(), triton_kernels().few_tokens
-on_hopper = pytest.mark.skipif(capability(torch.device(DEVICE)) != HOPPER, reason="needs Hopper")
+on_hopper = pytest.mark.skipif(not runs_gluon(torch.device(DEVICE)), reason="needs Gluon on Hopper")
 
 
 def check_gemv(matrix, tokens, activation, adds=True, kernel=gemv):

@@ -8,14 +8,14 @@ from aserve.kernels.activation.reference import SQUARED_RELU, SWIGLU
 from aserve.kernels.attention.reference import Softmax
 from aserve.kernels.experts.reference import Choices, Routing
 from aserve.kernels.gemm.reference import GemmInput
-from aserve.kernels.hardware import HOPPER, capability, multiprocessors
+from aserve.kernels.hardware import multiprocessors, runs_gluon
 from aserve.kernels.suite import torch_kernels, triton_kernels
 from tests.kernels.cases import DEVICE, assert_near, matrix_in, normal, scattered_batch
 
 REFERENCE, TRITON = torch_kernels(), triton_kernels()
 pytestmark = [
     pytest.mark.gpu,
-    pytest.mark.skipif(capability(torch.device(DEVICE)) != HOPPER, reason="needs Hopper"),
+    pytest.mark.skipif(not runs_gluon(torch.device(DEVICE)), reason="needs Gluon on Hopper"),
 ]
 
 
