@@ -18,10 +18,21 @@ def dependent_launch(operand: Tensor) -> dict[str, bool]:
 
 @triton.jit
 def await_previous(PDL: tl.constexpr):
-    """Only loads of what no kernel writes, such as weights, may come before it: not a return."""
+    """Only loads of what the step's layers do not write, such as weights, may come before it.
+
+    That includes the step's layout, whose kernel is launched in the usual way. Some program of each
+    launch must wait, or the next kernel could overtake the previous one.
+    """
     if PDL:
         gdc_launch_dependents()  # first, so that a GEMM further on can fetch its weights
         gdc_wait()
+
+
+@triton.jit
+def start_next(PDL: tl.constexpr):
+    """For a kernel that has slow loads before its `await_previous`."""
+    if PDL:
+        gdc_launch_dependents()
 
 
 @triton.jit
@@ -30,4 +41,15 @@ def prefetch_to_l2(starts, BYTES: tl.constexpr):
     tl.inline_asm_elementwise(
         "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;", "=r,l,r",
         [starts, tl.full(starts.shape, BYTES, tl.int32)], tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
+
+
+@triton.jit
+def prefetch_span(start, count):
+    """The same for `count` numbers from one address. One thread asks for them all."""
+    size = count * (start.dtype.element_ty.primitive_bitwidth // 8)
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0;"
+        " @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
+        "=&r,l,r", [start, size], tl.int32, is_pure=False, pack=1,
     )  # fmt: skip

@@ -6,6 +6,7 @@ import torch
 
 HOPPER = (9, 0)  # compute capability. All tiles were tuned there
 FP8_SINCE = (8, 9)
+GLUON_RELEASE = "3.6"  # of Triton. Gluon is experimental, and changes with every release
 _TENSOR_MEMORY = 512  # columns, in which Blackwell's tensor cores accumulate
 
 
@@ -33,9 +34,23 @@ def capability(device: torch.device) -> tuple[int, int]:
     return card.capability if (card := card_of(device)) else (0, 0)
 
 
+def runs_gluon(device: torch.device) -> bool:
+    """Whether Hopper's own kernels run. Otherwise the Triton kernels that every card has do."""
+    if capability(device) != HOPPER:
+        return False
+    import triton  # a CPU's installation has none
+
+    return bool(triton.__version__.startswith(f"{GLUON_RELEASE}."))
+
+
 def fits_large_tiles(device: torch.device) -> bool:
     """Whether a program gets as much shared memory as on Hopper."""
     return (card := card_of(device)) is None or card.shared_memory >= 227 * 1024
+
+
+def unpacked_strip(device: torch.device, lines: int, warps: int) -> tuple[int, int]:
+    """These for weights that are unpacked in registers: Triton 3.6 limits them on Blackwell."""
+    return (64, 4) if capability(device) >= (10, 0) else (lines, warps)
 
 
 def multiprocessors(device: torch.device) -> int:

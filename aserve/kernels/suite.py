@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,19 +15,20 @@ from aserve.kernels.activation.reference import Activation
 from aserve.kernels.attention.reference import Softmax
 from aserve.kernels.batch import AttentionMetadata, StateCache, StateMetadata
 from aserve.kernels.convolution.reference import Convolution
-from aserve.kernels.drafts.reference import Samples
+from aserve.kernels.drafts.reference import RoundLayout, Samples
 from aserve.kernels.experts import reference as experts
 from aserve.kernels.gated_norm.reference import GatedNorm
 from aserve.kernels.gemm.cpu import WideningLinear
 from aserve.kernels.gemm.reference import GemmInput, Matrix
-from aserve.kernels.hyper_connection.reference import Mixing
+from aserve.kernels.hardware import GLUON_RELEASE, HOPPER, capability, runs_gluon
+from aserve.kernels.hyper_connection.reference import Mixing, Streams
 from aserve.kernels.latent_attention.reference import Latent
 from aserve.kernels.lora.reference import LoraStacks, LoraWork
 from aserve.kernels.norm import reference as norm
 from aserve.kernels.recurrence.reference import Recurrence
 from aserve.kernels.rope.reference import HeadNorms
 from aserve.kernels.sampling.reference import SamplingState
-from aserve.kernels.sparse_attention.reference import Context
+from aserve.kernels.sparse_attention.reference import Context, Heads
 from aserve.kernels.step_layout.reference import RowTables, StepLayout
 from aserve.kernels.vector_cache.reference import Transform, VectorCache
 
@@ -38,7 +39,7 @@ _OPERATIONS = {
     "block_diagonal": ("multiply_by_group",),
     "compressor": ("compress",),
     "convolution": ("convolve",),
-    "drafts": ("accept_drafts", "propose_ngrams", "add_markov_bias"),
+    "drafts": ("accept_drafts", "propose_ngrams", "begin_round", "join_norms", "add_markov_bias"),
     "experts": ("mix_experts",),
     "gated_norm": ("gated_norm",),
     "gemm": ("multiply",),
@@ -55,6 +56,16 @@ _OPERATIONS = {
     "step_layout": ("lay_out_step",),
     "vector_cache": ("transform_heads", "write_vectors"),
 }
+
+
+class FewTokens(NamedTuple):
+    """Kernels that each do the work of several, for steps whose time goes to launches."""
+
+    fits_gemv: Callable[[Tensor, Matrix], bool]
+    gemv: Callable[[GemmInput, Matrix, Tensor | None, Activation | None], Tensor]
+    attend: Callable[..., Tensor]  # `rope_write` and `attend`
+    fits_experts: Callable[[Tensor, experts.Choices, Matrix, Matrix], bool]
+    mix_experts: Callable[[Tensor, experts.Choices, Matrix, Matrix, Activation, int], Tensor]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -79,23 +90,26 @@ class Kernels:
     attend_latent: Callable[[Tensor, Tensor, Tensor, Tensor, Latent, AttentionMetadata], Tensor]
     transform_heads: Callable[[Tensor, Transform, AttentionMetadata], Tensor]
     write_vectors: Callable[[Tensor, Transform, VectorCache], None]
-    compress: Callable[[VectorCache, Tensor, Transform, VectorCache], None]
+    compress: Callable[[Tensor, VectorCache, Tensor, Transform, VectorCache], None]
     choose_entries: Callable[[Tensor, Tensor, VectorCache, int], Tensor]
-    attend_sparse: Callable[[Tensor, list[Context], int, float, Tensor | None], Tensor]
-    collapse_streams: Callable[[Tensor, Mixing, norm.Norm], tuple[norm.Normed, Tensor | None]]
-    expand_streams: Callable[[Tensor, Tensor, Tensor], Tensor]
+    attend_sparse: Callable[[Tensor, list[Context], Heads], Tensor]
+    collapse_streams: Callable[[Streams, Mixing, norm.Norm], tuple[norm.Normed, Streams]]
+    expand_streams: Callable[[Streams], Tensor]
     convolve: Callable[[Tensor, Tensor, Convolution, StateCache, StateMetadata], Tensor]
     recur: Callable[[Tensor, Recurrence, StateCache, StateMetadata], Tensor]
     gated_norm: Callable[[Tensor, Tensor, GatedNorm], Tensor]
     route: Callable[[Tensor, Tensor | None, experts.Routing, int], experts.Choices]
     route_by_id: Callable[[Tensor, Tensor, Tensor, experts.Routing, int], experts.Choices]
     mix_experts: Callable[[GemmInput, experts.Choices, Matrix, Matrix, Activation], Tensor]
-    sample: Callable[[Tensor, Tensor, Tensor, SamplingState, Tensor], None]
+    sample: Callable[[Tensor, Tensor, Tensor, SamplingState, Tensor, Tensor | None], None]
     accept_drafts: Callable[[Samples, Tensor, Tensor, RowTables], None]
     propose_ngrams: Callable[[Samples, Tensor, RowTables, Tensor, Tensor], None]
+    begin_round: Callable[[Tensor, Tensor, Tensor, Tensor, RoundLayout], None]
+    join_norms: Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor]
     add_markov_bias: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
     activated_linear: Callable[[Tensor, Tensor, Activation], Tensor] | None = None  # the two fused
     activated_packed: Callable[[Tensor, Matrix, Activation], Tensor] | None = None
+    few_tokens: FewTokens | None = None
     pack: Callable[[Tensor], Tensor] = lambda weight: weight  # prepares a weight for `linear`
     needs_tile_scales: bool = False  # whether the GEMMs read `Matrix.tiles`
     # Set for Mega MoE, whose `mix_experts` also dispatches: it rearranges the two expert stacks.
@@ -104,6 +118,9 @@ class Kernels:
 
 def choose_kernels(device: torch.device, dtype: torch.dtype, *, compiled: bool) -> Kernels:
     kernels = triton_kernels() if device.type == "cuda" else torch_kernels()
+    if capability(device) == HOPPER:
+        gluon = "on" if runs_gluon(device) else f"off (they need Triton {GLUON_RELEASE})"
+        kernels = replace(kernels, details={"hopper_kernels": gluon})
     if compiled:  # Inductor generates its own kernels from the references
         return replace(
             kernels,
@@ -111,6 +128,7 @@ def choose_kernels(device: torch.device, dtype: torch.dtype, *, compiled: bool) 
             linear=F.linear,
             activated_linear=None,
             activated_packed=None,
+            few_tokens=None,
             add_norm=norm.add_norm,
             activate=activation.activate,
             activate_fp8=activation.activate_fp8,
@@ -163,10 +181,14 @@ def torch_kernels() -> Kernels:
 
 
 def triton_kernels() -> Kernels:
+    from aserve.kernels.attention.lone_token import attend_lone
+    from aserve.kernels.experts.gemv import fits_lone, mix_lone
+    from aserve.kernels.gemm.triton import fits_fused_gemv, fused_gemv
     from aserve.kernels.gemm.unquantized import activated_linear, activated_packed, linear
 
     shared = _implementations("triton")
     shared["activated_packed"] = activated_packed
+    shared["few_tokens"] = FewTokens(fits_fused_gemv, fused_gemv, attend_lone, fits_lone, mix_lone)
     return Kernels(name="triton", linear=linear, activated_linear=activated_linear, **shared)
 
 

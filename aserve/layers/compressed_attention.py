@@ -12,7 +12,7 @@ from torch import Tensor
 from aserve.core.sharding import Shard, scaled, split_heads
 from aserve.kernels.batch import Batch
 from aserve.kernels.gemm.reference import FP8, GemmInput, Matrix, dequantize
-from aserve.kernels.sparse_attention.reference import Context
+from aserve.kernels.sparse_attention.reference import Context, Heads
 from aserve.kernels.vector_cache.reference import Transform
 from aserve.layers.compressor import Compressor
 from aserve.layers.indexer import Indexer
@@ -105,8 +105,8 @@ class CompressedAttention(Module):
         queries = kernels.transform_heads(
             queries, rotation._replace(eps=self._eps), recent.metadata
         )
-        out = kernels.attend_sparse(queries, contexts, size, size**-0.5, self._sinks.values)
-        return kernels.transform_heads(out, rotation._replace(inverse=True), recent.metadata)
+        heads = Heads(size, size**-0.5, self._sinks.values, rotation._replace(inverse=True))
+        return kernels.attend_sparse(queries, contexts, heads)
 
     def write_cache(self, x: GemmInput, batch: Batch) -> None:
         """Store what these inputs give the window, and attend to nothing."""

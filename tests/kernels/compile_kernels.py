@@ -23,19 +23,20 @@ from aserve.kernels.batch import Lookahead
 from aserve.kernels.deep_gemm import indexer as deep_indexer
 from aserve.kernels.deep_gemm.layout import lay_out, quantize_blocks
 from aserve.kernels.dispatch import triton as dispatch
-from aserve.kernels.drafts.reference import Samples
+from aserve.kernels.drafts.reference import RoundLayout, Samples
 from aserve.kernels.experts.reference import Choices, Routing
 from aserve.kernels.gated_norm.reference import GatedNorm
-from aserve.kernels.gemm.reference import FP8, GemmInput, Matrix
+from aserve.kernels.gemm.reference import FP8, GemmInput, Matrix, PendingNorm
 from aserve.kernels.gemm.unquantized import activated_packed
 from aserve.kernels.hardware import FP8_SINCE, Card
+from aserve.kernels.hyper_connection.reference import Streams
 from aserve.kernels.latent_attention.reference import Latent
 from aserve.kernels.lora.work_lists import tile_height
 from aserve.kernels.norm.reference import Norm
 from aserve.kernels.packed_attention.reference import Pattern
 from aserve.kernels.packed_attention.triton import attend_packed
 from aserve.kernels.rope.reference import HeadNorms
-from aserve.kernels.sparse_attention.reference import Context
+from aserve.kernels.sparse_attention.reference import Context, Heads
 from aserve.kernels.step_layout.reference import StepLayout
 from aserve.kernels.suite import triton_kernels
 from aserve.kernels.vector_cache.reference import Transform
@@ -88,7 +89,22 @@ def call_each_kernel(dtype, size, window):
     kernels.sample(x, three, three, tables.sampling, picks)
     kernels.accept_drafts(samples, three, picks, tables.rows)
     kernels.propose_ngrams(samples, three, tables.rows, picks, picks)
+    kernels.begin_round(picks, three, three, x, RoundLayout(x, picks, picks[None], picks))
+    kernels.join_norms(x, x, x[0], x[0], 1e-5)
     kernels.add_markov_bias(x, three, *normal(2, x.shape[1], 256, dtype=dtype))
+
+
+def call_lone_token_kernels(size):
+    few, (batch, slots) = triton_kernels().few_tokens, scattered_batch([300], [], 128, 2)
+    x, cache = normal(1, 12 * size).bfloat16(), normal(slots, 2, 2, size).bfloat16()
+    norms, softmax = HeadNorms(x[0], x[0], 1e-5, x[0]), Softmax(normal(8), 50.0, normal(2))
+    few.attend(x, cache, normal(8, size), norms, 0.1, 200, batch, softmax)
+    x = normal(1, 1024).bfloat16()
+    pending = GemmInput(x, pending=PendingNorm(x, x, Norm(x[0], 1e-5), x))
+    few.gemv(pending, matrix_in("plain", 1024, 1024, dtype=x.dtype), x[0], SWIGLU)
+    stacks = [matrix_in("plain", 3, outputs, 1024, dtype=x.dtype) for outputs in (2048, 1024)]
+    if few.fits_experts(x, choices := Choices(ints([[0, 2]]), normal(1, 2)), *stacks):
+        few.mix_experts(x, choices, *stacks, SWIGLU, 1)
 
 
 def call_latent_kernels(stored):
@@ -156,6 +172,7 @@ def call_packed_kernels():
     activated_packed(x[:1].bfloat16(), matrix, SWIGLU)
     for tokens in 40, 600:
         kernels.multiply(GemmInput(x[:tokens]), matrix, x[0, :128])
+    kernels.multiply(GemmInput(x), matrix_in("int4 128", 120, 1024, dtype=x.dtype), None)  # widens
 
 
 def call_sparse_kernels(stored, spans):
@@ -168,19 +185,21 @@ def call_sparse_kernels(stored, spans):
     deep_indexer.prepare(None, x[..., :128], x[:, 0], keys, 512)
     kernels.multiply_by_group(x[:, :8, :512], matrix_in("block fp8", 1024, 512, dtype=x.dtype))
     contexts = [Context(recent, 128), Context(entries, chosen=chosen)]
-    kernels.attend_sparse(x, contexts, 512, 0.1, normal(64))
-    kernels.attend_sparse(x, [contexts[0], Context(entries)], 512, 0.1, normal(64))
-    kernels.attend_sparse(x, [Context(latents, chosen=chosen)], 512, 0.1, None)
     normed = Transform(angles, 448, eps=1e-6, weight=normal(512))
+    heads = Heads(512, 0.1, normal(64), Transform(angles, 448, inverse=True))
+    kernels.attend_sparse(x, contexts, heads)
+    kernels.attend_sparse(x, [contexts[0], Context(entries)], heads)
+    kernels.attend_sparse(x, [Context(latents, chosen=chosen)], Heads(512, 0.1))
     kernels.write_vectors(x[:, 0, :512], normed, recent)
     kernels.transform_heads(x[..., :512], normed, metadata)
     kernels.transform_heads(x[..., :128], sparse.transforms(128)[-1], metadata)
-    kernels.compress(sparse.cache(metadata, 2048, 1, x.dtype), normal(4, 1024), normed, entries)
-    streams = x.flatten(1)[:, : 4 * 4096]
+    inputs = sparse.cache(metadata, 2048, 1, x.dtype)
+    kernels.compress(x.flatten(1)[:, :2048], inputs, normal(4, 1024), normed, entries)
+    streams = Streams(x.flatten(1)[:, : 4 * 4096], normal(len(x), 5, 4), x.flatten(1)[:, :4096])
     for last in True, False:
-        norm = Norm(streams[0, :4096], 1e-6, "both")
-        out, weights = kernels.collapse_streams(streams, sparse.mixing(4, 4096, last), norm)
-    kernels.expand_streams(out.plain, streams, weights)
+        norm = Norm(streams.output[0], 1e-6, "both")
+        kernels.collapse_streams(streams, sparse.mixing(4, 4096, last), norm)
+    kernels.expand_streams(streams)
 
 
 def call_recurrent_kernels(*sizes):
@@ -255,8 +274,8 @@ def call_kernels_without_fp8():
     kernels.add_norm(x[:1, :4096], x[:1, :4096], norm)
     space = Workspace.create(0, [normal(*Workspace.inbox_shape(2, 2, 4096)).bfloat16()] * 2, 1)
     all_reduce(x[:1, :4096], x[:1, :4096], norm, space, two_shot=False)
-    out, weights = kernels.collapse_streams(x, sparse.mixing(4, 4096, False), norm)
-    kernels.expand_streams(out.plain, x, weights)
+    out, streams = kernels.collapse_streams(Streams(x), sparse.mixing(4, 4096, False), norm)
+    kernels.expand_streams(streams._replace(output=out.plain))
     kernels.multiply_by_group(
         x.view(3, 32, 512)[:, :8], matrix_in("plain", 1024, 512, dtype=x.dtype)
     )
@@ -277,6 +296,7 @@ EACH_KERNEL = [
     partial(call_each_kernel, BF16, 128, None),
     *calls(call_each_kernel, [BF16], (128, 256), [4096]),
     *calls(call_latent_kernels, (BF16, FP8)),
+    partial(call_lone_token_kernels, 128),
     call_other_activations_and_rotations,
     call_mxfp4_kernels,
     call_packed_kernels,
@@ -298,6 +318,7 @@ EACH_TILING = [
     *calls(call_attention, (64, 96, 128, 256, 512), [8], [BF16], (None, FP8)),
     *calls(call_attention, (128, 256), [16]),
     call_block_diagonal_tilings,
+    *calls(call_lone_token_kernels, (64, 256, 512)),
     partial(call_attention, 128, 4, torch.float32),
     partial(call_sparse_kernels, BF16, [(0, 1)]),
     partial(call_sparse_kernels, FP8, [(0, 40)]),

@@ -8,11 +8,17 @@ from collections import defaultdict
 from pathlib import Path
 
 import pytest
+import torch
+import triton
 
 import aserve
+from aserve.kernels import hardware
+from aserve.kernels.gemm.reference import Matrix
+from aserve.kernels.gemm.ring_gemv import fits_ring
+from aserve.kernels.suite import choose_kernels
 
 SOURCE = "".join(path.read_text() for path in Path(aserve.__file__).parent.rglob("*.py"))
-KERNELS = {*re.findall(r"@triton\.jit.*\ndef (\w+)", SOURCE)}
+KERNELS = {*re.findall(r"@(?:triton|gluon)\.jit.*\ndef (\w+)", SOURCE)}
 LAUNCHED = KERNELS & {
     *re.findall(r"^ +(?:fitted\()?(\w+)(?:\[.*\]\(|, .*device\)\()", SOURCE, re.M)
 }
@@ -23,8 +29,15 @@ ONLY_FP8 = [
     "_copy_contexts",
     "_multiply_by_group",
 ]
+ONLY_HOPPER = {"_prefill_hopper", "_multiply_experts", "_ring_gemv", "_skinny"}
+ONLY_HOPPER |= {"_multiply_packed_hopper"}
 # Without Hopper's shared memory, cuBLAS and an activation stand in for `_fused`.
-UNUSED = {"sm_80": {"_fused", *ONLY_FP8}, "sm_89": {"_fused"}}
+UNUSED = {
+    "sm_80": {"_fused", *ONLY_FP8, *ONLY_HOPPER},
+    "sm_89": {"_fused", *ONLY_HOPPER},
+    "sm_90": {"_prefill_latent"},  # at DeepSeek's sizes, `_prefill_hopper` takes its place
+    "sm_100": ONLY_HOPPER,
+}
 
 
 def compile_for(card, cases):
@@ -60,3 +73,17 @@ def test_a_small_step_compiles_for_other_cards_and_fits(card):
 @pytest.mark.parametrize("card", ["sm_80", "sm_89", "sm_90", "sm_100"])
 def test_every_tiling_compiles_and_fits(card):
     assert compile_for(card, "EACH_TILING")["fits"] == LAUNCHED - UNUSED.get(card, set())
+
+
+@pytest.mark.parametrize(
+    ("release", "state"), [("3.6.0", "on"), ("3.7.1", "off (they need Triton 3.6)")]
+)
+def test_hoppers_kernels_run_only_with_the_gluon_that_they_are_written_in(
+    monkeypatch, release, state
+):
+    monkeypatch.setattr(triton, "__version__", release)
+    monkeypatch.setattr(hardware, "card_of", lambda device: hardware.Card((9, 0), 227 << 10, 132))
+    kernels = choose_kernels(torch.device("cuda"), torch.bfloat16, compiled=False)
+    assert kernels.details == {"hopper_kernels": state}
+    weights = torch.zeros(64, 1024, dtype=torch.bfloat16)
+    assert fits_ring(weights[:1], Matrix.plain(weights)) == (state == "on")
