@@ -9,9 +9,10 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 
 # torch's wheel brings the CUDA libraries, and the container runtime mounts the driver.
+# This release of it has the Triton that Hopper's kernels need.
 COPY pyproject.toml README.md /src/
 COPY aserve /src/aserve
-RUN pip install --no-cache-dir /src \
+RUN pip install --no-cache-dir torch==2.11.0 /src \
     && useradd --uid 1000 --create-home aserve \
     && install -d -o aserve /cache
 

@@ -14,6 +14,7 @@ from aserve.core.model_config import read_model_config
 from aserve.core.options import Options
 from aserve.kernels.suite import triton_kernels
 from aserve.layers.mlp import MLP
+from aserve.models.generic import model as generic_model
 from aserve.models.generic import recognition, self_check, survey
 from aserve.models.generic.attention import PagedAttention
 from aserve.models.generic.parts import NormPart
@@ -280,3 +281,17 @@ def test_trained_models(name, tp):
     assert reply.token_ids == best.indices.tolist()
     # On Pythia, transformers' own eager attention and SDPA differ by 0.002.
     assert reply.logprobs == pytest.approx(best.values.tolist(), abs=0.005)
+
+
+def test_a_model_is_examined_on_one_thread_and_served_on_all(small, monkeypatch):
+    seen, before = [], torch.get_num_threads()
+    for name in "survey_model", "check_model":
+        real = getattr(generic_model, name)
+        spy = lambda *a, real=real: seen.append(torch.get_num_threads()) or real(*a)  # noqa: E731
+        monkeypatch.setattr(generic_model, name, spy)
+    torch.set_num_threads(2)
+    try:
+        shard(small("helium", num_hidden_layers=2))
+        assert (seen, torch.get_num_threads()) == ([1, 1], 2)
+    finally:
+        torch.set_num_threads(before)

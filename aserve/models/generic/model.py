@@ -1,10 +1,12 @@
 """A transformers model as one more `Model`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
 
+import torch
 from torch import Tensor
 
 from aserve.core.model_config import ModelConfig
@@ -37,6 +39,17 @@ _described = lru_cache(maxsize=1)(Definition)
 _shares = lru_cache(maxsize=2)(derive_shares)
 
 
+@contextmanager
+def _on_one_thread() -> Iterator[None]:
+    """Examining a model takes many small operations. On a busy host, threads only hold them up."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 class Parts(Module):
     """One layer, or all that lies between the layers and the embedding or the LM head."""
 
@@ -47,7 +60,7 @@ class Parts(Module):
 class GenericModel(Model):
     def __init__(self, config: ModelConfig, partition: Partition) -> None:
         self._text, self._model_type = config.json, config.model_type
-        with refusing(self._model_type):
+        with refusing(self._model_type), _on_one_thread():
             self._declare(_described(self._text), partition)
 
     def _declare(self, definition: Definition, partition: Partition) -> None:
@@ -121,7 +134,7 @@ class GenericModel(Model):
 
     def keep_stage(self, placement: Placement, layers: range) -> None:
         stages = range(layers.start), layers, range(layers.stop, len(self.layers))
-        with refusing(self._model_type):
+        with refusing(self._model_type), _on_one_thread():
             check_model(self._text, tuple(filter(None, stages)))
         self.layers, self._held = self.layers[layers.start : layers.stop], layers
         self._fused = {index: layer for index, layer in self._fused.items() if index in layers}
