@@ -16,6 +16,7 @@ class Speculation:
         self.drafted = self.accepted = 0  # tokens
         self._capacity, self._cache, self._overlaps = capacity, cache, overlaps
         self._budget = capacity.drafter and DraftBudget(capacity.drafter)
+        self._seen_drafts = False
 
     def plan(self, plan: StepPlan, step: StepInFlight, running: int, *, backlog: bool) -> None:
         """`backlog` says that prompts are waiting, which have more use for a step's room."""
@@ -25,6 +26,9 @@ class Speculation:
             self._propose(self._budget, plan, step, 0 if backlog else running)
 
     def retire(self, step: StepInFlight, result: StepResult) -> None:
+        self._seen_drafts |= bool(result.drafts or step.drafts)
+        if not self._seen_drafts:  # without speculation, no step pays for a walk over its requests
+            return
         for index, request in enumerate(step.sampled):
             request.drafts = result.drafts.get(index, ())
             if step.drafts and (drafted := step.drafts.get(request)):
