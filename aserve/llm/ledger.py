@@ -2,7 +2,6 @@
 
 import itertools
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -54,7 +53,7 @@ class Ledger:
         self.on_end(generation)
 
     def take(self, output: Output) -> None:
-        submitted, finished, now = self.submitted, output.finished, time.monotonic()
+        submitted, now = self.submitted, time.monotonic()
         steps, step_began = self._steps.get(output.group, (0, 0.0))
         if output.counters.steps != steps:
             self._steps[output.group] = output.counters.steps, now
@@ -67,28 +66,7 @@ class Ledger:
         for id, scores in output.prompt_scores.items():
             if generation := submitted.get(id):
                 generation.add_prompt_scores(scores)
-        last = {id: index for index, id in enumerate(output.ids)} if finished else {}
-        previous_tokens: dict[float, int] = defaultdict(int)  # counts, by the time of their arrival
-        for index, id in enumerate(output.ids):
-            if (generation := submitted.get(id)) is None:
-                continue
-            if generation.tokens:
-                previous_tokens[generation.last_token_at] += 1
-            else:
-                _admit(generation, step_began)
-                self._count_first_token(generation, now)
-            generation.last_token_at = now
-            if index in output.alternatives:
-                generation.alternatives.append(output.alternatives[index])
-            finish = finished[id] if id in finished and index == last[id] else None
-            if finish := generation.add(output.tokens[index], output.logprobs[index], finish):
-                if id not in finished:  # a stop string, which the ranks cannot see
-                    self.release(generation, abort=True)
-                self.end(generation, finish)
-            else:
-                self._waker.due[generation.wake] = None
-        for arrival, count in previous_tokens.items():
-            self.on_gaps(now - arrival, count)
+        self._take_tokens(output, step_began, now)
         for id, vectors in output.vectors.items():
             if isinstance(pack := submitted.get(id), Pack):
                 pack.vectors = vectors
@@ -98,6 +76,33 @@ class Ledger:
             if generation := submitted.get(id):
                 self.end(generation, error=EngineError(reason))
         self._waker.release()
+
+    def _take_tokens(self, output: Output, step_began: float, now: float) -> None:
+        """This loop runs for every token that is served, so it does as little as it can."""
+        submitted, due = self.submitted, self._waker.due
+        finished, alternatives = output.finished, output.alternatives
+        last = {id: index for index, id in enumerate(output.ids)} if finished else {}
+        arrivals = []  # of the token before each one
+        for index, id in enumerate(output.ids):
+            if (generation := submitted.get(id)) is None:
+                continue
+            if generation.tokens:
+                arrivals.append(generation.last_token_at)
+            else:
+                _admit(generation, step_began)
+                self._count_first_token(generation, now)
+            generation.last_token_at = now
+            if index in alternatives:
+                generation.alternatives.append(alternatives[index])
+            finish = finished[id] if id in finished and index == last[id] else None
+            if finish := generation.add(output.tokens[index], output.logprobs[index], finish):
+                if id not in finished:  # a stop string, which the ranks cannot see
+                    self.release(generation, abort=True)
+                self.end(generation, finish)
+            else:
+                due[generation.wake] = None
+        for arrival, tokens in itertools.groupby(arrivals):
+            self.on_gaps(now - arrival, len([*tokens]))
 
     def _count_first_token(self, generation: Generation, now: float) -> None:
         generation.first_token_at = now
