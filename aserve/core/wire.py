@@ -34,6 +34,7 @@ class Wire(asyncio.Protocol):
         self._on_message = on_message
         self._on_lost = on_lost
         self._unread = bytearray()
+        self._unsent: list[bytes] = []
         self._message: Any = None  # the latest to be decoded, until its attachments are whole
         self._unfilled: list[memoryview] = []
 
@@ -46,18 +47,24 @@ class Wire(asyncio.Protocol):
             await loop.create_connection(lambda: self, sock=connection.dup())
         return self
 
-    def send(self, message: Struct) -> None:
+    def send(self, message: Struct, *, batched: bool = False) -> None:
+        """`batched` messages of one turn of the loop share a write. The order is always kept."""
         attachments: list[memoryview] = []
 
         def attach(buffer: PickleBuffer) -> msgpack.Ext:
             attachments.append(buffer.raw())
             return msgpack.Ext(0, len(attachments[-1]).to_bytes(_HEADER))
 
-        if not self._transport.is_closing():
-            body = msgpack.encode(message, enc_hook=attach)
-            self._transport.write(len(body).to_bytes(_HEADER) + body)
+        if self._transport.is_closing():
+            return
+        body = msgpack.encode(message, enc_hook=attach)
+        self._unsent.append(len(body).to_bytes(_HEADER) + body)
+        if attachments or not batched:
+            self._flush()
             for data in attachments:
                 self._transport.write(data)
+        elif len(self._unsent) == 1:
+            asyncio.get_running_loop().call_soon(self._flush)
 
     def detach(self) -> None:
         self._transport.abort()
@@ -82,6 +89,11 @@ class Wire(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._on_lost()
+
+    def _flush(self) -> None:
+        unsent, self._unsent = self._unsent, []
+        if unsent and not self._transport.is_closing():
+            self._transport.write(b"".join(unsent))
 
     def _expect_attachment(self, code: int, size: memoryview) -> memoryview:
         """A mapping, unlike a bytearray, is not cleared first."""

@@ -97,7 +97,8 @@ class Deployment:
     def send(self, message: Submit | Abort | Command) -> None:
         """Never blocks or raises. After a failure the message is dropped."""
         if self._wire is not None and self._closing is None:
-            self._wire.send(message)
+            # Each write wakes rank 0, which plans and answers. A burst needs that only once.
+            self._wire.send(message, batched=isinstance(message, Submit))
 
     async def run(self, command: Command) -> None:
         """Have every rank obey. Raises a refusal as `StartupError`, a failure as `EngineError`."""
