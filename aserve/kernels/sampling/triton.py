@@ -1,17 +1,21 @@
 """Sampling with no sort and no host sync. A row without flags is read once."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from aserve.kernels.dependent_launch import await_previous, dependent_launch
+from aserve.kernels.gemm.unpack import INTERPRETED
 from aserve.kernels.sampling import reference as sampling
 from aserve.kernels.sampling.reference import SamplingState
 
 _BLOCK = 4096
 _SWEEP = 8192  # the block of a program that reads a whole row
 _REACH = tl.constexpr(40.0)  # no noise lifts a score that is this far below the best
+_LN_2 = tl.constexpr(math.log(2))
 _NOTHING = tl.constexpr(float("-inf"))
 
 
@@ -132,6 +136,19 @@ def _mix(word, key):
 
 
 @triton.jit
+def _log(x):
+    """The hardware's logarithm, which leaves the noise within 2e-5 of the reference's.
+
+    Every token of every row takes two, and `tl.log` is a polynomial of some twenty instructions.
+    """
+    if INTERPRETED:
+        return tl.log(x)
+    else:
+        approximate: tl.constexpr = "lg2.approx.ftz.f32 $0, $1;"
+        return _LN_2 * tl.inline_asm_elementwise(approximate, "=f,f", [x], tl.float32, True, 1)
+
+
+@triton.jit
 def _gumbel(settings, position, ids):
     low = tl.load(settings + sampling.SEED_LOW).to(tl.uint32, bitcast=True)
     high = tl.load(settings + sampling.SEED_HIGH).to(tl.uint32, bitcast=True)
@@ -141,7 +158,7 @@ def _gumbel(settings, position, ids):
     fraction = (_mix(ids.to(tl.uint32) + first, second).to(tl.float32) + 0.5) * 2.0**-32
     fraction = tl.minimum(fraction, 1 - 2.0**-24)
     series = fraction * (1 + fraction * (0.5 + fraction / 3))  # -log(1 - x), where 1 - x rounds
-    return -tl.log(tl.where(fraction < 0.01, series, -tl.log(1 - fraction)))
+    return -_log(tl.where(fraction < 0.01, series, -_log(1 - fraction)))
 
 
 @triton.jit
@@ -163,13 +180,15 @@ def _draw(
         score = tl.where(score >= tl.load(cutoffs + index), score, _NOTHING)
     if temperature > 0:
         score += _gumbel(settings, tl.load(positions + index), ids)
-    best, winner = tl.max(tl.where(ids < VOCABULARY, score, _NOTHING), 0, return_indices=True)
+    score = tl.where(ids < VOCABULARY, score, _NOTHING)
+    best = tl.max(score)
+    winner = tl.min(tl.where(score == best, tl.arange(0, BLOCK), BLOCK - 1))
     peak = tl.maximum(tl.max(raw), -sampling.LARGEST_SCORE)
     leaders += (index * tl.num_programs(1) + tl.program_id(1)) * 4
     tl.store(leaders, best)
     tl.store(leaders + 1, (tl.program_id(1) * BLOCK + winner).to(tl.float32))
     tl.store(leaders + 2, peak)
-    tl.store(leaders + 3, tl.sum(tl.exp(raw - peak)))
+    tl.store(leaders + 3, tl.sum(tl.exp2((raw - peak) * (1 / _LN_2))))
 
 
 @triton.jit
