@@ -6,7 +6,6 @@ take half of the tile each, and compute a block's softmax while the tensor cores
 previous block's values. Blocks of keys go from the newest to the oldest.
 """
 
-import math
 from typing import NamedTuple
 
 from torch import Tensor
@@ -15,6 +14,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from aserve.kernels.attention.softmax import LOG2_E
 from aserve.kernels.batch import TILE_FIELDS, TILE_TOKENS, LatentWork, WorkLists
 from aserve.kernels.dependent_launch import await_previous, dependent_launch
 from aserve.kernels.hardware import multiprocessors, runs_gluon
@@ -24,7 +24,6 @@ _KEYS = gl.constexpr(128)  # to a block
 _ROWS = gl.constexpr(TILE_TOKENS // 2)  # of a warpgroup
 _STAGES = gl.constexpr(2)  # of keys, and of values
 _FIELDS = gl.constexpr(TILE_FIELDS)
-_LOG2_E = gl.constexpr(math.log2(math.e))
 _COALESCED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
@@ -184,7 +183,7 @@ def _attend_half(streams, work, outputs, sinks, scale, HALF: gl.constexpr, HEADS
         start, blocks = _span(first, count, HEADS.window)
         position, padding = first + HALF * _ROWS, start + _KEYS - first - count
         # The running maximum starts here. Being finite, it never subtracts -inf from -inf.
-        sink = -1e30 if sinks is None else gl.load(sinks + head) * _LOG2_E
+        sink = -1e30 if sinks is None else gl.load(sinks + head) * LOG2_E
         parts = _await_parts(queries, 2 * lap + HALF)
         query = [part.load(gl.DotOperandLayout(0, _accumulator(_KEYS), 2)) for part in parts]
         scores = hopper.warpgroup_mma_wait(0, [_start_scores(query, keys, number)])
@@ -283,7 +282,7 @@ def attend_tiles(
     _prefill_hopper[(multiprocessors(context.device),)](
         *_describe(queries, blocks, outputs.shape[2]),
         *((None, None) if rotary is None else _describe(rotary, blocks, rotary.shape[2])),
-        outputs, work.lengths, work.tiles, page_table, sinks, scale * _LOG2_E.value,
+        outputs, work.lengths, work.tiles, page_table, sinks, scale * LOG2_E.value,
         page_table.stride(0), heads, num_warps=4, **dependent_launch(context),
     )  # fmt: skip
 

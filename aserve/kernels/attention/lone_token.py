@@ -5,10 +5,6 @@ earlier steps, so a program loads its first block of them before it waits for th
 would be wrong with several tokens, of which one may fill a page that another shares.
 """
 
-# Kernels grow tuples, which Triton cannot annotate.
-# mypy: disable-error-code="assignment"
-
-import math
 from typing import NamedTuple
 
 import torch
@@ -17,17 +13,24 @@ import triton.language as tl
 from torch import Tensor
 
 from aserve.kernels.attention.reference import Softmax
-from aserve.kernels.attention.triton import Tuning, attend, start_softmax
+from aserve.kernels.attention.softmax import (
+    LOG2_E,
+    PARTIAL_PADDING,
+    merge_partials,
+    soft_capped,
+    start_softmax,
+    store_partials,
+)
+from aserve.kernels.attention.triton import Tuning, attend
 from aserve.kernels.batch import ITEM_FIELDS, AttentionMetadata
 from aserve.kernels.dependent_launch import await_previous, dependent_launch, start_next
 from aserve.kernels.hardware import fitted
 from aserve.kernels.rope.reference import HeadNorms
 from aserve.kernels.rope.triton import rope_write
 
-_LOG2_E = tl.constexpr(math.log2(math.e))
 _FIELDS = tl.constexpr(ITEM_FIELDS)
 _MOST_HELD = 2048  # numbers of a program's query heads. More would spill its registers
-MERGED = 8
+_MOST_MERGED = 8  # splits that are loaded at once
 FIRST_KEYS = 64  # the block that is loaded before the wait, with heads of up to 256 bytes
 LATER = Tuning(32, 4, 3)
 
@@ -101,11 +104,9 @@ def _load_block(cache, pages, start, span, KEYS: tl.constexpr, SHAPE: tl.constex
 @triton.jit
 def _scaled(scores, scale, SHAPE: tl.constexpr):
     """In base 2."""
-    if SHAPE.cap > 0:  # tanh(z) is 2 sigmoid(2 z) - 1
-        bound: tl.constexpr = SHAPE.cap * _LOG2_E
-        return (2 * tl.sigmoid(scores * (2 * scale / bound)) - 1) * bound
-    else:
-        return scores * scale
+    if SHAPE.cap > 0:
+        scores = soft_capped(scores, scale, SHAPE.cap)
+    return scores * scale
 
 
 @triton.jit
@@ -120,32 +121,6 @@ def _take_block(out, peak, total, query, block, scale, SHAPE: tl.constexpr):
         input_precision="ieee",
     )  # fmt: skip
     return out, higher, total * shrink + tl.sum(weights, 1)
-
-
-@triton.jit
-def _merge(partials, outputs, kv_head, splits, SHAPE: tl.constexpr):
-    """Each thread takes its own numbers through all the splits, and so waits for no other."""
-    GROUP: tl.constexpr = SHAPE.heads // SHAPE.kv_heads
-    AT_ONCE: tl.constexpr = SHAPE.merged
-    each = tl.arange(0, triton.next_power_of_2(GROUP) * SHAPE.width)
-    heads, columns = kv_head * GROUP + each // SHAPE.width, each % SHAPE.width
-    inside = (each < GROUP * SHAPE.width) & (columns < SHAPE.size)
-    out, total = tl.zeros(each.shape, tl.float32), tl.zeros(each.shape, tl.float32)
-    peak = tl.full(each.shape, -1e30, tl.float32)
-    for first in range(0, splits, AT_ONCE):
-        parts, masses, higher = (), (), peak
-        for later in tl.static_range(AT_ONCE):
-            at = partials + ((first + later) * SHAPE.heads + heads) * (SHAPE.width + 16)
-            real = inside & (first + later < splits)
-            parts += (tl.load(at + columns, real, 0.0, cache_modifier=".cg"),)
-            masses += (tl.load(at + SHAPE.width, real, -1e30, cache_modifier=".cg"),)
-        for later in tl.static_range(AT_ONCE):
-            higher = tl.maximum(higher, masses[later])
-        out, total, peak = out * tl.exp2(peak - higher), total * tl.exp2(peak - higher), higher
-        for later in tl.static_range(AT_ONCE):
-            share = tl.exp2(masses[later] - peak)
-            out, total = out + share * parts[later], total + share
-    tl.store(outputs + heads * SHAPE.size + columns, out / total, inside)
 
 
 @triton.jit
@@ -213,17 +188,17 @@ def _attend_lone(
         out, peak, total = _take_block(out, peak, total, query, more, scale, SHAPE)
     out *= (value_scale / tl.where(total > 0, total, 1.0))[:, None]  # a split may be empty
     real = members < GROUP
-    inside = real[:, None] & (columns < SIZE)
     if splits == 1:
-        tl.store(outputs + heads[:, None] * SIZE + columns, out, inside)
+        tl.store(outputs + heads[:, None] * SIZE + columns, out, real[:, None] & (columns < SIZE))
         return
-    mine = partials + (split * SHAPE.heads + heads) * (SHAPE.width + 16)
-    tl.store(mine[:, None] + columns, out, inside)
-    tl.store(mine + SHAPE.width, peak + tl.log2(total), real)
+    store_partials(partials, split * SHAPE.heads + heads, real, out, peak, total, SIZE)
     tl.debug_barrier()
     if tl.atomic_add(arrivals + kv_head, 1, sem="acq_rel") == splits - 1:
         tl.store(arrivals + kv_head, 0)
-        _merge(partials, outputs, kv_head, splits, SHAPE)
+        merge_partials(
+            partials, kv_head * GROUP, outputs + kv_head * GROUP * SIZE, splits, SHAPE.heads, GROUP,
+            SIZE, SHAPE.width, SHAPE.merged,
+        )  # fmt: skip
 
 
 def attend_lone(
@@ -248,16 +223,18 @@ def attend_lone(
         queries = rope_write(qkv, cache, angles, norms, metadata, cache_scales)
         return attend(queries, cache, scale, window, metadata, softmax).flatten(1)
     turned = 0 if angles is None else angles.shape[1]
+    merged = min(4 * _MOST_HELD // (height * width), _MOST_MERGED)
     shape = _Shape(
         heads, kv_heads, size, width, turned, metadata.page_size, window or 0, cap or 0,
-        first_keys, min(keys, first_keys), height, min(4 * _MOST_HELD // (height * width), MERGED),
+        first_keys, min(keys, first_keys), height, merged,
     )  # fmt: skip
     outputs = qkv.new_empty(1, heads * size)
-    partials = qkv.new_empty(len(work.items), heads, width + 16, dtype=torch.float32)
+    padded = width + PARTIAL_PADDING.value
+    partials = qkv.new_empty(len(work.items), heads, padded, dtype=torch.float32)
     fitted(_attend_lone, (kv_heads, len(work.items)), cache.device)(
         qkv, cache, outputs, partials, (work.lengths, work.items, work.arrivals),
         (metadata.page_table, metadata.positions, metadata.rotary_positions, metadata.slots),
-        (angles, *(norms or (None,) * 4)), (sinks, cache_scales), scale * math.log2(math.e),
+        (angles, *(norms or (None,) * 4)), (sinks, cache_scales), scale * LOG2_E.value,
         metadata.page_table.stride(0), shape, num_warps=warps, num_stages=stages,
         **dependent_launch(qkv),
     )  # fmt: skip

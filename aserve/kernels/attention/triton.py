@@ -1,10 +1,8 @@
 """Paged attention: split-KV for decodes and their drafts, tiles of queries for prefills.
 
 Both kernels have a grid that depends on the step's size alone, and read their work on the device.
-Softmax is online and in base 2.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -15,6 +13,14 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from aserve.kernels.attention.hopper import Heads, attend_tiles, fits_hopper
 from aserve.kernels.attention.reference import Softmax
+from aserve.kernels.attention.softmax import (
+    LOG2_E,
+    PARTIAL_PADDING,
+    merge_partials,
+    soft_capped,
+    start_softmax,
+    store_partials,
+)
 from aserve.kernels.batch import (
     ITEM_FIELDS,
     TILE_FIELDS,
@@ -22,11 +28,15 @@ from aserve.kernels.batch import (
     VERIFY_TOKENS,
     AttentionMetadata,
 )
-from aserve.kernels.dependent_launch import await_previous, dependent_launch
-from aserve.kernels.hardware import fits_large_tiles, fitted
+from aserve.kernels.dependent_launch import (
+    await_previous,
+    dependent_launch,
+    prefetch_span,
+    start_next,
+)
+from aserve.kernels.hardware import fits_large_tiles, fitted, multiprocessors
 
-_FLOOR = tl.constexpr(-1e30)  # a running maximum that starts finite never subtracts -inf from -inf
-_LOG2_E = tl.constexpr(math.log2(math.e))
+_MERGED_NUMBERS = 4096  # that a decode program loads at once. More would cost it registers
 _MOST_VALUES = 256  # columns of a prefill's output that fit in the registers of one program
 
 
@@ -36,23 +46,14 @@ class Tuning(NamedTuple):
     stages: int
 
 
-DECODE = Tuning(64, 2, 3)
+DECODE = Tuning(64, 4, 3)
+FEW_DECODES = Tuning(64, 4, 5)  # with few programs, each must load a block while it multiplies one
 VERIFY = Tuning(64, 4, 2)
 PREFILL = Tuning(64, 4, 4)
 NARROW = Tuning(64, 8, 3)  # a prefill on Hopper with heads of 128 bytes
 LARGE = Tuning(128, 8, 5)  # a prefill that fills Hopper's shared memory with heads of 256 bytes
 WIDE = Tuning(32, 4, 2)  # heads of more than 256 bytes, which would outgrow shared memory
 WIDE_LARGE = {256: Tuning(64, 8, 2), 512: Tuning(32, 8, 2)}  # their prefill on Hopper, by width
-
-
-@triton.jit
-def start_softmax(sinks, heads, applies):
-    """The running maximum and sum before any key. A sink counts as a key with no value."""
-    peak, total = tl.full(heads.shape, _FLOOR, tl.float32), tl.zeros(heads.shape, tl.float32)
-    if sinks is not None:
-        peak = tl.where(applies, tl.load(sinks + heads) * _LOG2_E, peak)
-        total = tl.where(applies, 1.0, total)
-    return peak, total
 
 
 @triton.jit
@@ -99,9 +100,8 @@ def _absorb(
             values = tl.load(at + KV_HEADS * SIZE)
         keys, values = keys.to(query.dtype), values.to(query.dtype)
         scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
-        if CAP is not None:  # tanh(z) is 2 sigmoid(2 z) - 1
-            bound: tl.constexpr = CAP * _LOG2_E
-            scores = (2 * tl.sigmoid(scores * (2 * scale / bound)) - 1) * (bound / scale)
+        if CAP is not None:
+            scores = soft_capped(scores, scale, CAP)
         if MASKED:
             visible = seen[None, :] <= (positions if reach is None else reach)
             if WINDOW is not None:
@@ -182,24 +182,33 @@ def _decode(
     cache_scales, scale, row_pages,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
     WINDOW: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr, FIELDS: tl.constexpr,
-    TOKENS: tl.constexpr, CAP: tl.constexpr, PDL: tl.constexpr,
+    TOKENS: tl.constexpr, CAP: tl.constexpr, MERGED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A program takes one item, of up to TOKENS tokens, for all the heads of one KV head."""
     kv_head, index = tl.program_id(0), tl.program_id(1)
-    # The host copied the work lists before the step's first kernel, so they can be read early.
+    start_next(PDL)
+    # The work lists and the step's layout precede its first layer, so they can be read early.
     listed, item = tl.load(lengths), items + index * FIELDS
     token, row, begin, end = tl.load(item), tl.load(item + 1), tl.load(item + 2), tl.load(item + 3)
     first, splits = tl.load(item + 4), tl.load(item + 5)
     count = tl.load(item + 6) if TOKENS > 1 else 1
     if cache_scales is not None:
         scale *= tl.load(cache_scales)
-    await_previous(PDL)
-    if index >= listed:
-        return
-    position = tl.load(positions + token)
+    position = tl.load(positions + token, index < listed, 0)
     end = tl.minimum(end, position + count)
     if WINDOW is not None:
         begin = tl.maximum(begin, tl.maximum(position + 1 - WINDOW, 0) // KEYS * KEYS)
+    pages = page_table + row.to(tl.int64) * row_pages
+    if PDL and TOKENS > 1 and SIZE % 8 == 0:
+        # Memory would rest while RoPE runs. An item's first block lies in one piece, and each of
+        # its programs asks for a share. In steps without drafts, this was slower.
+        ahead = tl.minimum(tl.minimum(end - begin, PAGE - begin % PAGE), KEYS)
+        if (index < listed) & (ahead > 0):
+            slot = tl.load(pages + begin // PAGE).to(tl.int64) * PAGE + begin % PAGE
+            prefetch_span(cache + (slot * KV_HEADS + kv_head * ahead) * 2 * SIZE, ahead * 2 * SIZE)
+    await_previous(PDL)
+    if index >= listed:
+        return
     group: tl.constexpr = HEADS // KV_HEADS
     height: tl.constexpr = max(triton.next_power_of_2(group * TOKENS), 16)
     members = tl.arange(0, height)  # each is one head of one token
@@ -212,28 +221,26 @@ def _decode(
     out, peak, total = _absorb(
         tl.zeros((height, WIDTH), tl.float32), peak, total, tl.load(queries + at, inside, 0.0),
         position + later[:, None] if TOKENS > 1 else position,
-        cache, None, kv_head * SIZE, page_table + row.to(tl.int64) * row_pages, begin, end, end,
-        scale, KV_HEADS, SIZE, PAGE, WINDOW, KEYS, CAP, True,
+        cache, None, kv_head * SIZE, pages, begin, end, end, scale, KV_HEADS, SIZE, PAGE, WINDOW,
+        KEYS, CAP, True,
     )  # fmt: skip
     if cache_scales is not None:
         out *= tl.load(cache_scales + 1)
+    out /= tl.where(total > 0, total, 1.0)[:, None]  # a split may be empty
     if splits == 1:
-        tl.store(outputs + at, out / total[:, None], inside)
+        tl.store(outputs + at, out, inside)
         return
-    mine = partials + (index * TOKENS * HEADS + heads) * (WIDTH + 16)
-    tl.store(mine[:, None] + columns, out, inside)
-    tl.store(mine + WIDTH, peak, real)
-    tl.store(mine + WIDTH + 1, total, real)
+    store_partials(partials, index * TOKENS * HEADS + heads, real, out, peak, total, SIZE)
     if TOKENS == 1:
         # Whichever split ends last merges them all, in their own order. That saves a launch.
         tl.debug_barrier()
         arrived = arrivals + first * KV_HEADS + kv_head
         if tl.atomic_add(arrived, 1, sem="acq_rel") == splits - 1:
             tl.store(arrived, 0)
-            merge_splits(
-                partials + (first * HEADS + kv_head * group) * (WIDTH + 16),
+            merge_partials(
+                partials, first * HEADS + kv_head * group,
                 outputs + (token * HEADS + kv_head * group) * SIZE, splits, HEADS, group, SIZE,
-                WIDTH, 32,
+                WIDTH, MERGED,
             )  # fmt: skip
 
 
@@ -249,42 +256,11 @@ def _merge_verified(
     item, later = tl.load(entry, splits > 1), tl.load(entry + 2, splits > 1)
     await_previous(PDL)
     if splits > 1:
-        first = (item * TOKENS + later) * HEADS + head
-        merge_splits(
-            partials + first * (WIDTH + 16), outputs + (token * HEADS + head) * SIZE,
-            splits, TOKENS * HEADS, 1, SIZE, WIDTH, 64,
+        merge_partials(
+            partials, (item * TOKENS + later) * HEADS + head,
+            outputs + (token * HEADS + head) * SIZE, splits, TOKENS * HEADS, 1, SIZE, WIDTH,
+            8192 // max(WIDTH, 128),
         )  # fmt: skip
-
-
-@triton.jit
-def merge_splits(
-    partials, outputs, splits,
-    STRIDE: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
-    AT_ONCE: tl.constexpr,
-):  # fmt: skip
-    """Combine GROUP heads over their splits, whose partial results lie STRIDE heads apart."""
-    height: tl.constexpr = triton.next_power_of_2(GROUP)
-    depth: tl.constexpr = max(AT_ONCE // height, 1)
-    members = tl.arange(0, height)
-    columns = tl.arange(0, WIDTH)
-    out = tl.zeros((height, WIDTH), tl.float32)
-    peak = tl.full((height,), _FLOOR, tl.float32)
-    total = tl.zeros((height,), tl.float32)
-    for start in range(0, splits, depth):
-        split = start + tl.arange(0, depth)[:, None]
-        at = partials + (split * STRIDE + members[None, :]) * (WIDTH + 16)
-        real = (split < splits) & (members[None, :] < GROUP)
-        inside = real[:, :, None] & (columns < SIZE)
-        outs = tl.load(at[:, :, None] + columns, inside, 0.0, cache_modifier=".cg")
-        peaks = tl.load(at + WIDTH, real, _FLOOR, cache_modifier=".cg")
-        totals = tl.load(at + WIDTH + 1, real, 0.0, cache_modifier=".cg")
-        higher = tl.maximum(peak, tl.max(peaks, 0))
-        shrink, weights = tl.exp2(peak - higher), tl.exp2(peaks - higher[None, :])
-        out = out * shrink[:, None] + tl.sum(outs * weights[:, :, None], 0)
-        total = total * shrink + tl.sum(totals * weights, 0)
-        peak = higher
-    kept = (members[:, None] < GROUP) & (columns < SIZE)
-    tl.store(outputs + members[:, None] * SIZE + columns, out / total[:, None], kept)
 
 
 def attend(
@@ -306,7 +282,7 @@ def attend(
     cramped = width * queries.element_size() > 512 and not fits_large_tiles(cache.device)
     outputs = torch.empty_like(queries)
     tensors = (queries, cache, outputs, metadata.page_table)
-    scalars = (sinks, cache_scales, scale * math.log2(math.e), metadata.page_table.stride(0))
+    scalars = (sinks, cache_scales, scale * LOG2_E.value, metadata.page_table.stride(0))
     shape = (heads, kv_heads, size, metadata.page_size, window)
     ahead, page = metadata.seen_ahead(window), metadata.page_size
     usual = cap is None and cache_scales is None and ahead is None
@@ -333,17 +309,20 @@ def attend(
             *tensors, *listed, blocks, ahead, *scalars, *shape, keys, width, TILE_FIELDS,
             rows, cap, values, num_warps=warps, num_stages=stages,
         )  # fmt: skip
-    keys, warps, stages = WIDE if wide else DECODE if work.merges is None else VERIFY
+    plain = FEW_DECODES if tokens * kv_heads <= multiprocessors(cache.device) else DECODE
+    keys, warps, stages = WIDE if wide else plain if work.merges is None else VERIFY
     if cramped:
         keys //= 2
     if width == 256 and queries.element_size() == 2 and fits_large_tiles(cache.device):
         stages = 3  # with two, a block's load cannot overlap the previous block's arithmetic
     together = 1 if work.merges is None else VERIFY_TOKENS
     warps = max(warps, min(triton.next_power_of_2(together * heads // kv_heads) // 16, 8))
-    partials = queries.new_empty(len(work.items), together, heads, width + 16, dtype=torch.float32)
+    merged = min(max(_MERGED_NUMBERS // (triton.next_power_of_2(heads // kv_heads) * width), 1), 8)
+    padded = width + PARTIAL_PADDING.value
+    partials = queries.new_empty(len(work.items), together, heads, padded, dtype=torch.float32)
     fitted(_decode, (kv_heads, len(work.items)), cache.device)(
         *tensors, work.lengths, work.items, metadata.positions, partials, work.arrivals, *scalars,
-        *shape, keys, width, ITEM_FIELDS, together, cap, num_warps=warps, num_stages=stages,
+        *shape, keys, width, ITEM_FIELDS, together, cap, merged, num_warps=warps, num_stages=stages,
         **dependent_launch(queries),
     )  # fmt: skip
     if work.merges is not None:

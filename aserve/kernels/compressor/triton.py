@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from aserve.kernels.attention.softmax import FLOOR
 from aserve.kernels.dependent_launch import await_previous, dependent_launch
 from aserve.kernels.vector_cache.reference import Transform, VectorCache
 from aserve.kernels.vector_cache.triton import (
@@ -18,7 +19,6 @@ from aserve.kernels.vector_cache.triton import (
 )
 
 _AT_ONCE = 8  # tokens
-_FLOOR = tl.constexpr(-1e30)
 
 
 @triton.jit
@@ -47,7 +47,7 @@ def _compress(
     span: tl.constexpr = entries.RATIO * width // entries.SIZE
     columns = tl.arange(0, triton.next_power_of_2(entries.SIZE))[None, :]
     place = locate(entries, token, last // entries.RATIO, True)
-    peak = tl.full(columns.shape, _FLOOR, tl.float32)
+    peak = tl.full(columns.shape, FLOOR, tl.float32)
     total, pooled = tl.zeros(columns.shape, tl.float32), tl.zeros(columns.shape, tl.float32)
     for start in range(0, span, AT_ONCE):
         within = start + tl.arange(0, AT_ONCE)[:, None]

@@ -3,17 +3,15 @@
 Nothing that it is compiled for depends on the batch. Softmax is online and in base 2.
 """
 
-import math
-
 import numpy as np
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from aserve.kernels.attention.softmax import LOG2_E
 from aserve.kernels.packed_attention.reference import Pattern
 
 TILE = 64  # queries. Both sides of a bias must be padded to a multiple of it
-_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
@@ -48,7 +46,7 @@ def _attend_packed(
         scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale
         if bias is not None:
             at = bias + (head * BIAS_SIDE + rows) * BIAS_SIDE + seen[None, :]
-            scores += tl.load(at).to(tl.float32) * _LOG2_E
+            scores += tl.load(at).to(tl.float32) * LOG2_E
         visible = seen[None, :] < length
         if CAUSAL:
             visible = visible & (seen[None, :] <= rows)
@@ -81,7 +79,7 @@ def attend_packed(
     width = max(triton.next_power_of_2(size), 16)
     narrow = width * q.itemsize <= 256  # wider heads would outgrow shared memory
     _attend_packed[(len(tiles), heads)](
-        q, k, v, out, tiles, bias, _LOG2_E.value * size**-0.5, q.stride(0), k.stride(0),
+        q, k, v, out, tiles, bias, LOG2_E.value * size**-0.5, q.stride(0), k.stride(0),
         v.stride(0), heads, heads // k.shape[1], size, width, *pattern,
         0 if bias is None else bias.shape[1], TILE, TILE if narrow else 16,
         num_warps=4, num_stages=2 if narrow else 1,

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from aserve.kernels.batch import AttentionMetadata
-from aserve.kernels.dependent_launch import await_previous, dependent_launch
+from aserve.kernels.dependent_launch import await_previous, dependent_launch, start_next
 from aserve.kernels.rope.reference import HeadNorms
 
 
@@ -74,7 +74,7 @@ def _rope_write(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, TURNED: tl.constexpr,
     STRIDE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    await_previous(PDL)
+    start_next(PDL)
     token = (tl.program_id(0) // 3).to(tl.int64)
     part = tl.program_id(0) % 3
     qkv += token * STRIDE
@@ -82,6 +82,7 @@ def _rope_write(
         angles += tl.load(positions + token).to(tl.int64) * TURNED
     cache += tl.load(slots + token).to(tl.int64) * 2 * KV_HEADS * SIZE
     value_scale = None if scales is None else scales + 1
+    await_previous(PDL)
     if part == 0:
         if HEADS > 0:
             target = queries + token * HEADS * SIZE

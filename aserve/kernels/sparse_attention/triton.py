@@ -4,7 +4,6 @@ Prefills and decodes are alike, since each token has entries of its own. A step 
 splits the entries among programs, and a second launch merges the splits.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aserve.kernels.attention.triton import start_softmax
+from aserve.kernels.attention.softmax import LOG2_E, start_softmax
 from aserve.kernels.dependent_launch import await_previous, dependent_launch
 from aserve.kernels.hardware import fits_large_tiles, fitted, multiprocessors
 from aserve.kernels.sparse_attention.reference import Context, Heads
@@ -154,7 +153,7 @@ def attend_sparse(queries: Tensor, contexts: list[Context], heads: Heads) -> Ten
         partials = queries.new_empty(tokens, splits, count, width + 16, dtype=torch.float32)
     metadata = contexts[0].cache.metadata
     fitted(_attend_sparse, (blocks, tokens, splits), queries.device)(
-        queries, first, second, sinks, outputs, partials, scale * math.log2(math.e), count, values,
+        queries, first, second, sinks, outputs, partials, scale * LOG2_E.value, count, values,
         width, tuning.heads, tuning.keys, num_warps=tuning.warps, num_stages=tuning.stages,
         **dependent_launch(queries),
     )  # fmt: skip
