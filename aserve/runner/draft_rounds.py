@@ -6,6 +6,7 @@ has no page yet is sent to the spare row, so the drafts from there on are merely
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -46,6 +47,10 @@ class DraftRounds:
         self.inputs = StepInputs(room, layout, tables, loader, None)
         self._staged = StagedLists([(most, 3)], accepted.device)  # as `begin_round` takes them
         self._lines: list[tuple[int, int, int]] = []
+        # A mask needs the host to have seen the token before it, so drafts are sampled with none.
+        self.sampling = replace(
+            tables.sampling, allowed=torch.full_like(tables.sampling.allowed[:most], -1)
+        )
         # A line for each draft. The sampler writes logprobs to the next line, which nobody reads.
         self.drafts = accepted.new_zeros(capacity.most_drafts + 1, _aligned(most))
 
@@ -108,7 +113,7 @@ class Round:
         return self._rounds.inputs.lay_out(self._shape, tokens, self._layout.lasts)
 
     def sample(self, logits: Tensor, offset: int, columns: Tensor | None = None) -> Tensor:
-        state = self._rounds.tables.sampling
+        state = self._rounds.sampling
         if columns is not None:
             columns = _widened(columns, state.vocabulary, -1)
         else:

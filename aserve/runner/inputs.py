@@ -137,6 +137,11 @@ class StepInputs:
             self._tables.images.annotate(batch, shape, rows)
         return batch
 
+    def look_up_ids(self, count: int) -> Tensor:
+        """The first of the step's `ids`, without waiting for its forward pass to lay them out."""
+        (rows, offsets), tables = self._tokens[:count].T, self._tables.rows
+        return tables.tokens[rows, tables.lengths[rows] + offsets]
+
     def next_ids(self, shape: Shape) -> Tensor:
         """The token after each of the step's, once the tail has sampled."""
         rows, positions = self._tokens[: shape.tokens, 0], self._layout.positions[: shape.tokens]

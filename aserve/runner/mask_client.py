@@ -1,5 +1,6 @@
 """A rank's connection to its mask worker. No call here blocks for longer than it is told to."""
 
+import math
 import os
 import select
 import subprocess
@@ -9,7 +10,7 @@ from contextlib import suppress
 from msgspec import json, structs
 
 from aserve.core.launchers import python_path, without_launcher
-from aserve.runner.mask_worker import MaskJob, MaskReply, mask_table
+from aserve.runner.mask_worker import MaskJob, MaskReply, mask_table, row_shape
 
 _PROGRAM = sys.executable, "-P", "-m", MaskJob.__module__
 _PIPE_BYTES = 1 << 20  # more than a pipe holds, so that a read never ends inside a line
@@ -20,7 +21,7 @@ class MaskClient:
     def __init__(self, folder: str, vocabulary: int, rows: int) -> None:
         memory = os.memfd_create("aserve-masks")
         try:
-            os.ftruncate(memory, rows * -(-vocabulary // 32) * 4)
+            os.ftruncate(memory, rows * math.prod(row_shape(vocabulary)) * 4)
             self.masks = mask_table(memory, vocabulary)
             self._process = subprocess.Popen(
                 [*_PROGRAM, folder, str(vocabulary), str(memory)],

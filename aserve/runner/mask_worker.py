@@ -9,9 +9,9 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from mmap import mmap
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 from msgspec import Struct, json, structs
 
+from aserve.core.capacity import LONGEST_DRAFT
 from aserve.core.matchers import load_vocabulary, new_matcher
 from aserve.core.sampling import Sampling
 
@@ -28,25 +29,32 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 _STACK_BYTES = 16 << 20  # llguidance recurses. The frontend has tried each grammar on less
 _GRAMMARS_KEPT = 4  # compiled ones, for a request's other choices and an agent's next turn
+_LOOK_AHEAD = 0.002  # seconds into a job, after which it leaves its other drafts without masks
 
 
 class MaskJob(Struct, array_like=True):
     ticket: int
     row: int
     tokens: list[int]  # of the reply, since this row's last job
+    drafts: list[int]  # that follow those
     sampling: Sampling | None = None  # with a request's first job
     same_grammar: bool = False  # as the last that was sent: choices share one, and it can be long
 
 
 class MaskReply(Struct, array_like=True):
     ticket: int
-    seconds: float
+    masks: int  # one after the job's tokens, and one after each of its first drafts
+    seconds: float  # until the first mask
     failure: str | None
 
 
+def row_shape(vocabulary: int) -> tuple[int, int]:
+    """A mask for each sample of a piece, with one bit for each token in words of 32."""
+    return 1 + LONGEST_DRAFT, -(-vocabulary // 32)
+
+
 def mask_table(descriptor: int, vocabulary: int) -> np.ndarray:
-    """[rows, words]: one bit for each token."""
-    return np.frombuffer(mmap(descriptor, 0), np.uint32).reshape(-1, -(-vocabulary // 32))
+    return np.frombuffer(mmap(descriptor, 0), np.uint32).reshape(-1, *row_shape(vocabulary))
 
 
 class ReplyConstraint:
@@ -55,31 +63,57 @@ class ReplyConstraint:
     def __init__(self, sampling: Sampling, vocabulary: int) -> None:
         self._sampling = sampling
         self._vocabulary = vocabulary
+        self._stops = [stop for stop in sampling.stop_token_ids if stop < vocabulary]
         self._reply: list[int] = []
         self._matcher: LLMatcher | None = None
 
     def advance(self, tokens: list[int], compile: Callable[[str], "LLMatcher"]) -> np.ndarray:
-        """The mask for the token after these."""
-        sampling, size = self._sampling, self._vocabulary
+        """Which tokens may follow these."""
         self._reply += tokens
-        allowed = np.zeros(-(-size // 32) * 32, bool)
-        allowed[[id for id in sampling.allowed_token_ids if id < size] or slice(size)] = True
-        if sampling.grammar is not None:
-            self._matcher = self._matcher or compile(sampling.grammar)
-            allowed[:size] &= self._follow_grammar(self._matcher, tokens)
-        for *start, last in sampling.bad_words:
-            if last < size and (not start or self._reply[-len(start) :] == start):
-                allowed[last] = False
-        return np.packbits(allowed, bitorder="little").view(np.uint32)
+        if self._sampling.grammar is not None:
+            self._matcher = self._matcher or compile(self._sampling.grammar)
+            self._matcher.consume_tokens([token for token in tokens if token not in self._stops])
+        allowed = self._allowed(self._matcher, self._reply)
+        if self._matcher and self._matcher.is_error():
+            raise ValueError(self._matcher.get_error())
+        return allowed
 
-    def _follow_grammar(self, matcher: "LLMatcher", tokens: list[int]) -> np.ndarray:
-        stops = [stop for stop in self._sampling.stop_token_ids if stop < self._vocabulary]
-        matcher.consume_tokens([token for token in tokens if token not in stops])
-        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
-        if matcher.is_error():
-            raise ValueError(matcher.get_error())
-        allowed = np.unpackbits(bits, count=self._vocabulary, bitorder="little").view(bool)
-        allowed[stops] = matcher.is_accepting()  # where the reply is whole, and nowhere else
+    def look_ahead(
+        self, allowed: np.ndarray, drafts: list[int], deadline: float
+    ) -> Iterator[np.ndarray]:
+        """Which tokens may follow each draft, for as long as the reply could go on with it."""
+        matcher, reply = self._matcher, self._reply
+        for draft in drafts:
+            goes_on = draft < self._vocabulary and allowed[draft] and draft not in self._stops
+            if not goes_on or time.monotonic() > deadline:
+                return
+            if matcher:
+                # llguidance's `rollback` would spare the copy. But it refuses some grammars, and in
+                # version 1.9 it leaves others with wrong masks.
+                matcher = matcher.deep_copy() if matcher is self._matcher else matcher
+                matcher.consume_token(draft)
+            allowed = self._allowed(matcher, reply := [*reply, draft])
+            if matcher and matcher.is_error():  # `advance` raises, if the reply does go this way
+                return
+            yield allowed
+
+    @cached_property
+    def _listed(self) -> np.ndarray:
+        size = self._vocabulary
+        listed = np.zeros(-(-size // 32) * 32, bool)
+        listed[[id for id in self._sampling.allowed_token_ids if id < size] or slice(size)] = True
+        return listed
+
+    def _allowed(self, matcher: "LLMatcher | None", reply: list[int]) -> np.ndarray:
+        allowed, size = self._listed.copy(), self._vocabulary
+        if matcher:
+            bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+            parsed = np.unpackbits(bits, count=size, bitorder="little").view(bool)
+            parsed[self._stops] = matcher.is_accepting()  # where the reply is whole, and only there
+            allowed[:size] &= parsed
+        for *start, last in self._sampling.bad_words:
+            if last < size and (not start or reply[-len(start) :] == start):
+                allowed[last] = False
         return allowed
 
 
@@ -107,17 +141,21 @@ class MaskWorker:
                 threads.submit(self._run, job, self._constraints[job.row])
 
     def _run(self, job: MaskJob, constraint: ReplyConstraint) -> None:
-        started, failure = time.monotonic(), None
+        started, reply = time.monotonic(), MaskReply(job.ticket, 0, 0.0, None)
         try:
-            mask = constraint.advance(job.tokens, lambda text: self._compiled(text).deep_copy())
+            masks = [constraint.advance(job.tokens, lambda text: self._compiled(text).deep_copy())]
+            reply.seconds = time.monotonic() - started
+            masks += constraint.look_ahead(masks[0], job.drafts, started + _LOOK_AHEAD)
+            words = [np.packbits(mask, bitorder="little").view(np.uint32) for mask in masks]
             with self._rows_lock:
                 if self._constraints[job.row] is constraint:  # or another request has the row now
-                    self._masks[job.row] = mask
+                    self._masks[job.row, : len(words)] = words
+            reply.masks = len(words)
         except BaseException as error:  # a panic in Rust is no `Exception`
             reason = str(error).partition("\n")[0][:300]
-            failure = f"The grammar could not be followed: {reason}"
+            reply.failure = f"The grammar could not be followed: {reason}"
         # A pipe keeps a write of this size whole, so threads cannot mix their lines.
-        os.write(1, json.encode(MaskReply(job.ticket, time.monotonic() - started, failure)) + b"\n")
+        os.write(1, json.encode(reply) + b"\n")
 
 
 def _once_each(make: Callable[[str], T]) -> Callable[[str], T]:

@@ -45,16 +45,18 @@ class PendingStep:
     picks: Tensor | None = None  # by sample: tokens, the bits of their logprobs, accepted drafts
     proposals: Tensor | None = None  # a line is how many drafts are worth verifying, and the drafts
     proposed: dict[int, int] = field(default_factory=dict)  # by sampled piece: its line
-    deferred: set[int] = field(default_factory=set)  # void, because their masks were not ready
+    deferred: set[int] = field(default_factory=set)  # first samples whose masks were not ready
     failures: dict[int, str] = field(default_factory=dict)
     wanted: dict[int, int] = field(default_factory=dict)  # how many alternatives
     ranking: Ranking | None = None  # a line for each of `wanted`
     scored: list[ScoredPiece] = field(default_factory=list)
 
-    def token(self, sample: int) -> int:
+    def tokens(self, first: int) -> list[int]:
+        """Those that the piece with this first sample yielded."""
         self._finish()
         assert self.picks is not None
-        return int(self.picks[0, sample])
+        tokens, _, accepted = self.picks.numpy()
+        return [*map(int, tokens[first : first + accepted[first] + 1])]
 
     def wait(self) -> StepResult:
         self._finish()

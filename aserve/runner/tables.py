@@ -99,7 +99,8 @@ class Tables:
             bias[list(biased)] = list(biased.values())
             self.sampling.bias[admission.row] = upload(bias, self._device)
         stops_from = admission.prompt_length + sampling.min_tokens
-        whole = [flags, sampling.seed & 0xFFFFFFFF, sampling.seed >> 32, top_k, stops_from]
+        seed = sampling.seed & 0xFFFFFFFF, sampling.seed >> 32
+        whole = [flags, *seed, top_k, stops_from, len(admission.tokens)]
         real = [
             temperature, sampling.top_p, sampling.min_p, sampling.presence_penalty,
             sampling.frequency_penalty, max(sampling.repetition_penalty, 1 / columns.LARGEST_SCORE),

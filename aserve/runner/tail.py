@@ -52,6 +52,11 @@ class SamplingTail:
         self._masks.admit(admissions)
         self._logprobs.admit(admissions)
 
+    def prepare(self, plan: StepPlan) -> None:
+        """Call this between writing the step's inputs and queuing its forward pass."""
+        if self._masks.need_drafts(plan):
+            self._masks.fetch_drafts(self._inputs.look_up_ids(sum(plan.counts)))
+
     def __call__(self, plan: StepPlan, step: PendingStep) -> None:
         self._logprobs.score_prompts(plan, self._hidden, step)
         if not plan.sampled:
@@ -79,5 +84,5 @@ class SamplingTail:
         samples = self._inputs.samples(count)
         logits = self._model.logits(self._hidden.index_select(0, samples.tokens))
         kernels.sample(logits, samples.rows, samples.positions, tables.sampling, picks, None)
-        kernels.accept_drafts(samples, self._inputs.ids, picks, tables.rows)
+        kernels.accept_drafts(samples, self._inputs.ids, picks, tables.rows, tables.sampling)
         return logits

@@ -87,7 +87,7 @@ def call_each_kernel(dtype, size, window):
     samples = Samples(*[three] * 4)
     kernels.lay_out_step(picks, picks, tables.rows, StepLayout(three, three, picks[:1], three))
     kernels.sample(x, three, three, tables.sampling, picks)
-    kernels.accept_drafts(samples, three, picks, tables.rows)
+    kernels.accept_drafts(samples, three, picks, tables.rows, tables.sampling)
     kernels.propose_ngrams(samples, three, tables.rows, picks, picks)
     kernels.begin_round(picks, three, three, x, RoundLayout(x, picks, picks[None], picks))
     kernels.join_norms(x, x, x[0], x[0], 1e-5)

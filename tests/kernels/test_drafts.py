@@ -17,14 +17,18 @@ both = pytest.mark.parametrize("kernels", KERNELS, ids=lambda kernels: kernels.n
 NAN = torch.tensor(torch.nan).view(torch.int32).item()
 
 
-def tables_of(*texts, windows=(None,)):
+def whole_tables_of(*texts, windows=(None,)):
     longest = max(map(len, texts)) + 8
     sizes = dict(rows=len(texts), step_tokens=1, max_model_len=longest, pages=99, page_size=4)
-    rows = Tables(Capacity(**sizes, windows=windows), 0, torch.device(DEVICE)).rows
+    tables = Tables(Capacity(**sizes, windows=windows), 10, torch.device(DEVICE))
     for row, text in enumerate(texts):
-        rows.tokens[row, : len(text)] = ints(text)
-        rows.lengths[row] = len(text) - 1
-    return rows
+        tables.rows.tokens[row, : len(text)] = ints(text)
+        tables.rows.lengths[row] = len(text) - 1
+    return tables
+
+
+def tables_of(*texts, **options):
+    return whole_tables_of(*texts, **options).rows
 
 
 @both
@@ -43,15 +47,21 @@ def test_a_step_is_laid_out_from_the_lengths_on_the_device(kernels):
 
 @both
 @pytest.mark.parametrize(
-    ("sampled", "void", "accepted", "length"),
-    [([7, 8, 9], 0, 2, 6), ([7, 0, 9], 0, 1, 5), ([0, 8, 9], 0, 0, 4), ([0, 8, 9], NAN, 0, 3)],
-)
-def test_drafts_are_accepted_up_to_the_first_that_differs(kernels, sampled, void, accepted, length):
-    tables = tables_of([1, 2, 3, 4])
+    ("sampled", "logprobs", "accepted", "length"),
+    [
+        ([7, 8, 9], [0, 0, 0], 2, 6), ([7, 0, 9], [0, 0, NAN], 1, 5), ([0, 8, 9], [0, 0, 0], 0, 4),
+        ([0, 8, 9], [NAN, 0, 0], 0, 3), ([7, 8, 9], [NAN, 0, 0], 0, 3),
+        ([7, 8, 9], [0, NAN, 0], 0, 4), ([7, 8, 9], [0, 0, NAN], 1, 5),
+    ],
+)  # fmt: skip
+def test_a_piece_ends_at_a_wrong_draft_or_a_void_sample(
+    kernels, sampled, logprobs, accepted, length
+):
+    tables = whole_tables_of([1, 2, 3, 4])
     samples = Samples(ints([0, 1, 2]), ints([0, 0, 0]), ints([4, 5, 6]), ints([2, -1, -1]))
-    picks = ints([sampled, [void, 0, 0], [-1] * 3])
-    kernels.accept_drafts(samples, ints([4, 7, 8]), picks, tables)
-    assert (picks[2, 0], tables.lengths[0]) == (accepted, length)
+    picks = ints([sampled, logprobs, [-1] * 3])
+    kernels.accept_drafts(samples, ints([4, 7, 8]), picks, tables.rows, tables.sampling)
+    assert (picks[2, 0], tables.rows.lengths[0]) == (accepted, length)
 
 
 def propose(kernels, tables, state, accepted):

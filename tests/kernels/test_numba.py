@@ -17,7 +17,7 @@ from aserve.kernels.norm.reference import Norm
 from aserve.kernels.rope.reference import HeadNorms
 from aserve.kernels.suite import choose_kernels, torch_kernels
 from tests.kernels.cases import DEVICE, assert_near, ints, normal, scattered_batch
-from tests.kernels.test_sampling import random_settings, sample
+from tests.kernels.test_sampling import check_drafts_change_no_sample, random_settings, sample
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="the cases are made on the GPU here")
 BF16, REFERENCE = torch.bfloat16, torch_kernels()
@@ -176,3 +176,4 @@ def test_sampling_picks_what_the_reference_picks(kernels):
     got, wanted = (sample(each, logits, settings, 4990, allowed) for each in (kernels, REFERENCE))
     assert got[0] == wanted[0] and got[1].isnan().tolist() == [True] * 2 + [False] * 298
     assert torch.allclose(got[1][2:], wanted[1][2:])
+    check_drafts_change_no_sample(kernels, seed=2)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from aserve.core.capacity import LONGEST_DRAFT
 from aserve.kernels.norm.reference import rms_norm
+from aserve.kernels.sampling.reference import COUNTED, FLAGS, REPLIED, TRACKED, SamplingState
 from aserve.kernels.step_layout.reference import RowTables
 
 NGRAM, LONGEST_MATCH = 4, 64  # tokens that must match, and the most that are compared
@@ -38,20 +39,30 @@ class RoundLayout(NamedTuple):
     lasts: Tensor  # [(rows, positions), requests * offsets]: of each request's last token, repeated
 
 
-def accept_drafts(samples: Samples, ids: Tensor, picks: Tensor, tables: RowTables) -> None:
-    """Advance each row's length, and write to `picks[2]` how many drafts its piece had right.
+def accept_drafts(
+    samples: Samples, ids: Tensor, picks: Tensor, tables: RowTables, state: SamplingState
+) -> None:
+    """Advance each row's length and history, and write to `picks[2]` how many drafts were right.
 
-    `picks[:2]` are the sampler's tokens and logprobs. A void sample advances nothing.
+    `picks[:2]` are the sampler's tokens and logprobs. A piece ends before its first void sample, so
+    one that begins with a void sample advances nothing.
     """
-    tokens, void = picks[0].tolist(), picks[1].view(torch.float32).isnan()
+    tokens, void = picks[0].tolist(), picks[1].view(torch.float32).isnan().tolist()
+    flags = state.settings[samples.rows, FLAGS].tolist()
     for first, (token, row, position, drafts) in enumerate(torch.stack(samples, 1).tolist()):
         if drafts < 0:
             continue
-        accepted = 0
-        while accepted < drafts and tokens[first + accepted] == ids[token + accepted + 1]:
-            accepted += 1
-        picks[2, first] = accepted
-        tables.lengths[row] = position + accepted - int(void[first + accepted])
+        yielded = 0
+        while yielded <= drafts and not void[first + yielded]:
+            if yielded and tokens[first + yielded - 1] != ids[token + yielded]:
+                break
+            yielded += 1
+        picks[2, first] = max(yielded - 1, 0)
+        tables.lengths[row] = position + yielded - 1
+        if flags[first] & TRACKED:
+            state.settings[row, COUNTED] = position + yielded
+            for kept in tokens[first : first + yielded]:
+                state.history[row, kept] += REPLIED
 
 
 def propose_ngrams(

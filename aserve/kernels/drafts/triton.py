@@ -10,6 +10,8 @@ from aserve.kernels.dependent_launch import await_previous, dependent_launch
 from aserve.kernels.drafts import reference
 from aserve.kernels.drafts.reference import RoundLayout, Samples
 from aserve.kernels.norm.triton import store_normed
+from aserve.kernels.sampling import reference as sampling
+from aserve.kernels.sampling.reference import SamplingState
 from aserve.kernels.step_layout.reference import RowTables
 
 _SEARCH_BLOCK = 4096
@@ -18,20 +20,31 @@ _KEPT = 32 << 20  # bytes of the Markov head's weights that stay in the L2 cache
 
 
 @triton.jit
-def _accept_drafts(samples, ids, picks, lengths, pick_stride, row_stride):
+def _accept_drafts(
+    samples, ids, picks, lengths, settings, history, pick_stride, row_stride,
+    VOCABULARY: tl.constexpr,
+):  # fmt: skip
     tokens, rows, positions, counts = samples
     first = tl.program_id(0)
     drafts = tl.load(counts + first)
     if drafts < 0:
         return
     each = tl.arange(0, capacity.LONGEST_DRAFT + 1)
-    sampled = tl.load(picks + first + each, each < drafts, 0)
+    row, position = tl.load(rows + first).to(tl.int64), tl.load(positions + first)
+    settings += row * row_stride
+    tracked = tl.load(settings + sampling.FLAGS) & sampling.TRACKED != 0
+    sampled = tl.load(picks + first + each, each <= drafts, 0)
+    logprobs = tl.load(picks + pick_stride + first + each, each <= drafts, 0)
+    logprobs = logprobs.to(tl.float32, bitcast=True)
     drafted = tl.load(ids + tl.load(tokens + first) + each + 1, each < drafts, -1)
-    accepted = tl.min(tl.where(sampled == drafted, drafts, each))
-    logprob = tl.load(picks + pick_stride + first + accepted).to(tl.float32, bitcast=True)
-    tl.store(picks + 2 * pick_stride + first, accepted)
-    length = tl.load(positions + first) + accepted - (logprob != logprob).to(tl.int32)
-    tl.store(lengths + tl.load(rows + first).to(tl.int64) * row_stride, length)
+    ends = tl.where(sampled == drafted, drafts, each) + 1
+    yielded = tl.min(tl.where(logprobs != logprobs, each, ends))
+    tl.store(picks + 2 * pick_stride + first, tl.maximum(yielded - 1, 0))
+    tl.store(lengths + row * row_stride, position + yielded - 1)
+    if tracked:
+        tl.store(settings + sampling.COUNTED, position + yielded)
+        history += row * VOCABULARY
+        tl.atomic_add(history + sampled, sampling.REPLIED, each < yielded, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["width"])
@@ -187,10 +200,12 @@ def add_markov_bias(logits: Tensor, ids: Tensor, table: Tensor, weight: Tensor) 
     return out
 
 
-def accept_drafts(samples: Samples, ids: Tensor, picks: Tensor, tables: RowTables) -> None:
+def accept_drafts(
+    samples: Samples, ids: Tensor, picks: Tensor, tables: RowTables, state: SamplingState
+) -> None:
     _accept_drafts[(len(samples.rows),)](
-        tuple(samples), ids, picks, tables.lengths, picks.stride(0), tables.lengths.stride(0),
-        num_warps=1,
+        tuple(samples), ids, picks, tables.lengths, state.settings, state.history, picks.stride(0),
+        tables.lengths.stride(0), state.vocabulary, num_warps=1,
     )  # fmt: skip
 
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 # The columns of a row's settings. Those from TEMPERATURE on hold the bits of a float32.
-FLAGS, SEED_LOW, SEED_HIGH, TOP_K, STOPS_FROM = range(5)
-TEMPERATURE, TOP_P, MIN_P, PRESENCE, FREQUENCY, REPETITION = range(5, 11)
-SETTINGS = 11
+FLAGS, SEED_LOW, SEED_HIGH, TOP_K, STOPS_FROM, COUNTED = range(6)
+TEMPERATURE, TOP_P, MIN_P, PRESENCE, FREQUENCY, REPETITION = range(6, 12)
+SETTINGS = 12
 # The bits of FLAGS: which of the slower paths the row needs.
 TRACKED, BIASED, MASKED, FILTERED = 1, 2, 4, 8
 # An entry of `history` is these two bits plus REPLIED for each time the reply has the token.
@@ -23,13 +23,17 @@ MIX_A, MIX_B, MIX_C = 0x85EBCA6B, 0xC2B2AE35, 0x9E3779B1
 
 @dataclass(slots=True)
 class SamplingState:
-    """By row. A row's `history`, `bias` and `allowed` mean something only under its flag."""
+    """By row, except for `allowed`. `history`, `bias` and `allowed` each apply only under a flag.
+
+    `history` counts a row's first COUNTED tokens, which are final: `accept_drafts` adds to it. Any
+    tokens from there up to a sample's position are drafts, which that sample counts for itself.
+    """
 
     tokens: Tensor
-    settings: Tensor
+    settings: Tensor  # it has the same stride between rows as `tokens`
     history: Tensor  # [rows, vocabulary]
     bias: Tensor
-    allowed: Tensor  # a bit a token, in words of 32
+    allowed: Tensor  # by sample: a bit a token, in words of 32
     vocabulary: int  # the ids that may be sampled; logits can have more
 
 
@@ -61,8 +65,9 @@ def sample(
     at_once = max(numbers_at_once // logits.shape[1], 1)
     for first in range(0, len(logits), at_once):
         part = slice(first, min(first + at_once, len(logits)))
-        raw = logits[part].float()
-        _sample_rows(raw, rows[part], positions[part], state, picks[:, part], choose)
+        raw, masks = logits[part].float(), state.allowed[part]
+        _sample_rows(raw, rows[part], positions[part], masks, state, picks[:, part], choose)
+    state.tokens[rows, positions] = picks[0, : len(logits)]  # last, since it overwrites drafts
 
 
 def spread(logits: Tensor, columns: Tensor) -> Tensor:
@@ -73,6 +78,7 @@ def _sample_rows(
     raw: Tensor,
     rows: Tensor,
     positions: Tensor,
+    masks: Tensor,
     state: SamplingState,
     picks: Tensor,
     choose: Callable[..., tuple[Tensor, Tensor]],
@@ -83,27 +89,32 @@ def _sample_rows(
     for index in whole[:, FLAGS].nonzero().flatten().tolist():
         settings = whole[index, :TEMPERATURE].tolist() + real[index].tolist()
         scores[index] = _adjust(
-            scores[index], int(rows[index]), int(positions[index]), settings, state
+            scores[index], int(rows[index]), int(positions[index]), masks[index], settings, state
         )
         if settings[FLAGS] & FILTERED:
             heated = scores[index] / temperatures[index]
             scores[index].masked_fill_(heated < _cutoff(heated, settings), -torch.inf)
     best, tokens = choose(scores, temperatures, whole[:, SEED_LOW], whole[:, SEED_HIGH], positions)
     logprobs = raw.gather(1, tokens[:, None])[:, 0] - raw.logsumexp(1)
-    state.tokens[rows, positions] = picks[0] = tokens.int()
+    picks[0] = tokens.int()
     picks[1] = torch.where(best > -torch.inf, logprobs, torch.nan).view(torch.int32)
-    tracked = (whole[:, FLAGS] & TRACKED != 0) & (best > -torch.inf)
-    state.history[rows[tracked], tokens[tracked]] += REPLIED
 
 
 def _adjust(
-    scores: Tensor, row: int, position: int, settings: list[float], state: SamplingState
+    scores: Tensor,
+    row: int,
+    position: int,
+    mask: Tensor,
+    settings: list[float],
+    state: SamplingState,
 ) -> Tensor:
     flags = int(settings[FLAGS])
     if flags & BIASED:
         scores = scores + state.bias[row]
     if flags & TRACKED:
         history = state.history[row]
+        if len(drafts := state.tokens[row, int(settings[COUNTED]) : position]):
+            history = history + REPLIED * drafts.bincount(minlength=len(history))[: len(history)]
         replied = history // REPLIED
         lowered = torch.where(
             scores > 0, scores / settings[REPETITION], scores * settings[REPETITION]
@@ -114,7 +125,7 @@ def _adjust(
         if position < settings[STOPS_FROM]:
             scores = scores.masked_fill((history & STOPS) != 0, -torch.inf)
     if flags & MASKED:
-        bits = state.allowed[row, :, None] >> torch.arange(32, device=scores.device)
+        bits = mask[:, None] >> torch.arange(32, device=scores.device)
         scores = scores.masked_fill((bits.flatten()[: len(scores)] & 1) == 0, -torch.inf)
     return scores
 

@@ -11,6 +11,7 @@ from aserve.kernels.sampling.reference import SamplingState
 
 _BLOCK = 4096
 _SWEEP = 8192  # the block of a program that reads a whole row
+_REGISTERS = 64  # so that four programs of `_adjust` fit on a multiprocessor
 _REACH = tl.constexpr(40.0)  # no noise lifts a score that is this far below the best
 _NOTHING = tl.constexpr(float("-inf"))
 
@@ -33,7 +34,7 @@ def _logits(source, index, ids, WIDTH: tl.constexpr):
 
 @triton.jit
 def _adjust(
-    logits, scores, rows, positions, settings, history, bias, allowed, stride,
+    logits, scores, rows, positions, settings, tokens, history, bias, allowed, stride,
     WIDTH: tl.constexpr, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     await_previous(PDL)
@@ -49,7 +50,11 @@ def _adjust(
     if flags & sampling.BIASED:
         score += tl.load(bias + row * VOCABULARY + ids, inside)
     if flags & sampling.TRACKED:
+        position = tl.load(positions + index)
         past = tl.load(history + row * VOCABULARY + ids, inside, 0)
+        for draft in range(tl.load(settings + sampling.COUNTED), position):
+            token = tl.load(tokens + row * stride + draft) - tl.program_id(1) * BLOCK
+            past += tl.where(tl.arange(0, BLOCK) == token, sampling.REPLIED, 0)
         replied = past // sampling.REPLIED
         repetition = _real(settings, sampling.REPETITION)
         lowered = tl.where(score > 0, score / repetition, score * repetition)
@@ -57,10 +62,10 @@ def _adjust(
         score -= replied * _real(settings, sampling.FREQUENCY)
         score -= tl.where(replied > 0, _real(settings, sampling.PRESENCE), 0.0)
         score = tl.clamp(score, -sampling.LARGEST_SCORE, sampling.LARGEST_SCORE)
-        early = tl.load(positions + index) < tl.load(settings + sampling.STOPS_FROM)
+        early = position < tl.load(settings + sampling.STOPS_FROM)
         score = tl.where(early & (past & sampling.STOPS != 0), _NOTHING, score)
     if flags & sampling.MASKED:
-        words = tl.load(allowed + row * tl.cdiv(VOCABULARY, 32) + ids // 32, inside)
+        words = tl.load(allowed + index * tl.cdiv(VOCABULARY, 32) + ids // 32, inside)
         score = tl.where((words >> (ids % 32)) & 1 != 0, score, _NOTHING)
     temperature = _real(settings, sampling.TEMPERATURE)
     score /= tl.where(temperature > 0, temperature, 1.0)
@@ -174,8 +179,8 @@ def _draw(
 
 @triton.jit
 def _pick(
-    logits, leaders, rows, positions, settings, history, tokens, picks, row_tokens, logprobs_at,
-    stride, WIDTH: tl.constexpr, VOCABULARY: tl.constexpr, BLOCKS: tl.constexpr, PDL: tl.constexpr,
+    logits, leaders, rows, positions, tokens, picks, logprobs_at, stride,
+    WIDTH: tl.constexpr, VOCABULARY: tl.constexpr, BLOCKS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     await_previous(PDL)
     index = tl.program_id(0).to(tl.int64)
@@ -192,12 +197,9 @@ def _pick(
     total = tl.sum(tl.load(leaders + blocks * 4 + 3, inside, 0.0) * tl.exp(peaks - peak))
     logprob = _logits(logits, index, token, WIDTH) - peak - tl.log(total)
     logprob = tl.where(best > _NOTHING, logprob, float("nan"))
-    tl.store(tokens + row * row_tokens + tl.load(positions + index), token)
+    tl.store(tokens + row * stride + tl.load(positions + index), token)
     tl.store(picks + index, token)
     tl.store(picks + logprobs_at + index, logprob.to(tl.int32, bitcast=True))
-    tracked = tl.load(settings + row * stride + sampling.FLAGS) & sampling.TRACKED != 0
-    if tracked & (best > _NOTHING):
-        tl.atomic_add(history + row * VOCABULARY + token, sampling.REPLIED, sem="relaxed")
 
 
 def sample(
@@ -216,14 +218,14 @@ def sample(
     cutoffs, leaders = scores.new_empty(count), scores.new_empty(count, blocks, 4)
     chosen, early = (rows, positions, state.settings), dependent_launch(logits)
     _adjust[(count, blocks)](
-        source, scores, *chosen, state.history, state.bias, state.allowed, *sizes, _BLOCK,
-        num_warps=8, **early,
+        source, scores, *chosen, state.tokens, state.history, state.bias, state.allowed, *sizes,
+        _BLOCK, num_warps=8, maxnreg=_REGISTERS, **early,
     )  # fmt: skip
     _cutoff[(count,)](scores, cutoffs, rows, state.settings, *sizes, _SWEEP, num_warps=32, **early)
     _draw[(count, blocks)](
         source, scores, cutoffs, *chosen, leaders, *sizes, _BLOCK, num_warps=8, **early
     )
     _pick[(count,)](
-        source, leaders, *chosen, state.history, state.tokens, picks, state.tokens.stride(0),
-        picks.stride(0), *sizes, blocks, num_warps=1, **early,
+        source, leaders, rows, positions, state.tokens, picks, picks.stride(0), *sizes, blocks,
+        num_warps=1, **early,
     )  # fmt: skip
