@@ -102,7 +102,7 @@ class Kernels:
     route_by_id: Callable[[Tensor, Tensor, Tensor, experts.Routing, int], experts.Choices]
     mix_experts: Callable[[GemmInput, experts.Choices, Matrix, Matrix, Activation], Tensor]
     sample: Callable[[Tensor, Tensor, Tensor, SamplingState, Tensor, Tensor | None], None]
-    accept_drafts: Callable[[Samples, Tensor, Tensor, RowTables], None]
+    accept_drafts: Callable[[Samples, Tensor, Tensor, RowTables, SamplingState], None]
     propose_ngrams: Callable[[Samples, Tensor, RowTables, Tensor, Tensor], None]
     begin_round: Callable[[Tensor, Tensor, Tensor, Tensor, RoundLayout], None]
     join_norms: Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor]

@@ -204,6 +204,8 @@ class Executor:
         link = self._link
         self._update_tables(plan)
         self._inputs.write(plan, shape)
+        if self._tail is not None:
+            self._tail.prepare(plan)
         if link is not None and not self._embeds:
             for buffer in self._carry.values():
                 link.receive(buffer[: sum(plan.counts)])
