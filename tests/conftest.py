@@ -66,6 +66,13 @@ def pool():
     return _pool
 
 
+@pytest.fixture
+def patient_masks(monkeypatch):
+    """No mask of an `Engine` is late, so that its steps do not depend on the machine's load."""
+    monkeypatch.setattr("aserve.runner.masks._WAIT", 200)
+    monkeypatch.setattr("aserve.runner.masks._WAIT_ALONE", 200)
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """`checkpoint("qwen3", head_dim=32)` is the folder of a small random model. Do not alter it."""

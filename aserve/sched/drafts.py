@@ -8,7 +8,7 @@ from aserve.core.capacity import Capacity
 from aserve.core.steps import StepPlan, StepResult
 from aserve.sched.draft_budget import DraftBudget
 from aserve.sched.kv_cache import KVCacheManager
-from aserve.sched.request import RequestState, StepInFlight
+from aserve.sched.request import StepInFlight
 
 
 class Speculation:
@@ -31,8 +31,9 @@ class Speculation:
             return
         for index, request in enumerate(step.sampled):
             request.drafts = result.drafts.get(index, ())
-            if step.drafts and (drafted := step.drafts.get(request)):
-                accepted = max(result.yields[index] - 1, 0)
+            # A deferred piece yields nothing, which says nothing about its drafts.
+            if step.drafts and (drafted := step.drafts.get(request)) and result.yields[index]:
+                accepted = result.yields[index] - 1
                 self.drafted += drafted
                 self.accepted += accepted
                 if self._budget:
@@ -49,7 +50,7 @@ class Speculation:
             expected = len(request.drafts)
             if self._budget:
                 expected = request.proposed if self._overlaps else min(expected, request.proposed)
-            if not expected or not _takes_drafts(request):
+            if not expected:
                 continue
             end = min(request.planned + min(expected, each), request.limit - 1)
             if count := self._cache.reserve(request, end, running, plan) - request.planned:
@@ -63,7 +64,7 @@ class Speculation:
         resting = budget.rests()
         crowded = not self._capacity.drafts_each(max(load, len(step.sampled), 1))
         for request in step.prefill_ends:
-            request.drafter_follows = _takes_drafts(request)
+            request.drafter_follows = True
         # The drafter follows every prompt, since later requests may reuse its pages.
         wanted = bool(step.prefill_ends)
         for request in step.sampled:
@@ -85,8 +86,3 @@ class Speculation:
             plan.draft_limits = [
                 min(each.reserved, each.limit) if each.proposed else 0 for each in step.sampled
             ]
-
-
-def _takes_drafts(request: RequestState) -> bool:
-    """Penalties and masks make each token depend on the one that was sampled before it."""
-    return not (request.sampling.penalized or request.sampling.masked)

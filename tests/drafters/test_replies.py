@@ -17,13 +17,17 @@ SETTINGS = [
     dict(temperature=0.0, logit_bias=COIN["logit_bias"], top_logprobs=2),
     COIN | dict(top_k=2, min_tokens=5, prompt_logprobs=0),
     COIN | dict(frequency_penalty=0.4),
-    COIN | dict(allowed_token_ids=(40, 41, 42)),
+    COIN | dict(allowed_token_ids=(40, 41, 42), bad_words=((40, 40, 40),)),
     COIN | dict(logit_bias={40: 100.0, 42: 97.0}, stop_token_ids=(42,)),
 ]
+PENALIZED = COIN | dict(frequency_penalty=0.4)
+# One bad word, as an `Engine` takes it and as an `LLM` does.
+NO_RUN_OF_IDS, NO_RUN_OF_TEXT = dict(bad_words=((40, 40),)), dict(bad_words=["FF"])
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", [*DENSE, *RECURRENT, "dspark/v4"])
+@pytest.mark.usefixtures("patient_masks")
 def test_every_way_of_sampling_with_preemption_and_prefix_hits(drafter, name, device):
     case, page = drafter(name), {"cpu": 16, "cuda": 128}[device]
     prompts = random_prompts(*range(page - 2, page + 3))
@@ -67,31 +71,45 @@ def test_a_drafter_with_the_targets_noise_and_weights_is_always_right(checkpoint
         ("mtp", dict(dp=2, tp=2, ep=4)),
     ],
 )
+@pytest.mark.usefixtures("patient_masks")
 def test_stages_shards_and_groups(pool, drafter, name, layout):
     """As many drafts are accepted as on one rank, so a sharded drafter computes the same."""
-    prompts, sampling = random_prompts(20, 3, 9), COIN | dict(max_tokens=5)
+    prompts, sampling = random_prompts(20, 3, 9), PENALIZED | dict(max_tokens=5)
     # Only in a pipeline does a confidence head cut drafts, and never the first.
     drafts = 1 if name == "dspark/v4" and "pp" in layout else 3
-    case = drafter(name)
+    case, longer = drafter(name), sampling | dict(max_tokens=24)
+    masks = name in ("eagle3", "mtp")  # only some, since a mask worker is slow to start
     options = EXACT | case.options | dict(num_speculative_tokens=drafts)
     with Engine(case.target, **options) as engine:
         wanted, accepted = [], []
         for prompt in prompts:
             wanted += [each.tokens for each in engine.generate([prompt], **sampling)]
             accepted.append(engine.scheduler.counters().accepted_tokens)
+    if masks:
+        with Engine(case.target) as engine:
+            masked = engine.generate(prompts[:2], **longer, **NO_RUN_OF_IDS)
     with LLM(case.target, workers=pool, **options, **layout) as llm:
         for prompt, tokens, count in zip(prompts, wanted, accepted, strict=True):
             assert llm.generate(prompt, **sampling).result().token_ids == tokens
             assert llm.status()["accepted_tokens"] == count
+        if masks:
+            before = llm.status()
+            streams = [llm.generate(prompt, **longer, **NO_RUN_OF_TEXT) for prompt in prompts[:2]]
+            assert [each.result().token_ids for each in streams] == [r.tokens for r in masked]
+            right, tried = (
+                llm.status()[n] - before[n] for n in ("accepted_tokens", "drafted_tokens")
+            )
+            assert 0 < right < tried
 
 
+@pytest.mark.usefixtures("patient_masks")
 def test_a_killed_rank(drafter):
     case, (prompt,) = drafter("eagle3/normed"), random_prompts(20)
     with Engine(case.target) as engine:
-        (wanted,) = engine.generate([prompt], max_tokens=200, **COIN)
+        (wanted,) = engine.generate([prompt], max_tokens=200, **PENALIZED, **NO_RUN_OF_IDS)
     with LLM(case.target, **EXACT, **case.options) as llm:
         tokens = []
-        for token in llm.generate(prompt, max_tokens=200, **COIN):
+        for token in llm.generate(prompt, max_tokens=200, **PENALIZED, **NO_RUN_OF_TEXT):
             if not tokens:
                 os.kill(llm.status()["ranks"][0]["pid"], signal.SIGKILL)
             tokens.append(token.id)

@@ -118,7 +118,7 @@ def check_drafts_change_no_sample(kernels, seed):
 
 
 @both
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", range(2 if DEVICE == "cuda" else 1))  # the interpreter is slow
 def test_a_step_with_drafts_samples_and_counts_as_plain_steps_do(kernels, seed):
     check_drafts_change_no_sample(kernels, seed)
 

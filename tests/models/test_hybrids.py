@@ -77,22 +77,28 @@ def test_a_state_takes_back_rejected_drafts(checkpoint, family, device):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("family", BOTH_RULES)
+@pytest.mark.parametrize("drafts", [False, True])
+@pytest.mark.usefixtures("patient_masks")
 def test_a_token_that_runs_again_for_a_late_mask_enters_the_state_once(
-    checkpoint, monkeypatch, family, device
+    checkpoint, monkeypatch, family, drafts, device
 ):
     collect, rng = TokenMasks._collect, random.Random(0)
 
-    def often_late(masks, due, step, words):
+    def often_late(masks, due, ids, step, words):
         if step.number == 0 or rng.random() < 0.4:
-            return step.deferred.update(due)
-        return collect(masks, due, step, words)
+            return step.deferred.update(piece.start for piece in due)
+        return collect(masks, due, ids, step, words)
 
     monkeypatch.setattr(TokenMasks, "_collect", often_late)
     folder, prompt = checkpoint(family), random_prompt(PAGES[device])
-    with Engine(folder, device=device, kv_cache_tokens=1024, max_num_seqs=2) as engine:
-        (reply,) = engine.generate([prompt], max_tokens=24, allowed_token_ids=(40, 41, 42))
+    options = dict(draft_model=str(checkpoint())) if drafts else {}
+    with Engine(folder, device=device, kv_cache_tokens=1024, max_num_seqs=4, **options) as engine:
+        sampling = COIN | dict(max_tokens=60) if drafts else dict(max_tokens=24)
+        (reply,) = engine.generate([prompt], allowed_token_ids=(40, 41, 42), **sampling)
+        accepted = engine.scheduler.counters().accepted_tokens
         (later,) = engine.generate([turn := prompt + reply.tokens], max_tokens=2)
-    assert len(engine.plans) > 32 and later.cached
+    assert len(engine.plans) + accepted > len(reply.tokens) + 8 and later.cached
+    assert bool(accepted) == drafts
     check_logprobs(Oracle(folder), prompt, reply)
     Oracle(folder).check_greedy(turn, later)
 

@@ -1,3 +1,5 @@
+import math
+import random
 import re
 import signal
 
@@ -5,6 +7,9 @@ import pytest
 from llguidance import LLMatcher
 from tokenizers import Tokenizer
 
+from aserve.core.matchers import load_vocabulary, new_matcher
+from aserve.core.sampling import Sampling
+from aserve.runner.mask_worker import ReplyConstraint
 from tests.engine import Engine
 from tests.workers.harness import real_load, serving
 
@@ -49,6 +54,50 @@ def test_allowed_tokens_and_bad_words(checkpoint, device):
     assert len(free) == 120 and all(word in free for word in ("c", "aa", "bab"))
     # Only "ba" leaves no token that is allowed, and that fails the request.
     assert re.fullmatch("a?b+a", held) and "rule out" in replies[1].failure
+
+
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        'start: ("a" W "," | "b" W ";")+\nW: /[x-z]+/',  # a rollback leaves a wrong mask for this
+        'start: a "x" a\na[stop="c"]: /[a-c]*/',  # and is refused for this
+        LLMatcher.grammar_from_json_schema({"type": "array", "items": {"type": "boolean"}}),
+    ],
+    ids=["alternatives", "stop", "json"],
+)
+def test_masks_after_drafts_are_those_of_a_reply_that_has_them(checkpoint, grammar):
+    rng, sampling = (
+        random.Random(0),
+        Sampling(max_tokens=99, grammar=grammar, stop_token_ids=(STOP,)),
+    )
+    compiled = new_matcher(load_vocabulary(checkpoint(), 259), grammar)
+
+    def follow(tokens):
+        constraint = ReplyConstraint(sampling, 259)
+        return constraint, constraint.advance(tokens, lambda _: compiled.deep_copy())
+
+    def continued(tokens, count):
+        """With a stop token or an unknown one, where no other may follow."""
+        for _ in range(count):
+            choices = [token for token in follow(tokens)[1].nonzero()[0].tolist() if token != STOP]
+            if not choices:
+                return [*tokens, rng.choice([STOP, 300])]
+            tokens = [*tokens, rng.choice(choices)]
+        return tokens
+
+    for _ in range(40):
+        (constraint, allowed), reply = follow([]), []
+        while len(reply) < 9 and not {STOP, 300} & {*reply}:
+            drafts = continued(reply, 3)[len(reply) :]
+            masks = [*constraint.look_ahead(allowed, [*drafts, 9], math.inf)]
+            assert len(masks) == len([draft for draft in drafts if draft not in (STOP, 300)])
+            for count, mask in enumerate(masks, 1):
+                assert (mask == follow(reply + drafts[:count])[1]).all()
+            assert not [*constraint.look_ahead(allowed, drafts, deadline=0)]
+            known, reply = len(reply), continued(reply, rng.randint(1, 3))
+            if reply[-1] != 300:
+                allowed = constraint.advance(reply[known:], None)
+                assert (allowed == follow(reply)[1]).all()
 
 
 def held_and_free():

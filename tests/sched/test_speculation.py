@@ -35,11 +35,19 @@ def test_greedy_and_sampled_replies_are_unchanged(checkpoint, device):
 
 def test_with_pipeline_and_tensor_parallelism(pool, checkpoint):
     replies, steps = [], []
+    held = SAMPLINGS[2] | dict(response_format={"type": "regex", "regex": "([FG]{9}-){8}"})
     for layout in {}, dict(tp=2, pp=2, speculative="ngram"):
         with LLM(checkpoint(), device="cpu", dtype="float32", workers=pool, **layout) as llm:
             replies.append(llm.generate([7, 8, 9], max_tokens=80, **SAMPLINGS[0]).result())
             steps.append(llm._host.engine.supervisors[0].counters[0].steps)
-    assert replies[1].token_ids == replies[0].token_ids and replies[1].text == replies[0].text
+            before = llm.status()
+            replies.append(llm.generate([7, 8, 9], **held).result())
+            right, tried = (
+                llm.status()[n] - before[n] for n in ("accepted_tokens", "drafted_tokens")
+            )
+    for plain, drafted in zip(replies[:2], replies[2:], strict=True):
+        assert drafted.token_ids == plain.token_ids and drafted.text == plain.text
+    assert 0 < right < tried
     assert steps[1] < 0.8 * steps[0]
 
 
