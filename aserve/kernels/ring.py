@@ -4,18 +4,32 @@ One partition of the warps fills the stages and the others read them. Each side 
 that pass through the ring from 0, and a block's number gives its stage and its barriers' phase.
 """
 
+from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+
+def swizzled(tensor: Tensor, block: list[int]) -> TensorDescriptor:
+    """For TMA loads of such blocks into stages that tensor cores can read."""
+    size = tensor.element_size()
+    layout = gl.NVMMASharedLayout(min(block[-1] * size, 128), 8 * size, len(block))
+    return TensorDescriptor.from_tensor(tensor, block, layout)
 
 
 @gluon.jit
-def make_ring(STAGES: gl.constexpr, READERS: gl.constexpr, COPIERS: gl.constexpr = 0):
-    """READERS counts partitions, and COPIERS the threads that add to a stage with `cp.async`."""
+def make_ring(
+    STAGES: gl.constexpr,
+    READERS: gl.constexpr,
+    COPIERS: gl.constexpr = 0,
+    LOADERS: gl.constexpr = 1,
+):
+    """READERS and LOADERS count partitions, and COPIERS the threads that fill with `cp.async`."""
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     free = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), 1 + COPIERS)
+        mbarrier.init(full.index(stage), LOADERS + COPIERS)
         mbarrier.init(free.index(stage), READERS)
     return full, free
 

@@ -12,7 +12,7 @@ from aserve.kernels.gemm import stream_k
 
 @pytest.fixture
 def pieces_of(monkeypatch):
-    for name in "_rank", "_share_start", "count_pieces", "find_piece":
+    for name in "own_rank", "_share_start", "count_pieces", "find_piece":
         monkeypatch.setattr(stream_k, name, getattr(stream_k, name).fn)
     monkeypatch.setattr(stream_k, "_BAND", stream_k._BAND.value)
 

@@ -22,7 +22,7 @@ from aserve.kernels.activation.triton import activated
 from aserve.kernels.dependent_launch import await_previous, dependent_launch
 from aserve.kernels.gemm.reference import GemmInput, Matrix
 from aserve.kernels.gemm.skinny import fits_skinny, skinny
-from aserve.kernels.norm.triton import normalized
+from aserve.kernels.norm.triton import run_pending_norm
 
 _LONGEST_LINE = 32768
 _RUN = tl.constexpr(16)  # FP8 weights in one load of a thread
@@ -75,19 +75,13 @@ def _load_tile(matrix, first, SHAPE: tl.constexpr):
 def _load_row(source, pending, gain, token, SHAPE: tl.constexpr):
     """A token's inputs in float32, and their scale."""
     x, x_scales = source
-    residual, _, eps, total, plain = pending
     K: tl.constexpr = SHAPE.inputs
     columns = tl.arange(0, triton.next_power_of_2(K))[None, :]
     at, inside = token * (SHAPE.outputs // SHAPE.group) * K + columns, columns < K
     row, scale = tl.load(x + at, inside, 0.0), 1.0
     if gain is not None:
-        stores = inside & (tl.program_id(0) == 0)
-        if residual is not None:
-            earlier = tl.load(residual + at, inside, 0.0)
-            row = (row.to(tl.float32) + earlier.to(tl.float32)).to(row.dtype)
-            tl.store(total + at, row, stores)
-        row = normalized(row, gain, eps, K)
-        tl.store(plain + at, row, stores)
+        stores = tl.program_id(0) == 0
+        row = run_pending_norm((row,), (gain,), pending, ((at, inside),), stores, K)[0]
     if x_scales is not None:
         scale = tl.load(x_scales + token)
     return row.to(tl.float32), scale

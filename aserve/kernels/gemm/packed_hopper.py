@@ -8,13 +8,11 @@ from typing import NamedTuple
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
 from aserve.kernels.activation.reference import Activation
 from aserve.kernels.dependent_launch import await_previous, dependent_launch
@@ -30,6 +28,7 @@ from aserve.kernels.gemm.unpack import (
     unpack,
 )
 from aserve.kernels.hardware import multiprocessors, runs_gluon
+from aserve.kernels.ring import await_stage, claim_stage, make_ring, release_stage, swizzled
 
 _RING_BYTES, _MOST_STAGES = 218 << 10, 8
 
@@ -44,23 +43,7 @@ class _Ring(NamedTuple):
     inputs: gl.shared_memory_descriptor  # [stages, rows, depth]
     words: gl.shared_memory_descriptor  # [stages * sides, eights of outputs, halves, 8, depth / 8]
     steps: gl.shared_memory_descriptor  # [stages * sides, lines, words of `blocks`]
-    full: gl.shared_memory_descriptor  # a barrier for each stage
-    empty: gl.shared_memory_descriptor
-
-
-@gluon.jit
-def _claim(ring, count, BYTES: gl.constexpr):
-    """Wait until a loader's next stage is free. Returns it, and the barrier that awaits BYTES."""
-    stage = count % ring.full.shape[0]
-    mbarrier.wait(ring.empty.index(stage), count // ring.full.shape[0] & 1 ^ 1)
-    mbarrier.expect(ring.full.index(stage), BYTES)
-    return stage, ring.full.index(stage)
-
-
-@gluon.jit
-def _release(ring, count):
-    tl.debug_barrier()  # one thread arrives for the whole warpgroup
-    mbarrier.arrive(ring.empty.index(count % ring.empty.shape[0]))
+    barriers: tuple[gl.shared_memory_descriptor, ...]
 
 
 @gluon.jit
@@ -71,7 +54,7 @@ def _load_inputs(x, ring, work, PDL: gl.constexpr):
     for piece in range(pieces):
         tile, _, start, stop = stream_k.find_piece(piece, work)
         for chunk in range(start, stop):
-            stage, full = _claim(ring, count, x.block_type.nbytes)
+            stage, full = claim_stage(ring.barriers, count, x.block_type.nbytes)
             at = [tile * x.block_shape[0], chunk * x.block_shape[1]]
             tma.async_copy_global_to_shared(x, at, full, ring.inputs.index(stage))
             count += 1
@@ -88,7 +71,7 @@ def _load_weights(weights, blocks, outputs, ring, work):
     for piece in range(stream_k.count_pieces(work)):
         _, strip, start, stop = stream_k.find_piece(piece, work)
         for chunk in range(start, stop):
-            stage, full = _claim(ring, count, 2 * weights.block_type.nbytes)
+            stage, full = claim_stage(ring.barriers, count, 2 * weights.block_type.nbytes)
             for side in gl.static_range(2):
                 at = [(2 * strip + side) * words.shape[1], 0, 0, chunk * words.shape[4]]
                 tma.async_copy_global_to_shared(weights, at, full, words.index(2 * stage + side))
@@ -122,8 +105,7 @@ def _add_chunk(total, ring, count, side, CODES: gl.constexpr, FIRST: gl.constexp
     lines: gl.constexpr = total.shape[0]
     depth: gl.constexpr = ring.inputs.shape[2]
     sums: gl.constexpr = total.type.layout
-    stage = count % ring.full.shape[0]
-    mbarrier.wait(ring.full.index(stage), count // ring.full.shape[0] & 1)
+    stage = await_stage(ring.barriers, count)
     words = ring.words.index(2 * stage + side).reshape([lines, depth // 8])
     blocks = ring.steps.index(2 * stage + side).load(_steps_layout(lines, ring.steps.shape[2]))
     words, blocks = align(words.load(gl.DotOperandLayout(0, sums, 1)), blocks, CODES)
@@ -136,7 +118,7 @@ def _add_chunk(total, ring, count, side, CODES: gl.constexpr, FIRST: gl.constexp
         running = hopper.warpgroup_mma(left, right, total, is_async=True)
         total = hopper.warpgroup_mma_wait(1, (running,))
         if half == 0 and not FIRST:
-            _release(ring, count - 1)
+            release_stage(ring.barriers, count - 1)
     return total
 
 
@@ -150,6 +132,7 @@ def _multiply_side(side, shared, CODES: gl.constexpr, ACTIVATION: gl.constexpr):
     by_token: gl.constexpr = gl.BlockedLayout([8, 1], [4, 8], [1, 4], [0, 1])
     each = gl.arange(0, height, gl.SliceLayout(1, sums))[:, None]
     partials += side * work.sharers * (height * rows)
+    flags += side * work.sharers
     count = 0
     for piece in range(stream_k.count_pieces(work)):
         tile, strip, start, stop = stream_k.find_piece(piece, work)
@@ -163,9 +146,11 @@ def _multiply_side(side, shared, CODES: gl.constexpr, ACTIVATION: gl.constexpr):
             total = _add_chunk(total, ring, later, side, CODES, False)
         total = hopper.warpgroup_mma_wait(0, (total,))
         count += stop - start
-        _release(ring, count - 1)
-        total = stream_k.combine(total, partials, flags + side * work.sharers, start, stop, work)
-        if start == 0:
+        release_stage(ring.barriers, count - 1)
+        if start > 0:
+            stream_k.hand_over(total, partials, flags)
+        else:
+            total = stream_k.collect(total, partials, flags, stream_k.count_helpers(stop, work))
             result = finish(total * scale, bias, lines, ACTIVATION).to(ring.inputs.dtype)
             columns = first + gl.arange(0, height // halves, gl.SliceLayout(1, by_token))[:, None]
             row = tile * rows + gl.arange(0, rows, gl.SliceLayout(0, by_token))[None, :]
@@ -185,14 +170,8 @@ def _multiply_packed_hopper(
         gl.allocate_shared_memory(x.dtype, [STAGES, TILE.rows, TILE.depth], x.layout),
         gl.allocate_shared_memory(gl.int32, words, weights.layout),
         gl.allocate_shared_memory(gl.int32, steps, gl.SwizzledSharedLayout(1, 1, 1, [1, 0])),
-        gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
-        gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
+        make_ring(STAGES, READERS=2, COPIERS=64, LOADERS=2),
     )
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(
-            ring.full.index(stage), 2 + 64
-        )  # each loader, and each thread that copies steps
-        mbarrier.init(ring.empty.index(stage), 2)
     hopper.fence_async_shared()
     strips = gl.cdiv(outputs, 16 * weights.block_shape[0])
     work = stream_k.Work(gl.cdiv(tokens, TILE.rows), strips, chunks, sharers)
@@ -207,12 +186,6 @@ def _multiply_packed_hopper(
         worker_num_warps=[4, 2, 1],
         worker_num_regs=[232, 40, 40],
     )
-
-
-def _descriptor(tensor: Tensor, block: list[int]) -> TensorDescriptor:
-    size = tensor.element_size()
-    layout = gl.NVMMASharedLayout(min(block[-1] * size, 128), 8 * size, len(block))
-    return TensorDescriptor.from_tensor(tensor, block, layout)
 
 
 def choose_tiling(x: Tensor, matrix: Matrix) -> HopperTiling:
@@ -242,8 +215,8 @@ def multiply_hopper(
     out = x.new_empty(len(x), lines // halves)
     partials = x.new_empty(2, sharers, height, rows, dtype=torch.float32)
     _multiply_packed_hopper[(programs,)](
-        _descriptor(x, [rows, depth]),
-        _descriptor(paired, [height // halves // 8, halves, 8, depth // 8]), matrix.scales,
+        swizzled(x, [rows, depth]),
+        swizzled(paired, [height // halves // 8, halves, 8, depth // 8]), matrix.scales,
         matrix.blocks, bias, partials, x.new_empty(2, sharers, dtype=torch.int64), out, len(x),
         out.shape[1], chunks, sharers, HopperTiling(rows, height, depth),
         min(_RING_BYTES // stage_bytes, _MOST_STAGES), codes, activation, **dependent_launch(x),

@@ -19,7 +19,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from aserve.kernels.activation.reference import Activation
@@ -29,6 +28,8 @@ from aserve.kernels.experts.reference import Choices
 from aserve.kernels.gemm.reference import GemmInput, Matrix
 from aserve.kernels.hardware import multiprocessors, runs_gluon
 from aserve.kernels.norm import reference as norm
+from aserve.kernels.norm.triton import run_pending_norm
+from aserve.kernels.ring import swizzled
 
 _FOLD = gl.constexpr(8)
 _MOST_INPUTS = 32 << 10  # bytes, which stay in shared memory beside the ring
@@ -80,50 +81,28 @@ def _fill(ring, experts, number, PLAN: gl.constexpr):
 
 
 @gluon.jit
-def _places(chunk: gl.constexpr, DEPTH: gl.constexpr, PLAN: gl.constexpr):
-    """Where the folded inputs for a chunk lie, and which of them exist."""
+def _places(DEPTH: gl.constexpr, PLAN: gl.constexpr):
+    """For each chunk: where its folded inputs lie, and which of them exist."""
     WARPS: gl.constexpr = gl.num_warps()
+    COUNT: gl.constexpr = PLAN.summed * PLAN.chunks
     LAYOUT: gl.constexpr = gl.BlockedLayout(
         [1, min(DEPTH // (4 * WARPS), 8)], [_FOLD // WARPS, 4 * WARPS], [WARPS, 1], [1, 0]
     )
-    parts = gl.arange(0, _FOLD, gl.SliceLayout(1, LAYOUT))[:, None]
-    columns = chunk % PLAN.chunks * DEPTH + gl.arange(0, DEPTH, gl.SliceLayout(0, LAYOUT))[None, :]
-    first = (PLAN.summed - 1 - chunk // PLAN.chunks) * PLAN.inputs
-    return first + parts * (PLAN.inputs // _FOLD) + columns, columns < PLAN.inputs // _FOLD
-
-
-@gluon.jit
-def _load_chunks(x, DEPTH: gl.constexpr, PLAN: gl.constexpr):
-    COUNT: gl.constexpr = PLAN.summed * PLAN.chunks
-    chunks = ()
+    parts = gl.arange(0, _FOLD, gl.SliceLayout(1, LAYOUT))[:, None] * (PLAN.inputs // _FOLD)
+    each, places = gl.arange(0, DEPTH, gl.SliceLayout(0, LAYOUT))[None, :], ()
     for chunk in gl.static_range(COUNT):
-        at, inside = _places(chunk, DEPTH, PLAN)
-        chunks += (gl.load(x + at, inside, 0.0),)
-    return chunks
+        columns = chunk % PLAN.chunks * DEPTH + each
+        first = (PLAN.summed - 1 - chunk // PLAN.chunks) * PLAN.inputs
+        places += ((first + parts + columns, columns < PLAN.inputs // _FOLD),)
+    return places
 
 
 @gluon.jit
-def _add_norm_chunks(chunks, gains, pending, PLAN: gl.constexpr):
-    residual, _, eps, total, plain = pending
-    DEPTH: gl.constexpr = chunks[0].shape[1]
-    if residual is not None:
-        earlier, sums = _load_chunks(residual, DEPTH, PLAN), ()
-        for chunk in gl.static_range(len(chunks)):
-            sums += (chunks[chunk] + earlier[chunk],)
-        chunks = sums
-    squares, normed = 0.0, ()
-    for chunk in gl.static_range(len(chunks)):
-        squares += chunks[chunk].to(gl.float32) * chunks[chunk].to(gl.float32)
-    scale = gl.rsqrt(gl.sum(gl.sum(squares, 1), 0) / PLAN.inputs + eps)
-    for chunk in gl.static_range(len(chunks)):
-        wide = chunks[chunk].to(gl.float32) * scale * gains[chunk].to(gl.float32)
-        normed += (wide.to(chunks[0].dtype),)
-        at, inside = _places(chunk, DEPTH, PLAN)
-        inside &= gl.program_id(0) == gl.num_programs(0) - 1  # which has the fewest strips
-        gl.store(plain + at, normed[chunk], inside)
-        if residual is not None:
-            gl.store(total + at, chunks[chunk], inside)
-    return normed
+def _load_chunks(x, places):
+    chunks = ()
+    for chunk in gl.static_range(len(places)):
+        chunks += (gl.load(x + places[chunk][0], places[chunk][1], 0.0),)
+    return chunks
 
 
 @gluon.jit
@@ -179,8 +158,9 @@ def _ring_gemv(
     for slot in gl.static_range(SLOTS):
         mbarrier.init(arrivals.index(slot), 1)
     ring, program, programs = (weights, slots, arrivals), gl.program_id(0), gl.num_programs(0)
+    places = _places(DEPTH, PLAN)
     if pending[1] is not None:
-        gains = _load_chunks(pending[1], DEPTH, PLAN)
+        gains = _load_chunks(pending[1], places)
     # A load in the loop would stall it. So a line's 8 x 8 places hold the scales of 64 turns.
     rows = gl.arange(0, ROWS, gl.SliceLayout(1, MMA))[:, None]
     columns = gl.arange(0, _FOLD, gl.SliceLayout(0, MMA))[None, :]
@@ -198,12 +178,13 @@ def _ring_gemv(
         if shares is not None:  # only now, so that the experts' second GEMV can read the choices
             gdc_launch_dependents()
 
-    chunks, scale = _load_chunks(x, DEPTH, PLAN), 1.0
+    chunks, scale = _load_chunks(x, places), 1.0
     if shares is not None:
         for slot in range(early, SLOTS):
             _fill(ring, experts, slot, PLAN)
     if pending[1] is not None:
-        chunks = _add_norm_chunks(chunks, gains, pending, PLAN)
+        stores = program == programs - 1  # which has the fewest strips
+        chunks = run_pending_norm(chunks, gains, pending, places, stores, PLAN.inputs)
     if x_scale is not None:
         scale = gl.load(x_scale)
     elif scales is not None:
@@ -292,8 +273,7 @@ def ring_gemv(
         outputs, inputs, halves, strips, chunks, slots, slots < needed, spread, summed,
         0 if experts is None else len(weights), shared,
     )  # fmt: skip
-    layout = gl.NVMMASharedLayout(128, 8 * weights.element_size())
-    folded = TensorDescriptor.from_tensor(weights.view(-1, inputs // fold), [height, depth], layout)
+    folded = swizzled(weights.view(-1, inputs // fold), [height, depth])
     out = rows.new_empty(spread, outputs, dtype=matrix.dtype)
     _ring_gemv[(programs,)](
         (rows, scale), pending, folded, matrix.scales, bias, (experts, shares), out,

@@ -5,6 +5,9 @@ Its warps divide the inputs, and load both operands in the layouts that the tens
 That needs Gluon: Triton would pass them through shared memory.
 """
 
+# Kernels grow tuples, which Triton cannot annotate.
+# mypy: disable-error-code="assignment"
+
 import triton
 from torch import Tensor
 from triton.experimental import gluon
@@ -17,7 +20,7 @@ from aserve.kernels.dependent_launch import await_previous, dependent_launch
 from aserve.kernels.gemm.reference import GemmInput, Matrix
 from aserve.kernels.hardware import runs_gluon
 from aserve.kernels.norm.reference import Normed
-from aserve.kernels.norm.triton import add_norm
+from aserve.kernels.norm.triton import add_norm, run_pending_norm
 
 _LINES = gl.constexpr(16)  # of the weights, in a program
 _ROWS = gl.constexpr(8)  # tokens
@@ -41,31 +44,8 @@ def _load_steps(lines, columns, real, K: gl.constexpr, EVICTION: gl.constexpr):
     parts = ()
     for start in gl.static_range(0, K, gl.num_warps() * _DEPTH):
         at, inside = lines + columns + start, real & (columns + start < K)
-        parts += (gl.load(at, inside, 0.0, eviction_policy=EVICTION),)  # type: ignore[assignment]
+        parts += (gl.load(at, inside, 0.0, eviction_policy=EVICTION),)
     return parts
-
-
-@gluon.jit
-def _add_norm(xs, gains, pending, lines, columns, real, K: gl.constexpr):
-    """Every program repeats it, and the first stores it."""
-    residual, _, eps, total, plain = pending
-    if residual is not None:
-        earlier = _load_steps(residual + lines, columns, real, K, None)
-    sums, normed, squares = (), (), 0.0
-    for step in gl.static_range(len(xs)):
-        x = xs[step] if residual is None else xs[step] + earlier[step]
-        sums += (x,)  # type: ignore[assignment]
-        squares += gl.sum(x.to(gl.float32) * x.to(gl.float32), 1)
-    scale = gl.rsqrt(gl.sum(squares, 0) / K + eps)[None, None, :]
-    for step in gl.static_range(len(xs)):
-        wide = sums[step].to(gl.float32) * scale * gains[step].to(gl.float32)
-        normed += (wide.to(xs[0].dtype),)  # type: ignore[assignment]
-        at = step * gl.num_warps() * _DEPTH + columns
-        stores = real & (at < K) & (gl.program_id(0) == 0)
-        gl.store(plain + lines + at, normed[step], stores)
-        if residual is not None:
-            gl.store(total + lines + at, sums[step], stores)
-    return normed
 
 
 @gluon.jit(do_not_specialize=["tokens"])
@@ -96,7 +76,10 @@ def _skinny(
     await_previous(PDL)
     xs = _load_steps(x + rows * K, columns, real, K, None)
     if pending[1] is not None:
-        xs = _add_norm(xs, gains, pending, rows * K, columns, real, K)
+        places = ()
+        for start in gl.static_range(0, K, WARPS * _DEPTH):
+            places += ((rows * K + columns + start, real & (columns + start < K)),)
+        xs = run_pending_norm(xs, gains, pending, places, gl.program_id(0) == 0, K)
     for step in gl.static_range(len(tiles)):
         part = gl.convert_layout(xs[step], gl.DotOperandLayout(1, MMA, 8), assert_trivial=True)
         total = mma_v2(tiles[step], part, total)

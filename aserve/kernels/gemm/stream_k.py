@@ -3,6 +3,8 @@
 Programs take whole tiles, wave after wave. The tiles that do not fill a last wave are shared out
 evenly by chunks of inputs. The program that has such a tile's first chunk adds the others' partial
 sums in a fixed order, so results can be repeated bit for bit.
+
+`ring_gemm` has a schedule of its own, and shares only that exchange: `hand_over` and `collect`.
 """
 
 import math
@@ -38,7 +40,7 @@ def plan_programs(tiles: int, inputs: int, multiprocessors: int) -> tuple[int, i
 
 
 @gluon.jit
-def _rank():
+def own_rank():
     """A program waits only for higher ranks. These start first, even if not all fit at once."""
     return gl.num_programs(0) - 1 - gl.program_id(0)
 
@@ -52,7 +54,7 @@ def _share_start(rank, work):
 
 @gluon.jit
 def count_pieces(work):
-    low, high = _share_start(_rank(), work), _share_start(_rank() + 1, work)
+    low, high = _share_start(own_rank(), work), _share_start(own_rank() + 1, work)
     waves = work.tiles * work.strips // gl.num_programs(0)
     return waves + gl.cdiv(high, work.chunks) - low // work.chunks
 
@@ -62,9 +64,9 @@ def find_piece(piece, work):
     """Its tile of rows, its strip of lines, and where its chunks start and stop."""
     tiles, strips, chunks, _ = work
     waves = tiles * strips // gl.num_programs(0)
-    index, start, stop = piece * gl.num_programs(0) + _rank(), 0, chunks
+    index, start, stop = piece * gl.num_programs(0) + own_rank(), 0, chunks
     if piece >= waves:
-        low, high = _share_start(_rank(), work), _share_start(_rank() + 1, work)
+        low, high = _share_start(own_rank(), work), _share_start(own_rank() + 1, work)
         shared = low // chunks + piece - waves
         index = waves * gl.num_programs(0) + shared
         start, stop = gl.maximum(low - shared * chunks, 0), gl.minimum(high - shared * chunks, stop)
@@ -74,24 +76,54 @@ def find_piece(piece, work):
 
 
 @gluon.jit
-def combine(total, partials, flags, start, stop, work):
-    """Hand over the sums of a tile's later chunks, or with its first chunk collect them.
+def count_helpers(stop, work):
+    """How many of the next ranks have chunks of a tile whose first piece ends at `stop`."""
+    other = own_rank()
+    while stop < work.chunks:
+        other += 1
+        stop += _share_start(other + 1, work) - _share_start(other, work)
+    return other - own_rank()
 
-    `partials` and `flags` have room for each of the sharers.
-    """
-    lines = gl.arange(0, total.shape[0], gl.SliceLayout(1, total.type.layout))[:, None]
-    rows = gl.arange(0, total.shape[1], gl.SliceLayout(0, total.type.layout))[None, :]
-    at = (rows // 8 * total.shape[0] + lines) * 8 + rows % 8  # contiguous for a warp
-    rank, cleared = _rank(), gl.to_tensor(0).to(gl.int64)
-    if start > 0:
-        gl.store(partials + rank * total.numel + at, total)
+
+@gluon.jit
+def _by_thread(total):
+    """Flattened so that each thread has runs of four, and a warp's runs are contiguous."""
+    parts = total.reshape(total.shape[0] // 16, 2, 8, total.shape[1] // 8, 4, 2)
+    flat = parts.permute(3, 0, 2, 4, 1, 5).reshape(total.numel)
+    layout: gl.constexpr = gl.BlockedLayout([4], [32], [gl.num_warps()], [0])
+    return gl.convert_layout(flat, layout, assert_trivial=True), gl.arange(0, total.numel, layout)
+
+
+@gluon.jit
+def hand_over(total, partials, flags):
+    """Store the sums of a tile's later chunks. `partials` and `flags` have room for each rank."""
+    flat, at = _by_thread(total)
+    gl.store(partials + own_rank() * total.numel + at, flat)
+    tl.debug_barrier()
+    gl.atomic_xchg(flags + own_rank(), _STORED, sem="release")
+
+
+@gluon.jit
+def collect(total, partials, flags, count):
+    """Add what the next `count` ranks hand over. A thread awaits each, and clears its flag."""
+    threads: gl.constexpr = 32 * gl.num_warps()
+    together: gl.constexpr = min(max(64 * threads // total.numel, 1), 4)  # as registers allow
+    flat, at = _by_thread(total)
+    if count > 0:
+        each = gl.arange(0, threads, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+        stored = gl.full_like(each, _STORED, dtype=gl.int64)
+        gl.inline_asm_elementwise(
+            "{ .reg .pred p; .reg .b64 flag; setp.le.s32 p, $2, 0; @p bra DONE;"
+            " AGAIN: ld.acquire.gpu.b64 flag, [$1]; setp.ne.b64 p, flag, $3; @p bra AGAIN;"
+            " st.relaxed.gpu.b64 [$1], 0; DONE: mov.u32 $0, 0; }", "=r,l,r,l",
+            [flags + own_rank() + 1 + each, count - each, stored],
+            gl.int32, is_pure=False, pack=1,
+        )  # fmt: skip
         tl.debug_barrier()
-        gl.atomic_xchg(flags + rank, _STORED, sem="release")
-    else:
-        while stop < work.chunks:
-            rank += 1
-            stop += _share_start(rank + 1, work) - _share_start(rank, work)
-            while gl.atomic_cas(flags + rank, _STORED, cleared, sem="acquire") != _STORED:
-                pass
-            total += gl.load(partials + rank * total.numel + at, cache_modifier=".cg")
-    return total
+        for first in range(0, count, together):
+            for other in gl.static_range(together):
+                theirs = partials + (own_rank() + 1 + first + other) * total.numel
+                flat += gl.load(theirs + at, first + other < count, 0.0, cache_modifier=".cg")
+    parts = flat.reshape(total.shape[1] // 8, total.shape[0] // 16, 8, 4, 2, 2)
+    whole = parts.permute(1, 4, 2, 0, 3, 5).reshape(total.shape)
+    return gl.convert_layout(whole, total.type.layout, assert_trivial=True)

@@ -1,5 +1,8 @@
 """Residual add, RMSNorm and FP8 quantization in one pass, a token to a program."""
 
+# Kernels grow tuples, which Triton cannot annotate.
+# mypy: disable-error-code="assignment"
+
 import torch
 import triton
 import triton.language as tl
@@ -19,6 +22,33 @@ def normalized(value, weight, eps, WIDTH: tl.constexpr):
 
 
 @triton.jit
+def run_pending_norm(parts, gains, pending, places, stores, WIDTH: tl.constexpr):
+    """For a GEMM whose programs each repeat the norm. Those for which `stores` holds write it.
+
+    The inputs come in parts, whose first two axes lie along a row. A third is for tokens. `places`
+    has each part's offsets, and which of them exist.
+    """
+    residual, _, eps, total, plain = pending
+    if residual is not None:
+        sums = ()
+        for n in tl.static_range(len(parts)):
+            earlier = tl.load(residual + places[n][0], places[n][1], 0.0)
+            sums += ((parts[n].to(tl.float32) + earlier.to(tl.float32)).to(earlier.dtype),)
+        parts = sums
+    squares, normed = 0.0, ()
+    for n in tl.static_range(len(parts)):
+        squares += parts[n].to(tl.float32) * parts[n].to(tl.float32)
+    scale = tl.rsqrt(tl.sum(tl.sum(squares, 1, True), 0, True) / WIDTH + eps)
+    for n in tl.static_range(len(parts)):
+        at, inside = places[n]
+        normed += ((parts[n].to(tl.float32) * scale * gains[n].to(tl.float32)).to(parts[n].dtype),)
+        tl.store(plain + at, normed[n], inside & stores)
+        if residual is not None:
+            tl.store(total + at, parts[n], inside & stores)
+    return normed
+
+
+@triton.jit
 def store_normed(value, weight, eps, token, plain, fp8, scales, WIDTH: tl.constexpr):
     columns, normed = tl.arange(0, value.shape[0]), normalized(value, weight, eps, WIDTH)
     if plain is not None:
@@ -35,12 +65,12 @@ def _add_norm(
     x, residual, weight, eps, total, plain, fp8, scales, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
-    await_previous(PDL)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     at = token * WIDTH + columns
     gain = tl.load(weight + columns, inside, 0.0)
+    await_previous(PDL)
     value = tl.load(x + at, inside, 0.0)
     if residual is not None:
         earlier = tl.load(residual + at, inside, 0.0)
