@@ -63,6 +63,8 @@ class FewTokens(NamedTuple):
 
     fits_gemv: Callable[[Tensor, Matrix], bool]
     gemv: Callable[[GemmInput, Matrix, Tensor | None, Activation | None], Tensor]
+    fits_gemm: Callable[[Tensor, Matrix], bool]
+    gemm: Callable[[GemmInput, Matrix, Tensor | None, Activation], Tensor]  # and the activation
     attend: Callable[..., Tensor]  # `rope_write` and `attend`
     fits_experts: Callable[[Tensor, experts.Choices, Matrix, Matrix], bool]
     mix_experts: Callable[[Tensor, experts.Choices, Matrix, Matrix, Activation, int], Tensor]
@@ -183,12 +185,14 @@ def torch_kernels() -> Kernels:
 def triton_kernels() -> Kernels:
     from aserve.kernels.attention.lone_token import attend_lone
     from aserve.kernels.experts.gemv import fits_lone, mix_lone
-    from aserve.kernels.gemm.triton import fits_fused_gemv, fused_gemv
+    from aserve.kernels.gemm.ring_tiling import fits_ring_gemm
+    from aserve.kernels.gemm.triton import fits_fused_gemv, fused_gemm, fused_gemv
     from aserve.kernels.gemm.unquantized import activated_linear, activated_packed, linear
 
     shared = _implementations("triton")
     shared["activated_packed"] = activated_packed
-    shared["few_tokens"] = FewTokens(fits_fused_gemv, fused_gemv, attend_lone, fits_lone, mix_lone)
+    linears = fits_fused_gemv, fused_gemv, partial(fits_ring_gemm, activates=True), fused_gemm
+    shared["few_tokens"] = FewTokens(*linears, attend_lone, fits_lone, mix_lone)
     return Kernels(name="triton", linear=linear, activated_linear=activated_linear, **shared)
 
 

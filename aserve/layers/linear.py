@@ -172,6 +172,13 @@ class JoinedLinears(Module):
 class ActivatedLinear(ColumnParallelLinear):
     """The first GEMM of an MLP."""
 
+    def activates_few(self, x: Tensor) -> bool:
+        """Whether a kernel for few tokens takes these rows, and also runs the activation."""
+        few = self._kernels.few_tokens
+        if few is None or self.lora is not None:
+            return False
+        return self.is_gemv(x) or few.fits_gemm(x, self._matrix)
+
     def activated(self, x: GemmInput, activation: Activation) -> Tensor:
         """The activation runs inside the GEMM where there is a kernel for that."""
         if self.lora is not None:
@@ -179,6 +186,8 @@ class ActivatedLinear(ColumnParallelLinear):
         if self.is_gemv(x.rows):
             return self._gemv(x, activation)
         kernels, matrix = self._kernels, self._matrix
+        if kernels.few_tokens is not None and self.activates_few(x.rows):
+            return kernels.few_tokens.gemm(x, matrix, self._bias, activation)
         if self._bias is None and x.plain is not None:
             if kernels.activated_linear and matrix.format == "plain":
                 return kernels.activated_linear(x.plain, matrix.values, activation)

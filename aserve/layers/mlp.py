@@ -46,7 +46,7 @@ class MLP(Module):
         return self._up
 
     def __call__(self, x: GemmInput) -> Tensor:
-        if self._down.takes == "fp8" and not self._up.is_gemv(x.rows):
+        if self._down.takes == "fp8" and not self._up.activates_few(x.rows):
             fp8, scales = self._kernels.activate_fp8(self._up(x), self._activation)
             return self._down(GemmInput(None, fp8, scales))
         return self._down(GemmInput(self._up.activated(x, self._activation)))

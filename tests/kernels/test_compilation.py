@@ -30,7 +30,7 @@ ONLY_FP8 = [
     "_multiply_by_group",
 ]
 ONLY_HOPPER = {"_prefill_hopper", "_multiply_experts", "_ring_gemv", "_skinny"}
-ONLY_HOPPER |= {"_multiply_packed_hopper"}
+ONLY_HOPPER |= {"_multiply_packed_hopper", "_ring_gemm"}
 # Without Hopper's shared memory, cuBLAS and an activation stand in for `_fused`.
 UNUSED = {
     "sm_80": {"_fused", *ONLY_FP8, *ONLY_HOPPER},

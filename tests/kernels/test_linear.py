@@ -15,6 +15,8 @@ def launched(monkeypatch):
     """The names of the GEMM kernels that have run. Those in Gluon have tests of their own."""
     monkeypatch.setattr(gemm_triton, "fits_ring", lambda *_: False)
     monkeypatch.setattr(gemv, "fits_skinny", lambda *_: False)
+    for module in gemm_triton, unquantized:
+        monkeypatch.setattr(module, "fits_ring_gemm", lambda *_: False)
     names = []
     for kernel in gemv._gemv, gemm_triton._multiply, unquantized._fused:
         hooks = [lambda *_, name=kernel.fn.__name__, **__: names.append(name)]

@@ -21,7 +21,10 @@ from aserve.kernels.gemm.expert_groups import find_tile as find_tile
 from aserve.kernels.gemm.gemv import fits_gemv, gemv
 from aserve.kernels.gemm.packed import multiply_packed
 from aserve.kernels.gemm.reference import FP8, GemmInput, Matrix
+from aserve.kernels.gemm.ring_gemm import ring_gemm
 from aserve.kernels.gemm.ring_gemv import fits_ring, ring_gemv
+from aserve.kernels.gemm.ring_tiling import fits_ring_gemm
+from aserve.kernels.gemm.skinny import fits_skinny
 from aserve.kernels.hardware import fitted
 from aserve.kernels.norm import reference as norm
 
@@ -62,7 +65,7 @@ MANY_OUTPUTS = {
     32: Tiling(32, 64, 256, 4, 4, True),
     64: Tiling(64, 64, 128, 4, 6, True),
 }
-CUBLAS_FROM = 33  # tokens, with unquantized weights
+CUBLAS_FROM = 33  # tokens, with unquantized weights that `ring_gemm` does not take
 _FEW = 4096
 _FLOAT32 = Tiling(16, 64, 128, 4, 4)  # without tensor cores, large tiles are very slow to compile
 _LARGE = Tiling(128, 128, 128, 8, 4, True)
@@ -266,7 +269,9 @@ def operands(x: GemmInput, matrix: Matrix) -> tuple[Tensor, Tensor | None]:
 
 def fits_fused_gemv(x: Tensor, matrix: Matrix) -> bool:
     """Only the ring has so few programs that each can also quantize the inputs."""
-    return fits_ring(x, matrix) or (fits_gemv(x, matrix) and not matrix.fp8_inputs)
+    if fits_ring(x, matrix) or fits_skinny(x, matrix):
+        return True
+    return fits_gemv(x, matrix) and not matrix.fp8_inputs and not fits_ring_gemm(x, matrix)
 
 
 def fused_gemv(
@@ -276,9 +281,17 @@ def fused_gemv(
     return (ring_gemv if fits_ring(x.rows, matrix) else gemv)(x, matrix, bias, activation)
 
 
+def fused_gemm(
+    x: GemmInput, matrix: Matrix, bias: Tensor | None, activation: Activation | None
+) -> Tensor:
+    return ring_gemm(*operands(x, matrix), matrix, bias, activation)
+
+
 def multiply(x: GemmInput, matrix: Matrix, bias: Tensor | None) -> Tensor:
     if fits_fused_gemv(x.rows, matrix):
         return fused_gemv(x, matrix, bias, None)
+    if fits_ring_gemm(x.rows, matrix):
+        return fused_gemm(x, matrix, bias, None)
     rows, scales = operands(x, matrix)
     if fits_gemv(rows, matrix):
         return gemv(GemmInput(None, rows, scales), matrix, bias)

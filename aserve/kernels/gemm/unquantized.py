@@ -10,6 +10,7 @@ from aserve.kernels.activation.reference import Activation
 from aserve.kernels.activation.triton import activate, activated
 from aserve.kernels.gemm.packed import multiply_packed, widened, widens
 from aserve.kernels.gemm.reference import GemmInput, Matrix
+from aserve.kernels.gemm.ring_tiling import fits_ring_gemm
 from aserve.kernels.gemm.triton import CUBLAS_FROM, multiply
 from aserve.kernels.hardware import HOPPER, capability, fits_large_tiles, fitted, multiprocessors
 
@@ -47,9 +48,10 @@ def _fused(
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if len(x) >= CUBLAS_FROM or x.element_size() > 2:
+    matrix = Matrix.plain(weight)
+    if (len(x) >= CUBLAS_FROM and not fits_ring_gemm(x, matrix)) or x.element_size() > 2:
         return F.linear(x, weight, bias)
-    return multiply(GemmInput(x), Matrix.plain(weight), bias)
+    return multiply(GemmInput(x), matrix, bias)
 
 
 def _fills_waves(x: Tensor, half: int) -> bool:
