@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from aserve.kernels.gemm.reference import GemmInput
+from aserve.kernels.hardware import runs_gluon
 from aserve.layers.checkpoint import Checkpoint
 from aserve.layers.linear import Linear
 from aserve.layers.module import Module
@@ -18,9 +19,11 @@ _THREADS = 4  # each leaves a cuBLAS workspace of 32 MB
 
 def plan_gemms(model: Module, checkpoint: Checkpoint, shapes: Shapes) -> None:
     """For a model on a GPU, whose weights are not quantized."""
-    from aserve.kernels.gemm.triton import CUBLAS_FROM  # it imports Triton
+    from aserve.kernels.gemm.ring_tiling import MOST_PLAIN_TOKENS  # these import Triton
+    from aserve.kernels.gemm.triton import CUBLAS_FROM
 
-    sizes = sorted({each.tokens for each in shapes.all() if each.tokens >= CUBLAS_FROM})
+    least = MOST_PLAIN_TOKENS + 1 if runs_gluon(checkpoint.device) else CUBLAS_FROM
+    sizes = sorted({each.tokens for each in shapes.all() if each.tokens >= least})
     linears = (each for each in model.find(Linear) if not each.float32_output)
     distinct = {tuple(w.shard.held for w in each.matrices): each for each in linears}
 
