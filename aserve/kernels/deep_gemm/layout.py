@@ -52,12 +52,13 @@ def _quantize_blocks(
 
 def lay_out(counts: Tensor, members: Tensor, experts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's expert or -1, each row's token, and each pair's row."""
-    tiles = experts.numel() // _TILE + len(counts)
+    tiles = experts.numel() // _TILE + len(members)
     owners, sources = counts.new_empty(2, tiles * _TILE)
     places = torch.zeros_like(experts)
     _lay_out[(tiles,)](
-        counts, members, owners, sources, places, len(experts), len(counts), experts.shape[1], _TILE
-    )
+        counts, members, owners, sources, places, len(experts), len(members), experts.shape[1],
+        _TILE,
+    )  # fmt: skip
     return owners, sources, places
 
 
