@@ -10,7 +10,7 @@ from aserve.kernels.experts.reference import Choices, Routing
 from aserve.kernels.gemm.reference import GemmInput
 from aserve.kernels.hardware import multiprocessors, runs_gluon
 from aserve.kernels.suite import torch_kernels, triton_kernels
-from tests.kernels.cases import DEVICE, assert_near, matrix_in, normal, scattered_batch
+from tests.kernels.cases import CLAMPED, DEVICE, assert_near, matrix_in, normal, scattered_batch
 
 REFERENCE, TRITON = torch_kernels(), triton_kernels()
 pytestmark = [
@@ -48,17 +48,25 @@ def test_prefill_attention(monkeypatch, dtype, heads, kv_heads, size, page_size,
 
 
 @pytest.mark.parametrize(
-    ("dtype", "activation", "count", "hidden", "inner"),
-    [(torch.bfloat16, SWIGLU, 70, 576, 704), (torch.float16, SQUARED_RELU, 9, 64, 320)],
+    ("form", "dtype", "activation", "tokens", "count", "hidden", "inner"),
+    [
+        ("plain", torch.bfloat16, SWIGLU, 4001, 70, 576, 704),
+        ("plain", torch.float16, SQUARED_RELU, 4001, 9, 64, 320),
+        ("plain", torch.bfloat16, CLAMPED, 600, 70, 592, 328),
+        ("mxfp4", torch.bfloat16, CLAMPED, 4001, 70, 576, 352),
+    ],
 )
-def test_experts(monkeypatch, dtype, activation, count, hidden, inner):
+def test_experts(monkeypatch, form, dtype, activation, tokens, count, hidden, inner):
     """Experts have uneven loads, some choices are none, and the last expert has no token."""
     monkeypatch.delattr("aserve.kernels.experts.triton.launch")
-    logits = normal(4001, count) + normal(count)
+    monkeypatch.delattr("aserve.kernels.experts.triton.multiply_mxfp4")
+    logits = normal(tokens, count) + normal(count)
     experts, shares = REFERENCE.route(logits, None, Routing(count=count, per_token=3), 0)
     experts[::3, 1] = -1
     shapes = ((1 + activation.gated) * inner, hidden), (hidden, inner)
-    stacks = [matrix_in("plain", count + 1, *shape, dtype=dtype) for shape in shapes]
+    stacks = [matrix_in(form, count + 1, *shape, dtype=dtype) for shape in shapes]
+    if activation is CLAMPED:
+        stacks = [s._replace(bias=normal(*s.values.shape[:2], dtype=dtype)) for s in stacks]
     x = GemmInput(normal(len(logits), hidden, dtype=dtype))
     arguments = (x, Choices(experts, shares), *stacks, activation)
     assert_near(TRITON.mix_experts(*arguments), REFERENCE.mix_experts(*arguments))

@@ -49,6 +49,18 @@ def _pair(words, exponents, NIBBLE: tl.constexpr, DTYPE: tl.constexpr, NATIVE: t
 
 
 @triton.jit
+def expand_blocks(words, exponents, DTYPE: tl.constexpr, NATIVE: tl.constexpr):
+    """The weights, [lines, inputs], from `words` of [lines, blocks, 4] and each one's exponent."""
+    even = tl.join(
+        _pair(words, exponents, 0, DTYPE, NATIVE), _pair(words, exponents, 2, DTYPE, NATIVE)
+    )
+    odd = tl.join(
+        _pair(words, exponents, 1, DTYPE, NATIVE), _pair(words, exponents, 3, DTYPE, NATIVE)
+    )
+    return tl.join(even, odd).permute(0, 1, 4, 5, 2, 3).reshape(words.shape[0], 32 * words.shape[1])
+
+
+@triton.jit
 def _load_tile(
     weights, blocks, lines, start, K: tl.constexpr, DEPTH: tl.constexpr, DTYPE: tl.constexpr,
     NATIVE: tl.constexpr,
@@ -69,13 +81,7 @@ def _load_tile(
     packed = packed.to(tl.uint32, bitcast=True)
     exponents = tl.join(tl.join(packed, packed >> 16), tl.join(packed >> 8, packed >> 24)) & 255
     words, exponents = words.reshape(height, depth, 4), exponents.reshape(height, depth, 1)
-    even = tl.join(
-        _pair(words, exponents, 0, DTYPE, NATIVE), _pair(words, exponents, 2, DTYPE, NATIVE)
-    )
-    odd = tl.join(
-        _pair(words, exponents, 1, DTYPE, NATIVE), _pair(words, exponents, 3, DTYPE, NATIVE)
-    )
-    return tl.join(even, odd).permute(0, 1, 4, 5, 2, 3).reshape(height, DEPTH)
+    return expand_blocks(words, exponents, DTYPE, NATIVE)
 
 
 @triton.jit

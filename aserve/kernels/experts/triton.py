@@ -29,7 +29,6 @@ DOWN = {
     56: Tiling(64, 128, 128, 4, 3, True),
     1 << 31: Tiling(128, 256, 128, 8, 4, True),
 }
-_SPECIALIZED_FROM = 128  # tokens for the average expert
 _SUM_BLOCK = 1024
 
 
@@ -45,6 +44,7 @@ def _group(
         tl.store(members + expert * tokens + count + tl.cumsum(mine) - 1, pair, mine > 0)
         count += tl.sum(mine)
     tl.store(counts + expert, count)
+    tl.store(counts + tl.num_programs(0), 0, expert == 0)
 
 
 @triton.jit
@@ -66,7 +66,7 @@ def _sum(
 
 def group_pairs(experts: Tensor, count: int) -> ExpertGroups:
     tokens, pairs = len(experts), experts.numel()
-    counts, members = experts.new_empty(count), experts.new_empty(count, tokens)
+    counts, members = experts.new_empty(count + 1), experts.new_empty(count, tokens)
     block, warps = (1024, 4) if pairs <= 2048 else (8192, 16)
     _group[(count,)](
         experts, counts, members, pairs, tokens, block, num_warps=warps,
@@ -91,12 +91,11 @@ def mix_experts(
     experts, count = choices.experts, len(down.values)
     lone = len(experts) == 1
     groups = ExpertGroups(experts.numel(), None, experts) if lone else group_pairs(experts, count)
-    if gate_up.format == "mxfp4":
-        hidden = multiply_mxfp4(operands(x, gate_up)[0], gate_up, groups, activation)
-        return weighted_sum(multiply_mxfp4(hidden, down, groups), choices)
-    if groups.pairs >= _SPECIALIZED_FROM * count and fits_hopper(gate_up) and fits_hopper(down):
-        hidden = multiply_experts(operands(x, gate_up)[0], gate_up, groups, activation)
-        return weighted_sum(multiply_experts(hidden, down, groups), choices)
+    specialized = fits_hopper(gate_up, groups) and fits_hopper(down, groups)
+    if specialized or gate_up.format == "mxfp4":
+        multiply = multiply_experts if specialized else multiply_mxfp4
+        hidden = multiply(operands(x, gate_up)[0], gate_up, groups, activation)
+        return weighted_sum(multiply(hidden, down, groups), choices)
     first, second = (choose_tiling(each, groups.pairs / count) for each in (GATE_UP, DOWN))
     inner = launch(
         *operands(x, gate_up),

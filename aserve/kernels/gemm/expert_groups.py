@@ -11,7 +11,8 @@ class ExpertGroups(NamedTuple):
     """Which expert multiplies which rows. A pair is a token and one of its choices."""
 
     pairs: int
-    counts: Tensor | None  # by expert; None where `members` is just each pair's expert
+    # By expert, and then a zero: a counter for a GEMM that hands out its tiles as programs finish.
+    counts: Tensor | None  # None where `members` is just each pair's expert
     members: Tensor  # [experts, tokens]: each expert's pairs
 
 
