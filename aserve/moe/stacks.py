@@ -78,12 +78,14 @@ class ExpertStacks(Module):
         self.gate_up, self.down = arrange(gate_up, down) if arrange else (gate_up, down)
 
     def _read(self, loader: Loader, weights: list[Weight]) -> Matrix:
+        experts = len(self._sizes.own) + self._sizes.fused_shared
+        if loader.declared is None and not self._stacks:  # straight into place, and perhaps later
+            return loader.read_fused(weights).apply(lambda part: part.unflatten(0, (experts, -1)))
         parts = [loader.read_matrix(weight) for weight in weights]
         if len(parts) == 1 and self._stacks:
             return parts[0]
         if self._stacks:  # shared experts follow
             parts[0] = parts[0].apply(lambda part: part.flatten(0, 1))
-        experts = len(self._sizes.own) + self._sizes.fused_shared
         if any(part.order is not None for part in parts):  # each expert sorts its own inputs
             each = len(parts) // experts
             fused = [join(parts[at : at + each], torch.cat) for at in range(0, len(parts), each)]
