@@ -13,7 +13,7 @@ from aserve.core.capacity import Capacity
 from aserve.kernels.packed_attention.triton import TILE
 from aserve.pooling.base import Backbone
 from aserve.pooling.batch import PackedBatch
-from aserve.runner.graphs import Graphs
+from aserve.runner.deferred_graphs import DeferredGraphs
 from aserve.runner.shapes import Buckets
 
 
@@ -22,26 +22,27 @@ class GraphedBackbone:
 
     def __init__(self, backbone: Backbone, capacity: Capacity, device: torch.device) -> None:
         self._backbone, self._rows = backbone, capacity.rows
-        largest = max(capacity.step_tokens, capacity.max_model_len)
+        longest = capacity.max_model_len
+        largest = min(max(capacity.step_tokens, longest), capacity.rows * longest)
         self._sizes = Buckets(16, largest, 64, padded=True)
         self._by_token = torch.zeros(3, largest, dtype=torch.int64, device=device)
         self._tiles = torch.zeros(self._most_tiles(largest), 3, dtype=torch.int32, device=device)
         self._states: Tensor | None = None
-        self._graphs, self._captured = Graphs(), set[int]()
+        self._graphs = DeferredGraphs()
 
     def __call__(self, batch: PackedBatch) -> Tensor:
         assert batch.tiles is not None
         if self._states is None:  # this run also compiles the kernels
             states = self._backbone(batch)
             self._states = states.new_empty(self._sizes.largest, states.shape[1])
+            del states
             torch.cuda.empty_cache()  # the graphs' pool cannot use what it has cached
+            for size in reversed(self._sizes.sizes):
+                self._graphs.capture(size, partial(self._run, copy(batch), self._states[:size]))
         count = len(batch.ids)
         self._by_token[:, :count] = torch.stack([batch.ids, batch.positions, batch.types])
         self._tiles.zero_()[: len(batch.tiles)] = batch.tiles
-        if (size := self._sizes.fit(count)) not in self._captured:
-            self._graphs.capture(size, partial(self._run, copy(batch), self._states[:size]))
-            self._captured.add(size)
-        self._graphs.replay(size)
+        self._graphs.replay(self._sizes.fit(count))
         return self._states[:count]
 
     def _run(self, padded: PackedBatch, out: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Graphs for a rank that replaces one that failed: streams wait, and they need only a few sizes."""
+"""Graphs that wait for their first use: after a failure, while streams wait, and for pooling."""
 
 from collections.abc import Callable, Hashable
 
