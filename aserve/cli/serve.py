@@ -62,11 +62,10 @@ def run(arguments: argparse.Namespace) -> None:
     # Imported here, since the other commands and `--help` need not wait for them.
     import uvloop
 
-    from aserve.llm.engine import Engine
     from aserve.server.listener import listen, warn_if_contained
+    from aserve.workers.pool import launch_workers
 
     fit_process_for_serving()
-    engine = Engine(arguments.model, options, on_progress=display.show)
 
     def on_ready() -> None:
         display.summarize(engine)
@@ -81,11 +80,18 @@ def run(arguments: argparse.Namespace) -> None:
         capacity = options.dp * options.max_num_seqs + server_options.max_waiting
         await serve(engine, capacity, server_options, listener, on_ready, stopping)
 
-    with listen(server_options) as listener:
+    with listen(server_options) as listener, contextlib.ExitStack() as undo:
         if arguments.host is None:
             warn_if_contained()
         # A download waits for the server instead, so that /live answers meanwhile.
-        if not needs_download(arguments.model, options.revision):
+        local = not needs_download(arguments.model, options.revision)
+        # One rank starts even before the engine is imported. Several wait for its check of them.
+        lone = local and options.ranks == 1 and not options.clustered
+        workers = undo.enter_context(launch_workers(options)) if lone else None
+        from aserve.llm.engine import Engine
+
+        engine = Engine(arguments.model, options, workers, display.show)
+        if local:
             engine.launch()
         try:
             uvloop.run(serve_until_signal())

@@ -1,5 +1,6 @@
 """What a device has, where a kernel's choice of tiles depends on it."""
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,7 @@ class Card(NamedTuple):
         return bool(needs.shared <= self.shared_memory and (needs.tmem_size or 0) <= _TENSOR_MEMORY)
 
 
+@cache  # each launch asks, and torch takes microseconds to answer
 def card_of(device: torch.device) -> Card | None:
     """None in the interpreter, which takes Hopper's tiles."""
     if device.type != "cuda":

@@ -6,22 +6,20 @@ call SIZE ADDRESS PORT  the same, on any host
 start SIZE COMMAND...   under the user's launcher; rank 0 starts the frontend
 """
 
-import ctypes
 import faulthandler
 import logging
 import os
 import signal
 import sys
-import threading
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
 import uvloop
 
 from aserve.comm.world import leave_world
 from aserve.core.errors import StartupError
+from aserve.kernels import preload
 from aserve.loop import heap
 from aserve.loop.coroutines import run_rank
 from aserve.loop.frontend import join_ranks
@@ -36,18 +34,11 @@ SWITCH_SECONDS = 0.001  # the longest that either thread's Python keeps the othe
 _LEAVE_SECONDS = 2
 
 
-def _start_cuda_driver() -> None:
-    """It takes a fifth of a second without the GIL, which importing torch can hide."""
-    with suppress(OSError):  # a machine with no driver
-        ctypes.CDLL("libcuda.so.1").cuInit(0)
-
-
 def import_stage() -> "type[Stage]":
-    threading.Thread(target=_start_cuda_driver, name="CUDA driver", daemon=True).start()
-    from aserve.kernels.preload import preload_triton
+    preload.start_before_torch()
     from aserve.pp.stage import Stage
 
-    preload_triton()
+    preload.import_kernels()
     return Stage
 
 
