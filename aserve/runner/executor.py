@@ -53,6 +53,7 @@ class Executor:
         self._sharded, self._group, self._experts = sharded, loader.group, experts
         self._compiled = options.compile
         self._deep_gemm = loader.kernels.needs_tile_scales or bool(loader.kernels.arrange_mega)
+        self.other_compiler = "torch.compile" * self._compiled or "DeepGEMM" * self._deep_gemm
         spare = ImageLayout.spare_positions(load.images, capacity)
         self.adapters, cached = adapters, choose_cache_dtype(options, dtype)
         self.caches = allocate_cache(sharded, capacity, cached, device, spare)
@@ -129,13 +130,25 @@ class Executor:
         if self._encoder is not None:
             self._encoder.run_dummy_image()
         for shape in Shape(tokens, "prefill"), Shape(1, "decode"):
-            self._pad(shape)
-            with self._group.checked(), self._experts.checked():
-                self._forward.run_eagerly(shape, every_token=True)
-                if self._tail is not None:
-                    self._tail.run_eagerly(samples)
-            if self._proposer is not None:
-                self._proposer.run_dummy_step(shape)
+            self.run_dummy_step(shape, samples)
+
+    @torch.no_grad()
+    def run_dummy_step(self, shape: Shape, samples: int) -> None:
+        self._pad(shape)
+        with self._group.checked(), self._experts.checked():
+            self._forward.run_eagerly(shape, every_token=True)
+            if self._tail is not None:
+                self._tail.run_eagerly(samples)
+        if self._proposer is not None:
+            self._proposer.run_dummy_step(shape)
+
+    def rehearse(self, progress: Callable[[str, int, int], None]) -> None:
+        """Run all that a start-up runs or captures. Afterwards this executor can keep no graph."""
+        if self.graphs is not None:
+            self.graphs.runs_instead = True
+        for largest in True, False:
+            self.run_dummy_steps(largest=largest)
+        self.prepare_shapes(progress)
 
     @torch.no_grad()
     def prepare_shapes(self, progress: Callable[[str, int, int], None]) -> None:

@@ -8,6 +8,8 @@ import torch
 class Graphs:
     """They never run side by side, so they share one pool, and hand results on in fixed buffers."""
 
+    runs_instead = False  # whether `capture` only runs the work, as it does in a rehearsal
+
     def __init__(self) -> None:
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
         self._pool = torch.cuda.graph_pool_handle()
@@ -19,6 +21,9 @@ class Graphs:
         return len(self._graphs)
 
     def capture(self, key: Hashable, work: Callable[[], object]) -> None:
+        if self.runs_instead:
+            work()
+            return
         graph, serving = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         self._stream.wait_stream(serving)
         with torch.cuda.stream(self._stream):

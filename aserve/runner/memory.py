@@ -1,6 +1,7 @@
 """Fit the KV cache, and with it the context length, to the device's memory."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from msgspec.structs import replace
@@ -11,6 +12,8 @@ from aserve.core.messages import Load
 from aserve.core.options import Options
 from aserve.models.sharded import ShardedModel
 from aserve.runner.drafter_setup import describe_drafter
+from aserve.runner.executor import Executor
+from aserve.runner.logprobs import SCORED_AT_ONCE
 
 GIB = 1 << 30
 _PAGE_SIZE = {"cpu": 16, "cuda": 128}  # on a GPU, a block of the attention kernels
@@ -56,6 +59,23 @@ def wanted_capacity(load: Load, device: torch.device, sharded: ShardedModel) -> 
         drafter=describe_drafter(sharded, device),
         adapter_slots=options.max_loras,
     )
+
+
+def working_memory(build_trial: Callable[[], Executor], wanted: Capacity, load: Load) -> int:
+    """What serving takes on a GPU beside weights and cache, found by running the largest step."""
+    torch.cuda.empty_cache()  # what stacking and quantizing left would hide the step's needs
+    without_tables = torch.cuda.memory_reserved()
+    trial = build_trial()
+    torch.cuda.empty_cache()  # the layers have let go of an earlier trial's cache
+    torch.cuda.reset_peak_memory_stats()
+    before, used = torch.cuda.memory_reserved(), torch.cuda.memory_allocated()
+    trial.run_dummy_steps(largest=True)
+    step = max(torch.cuda.max_memory_reserved() - before, torch.cuda.max_memory_allocated() - used)
+    del trial
+    torch.cuda.empty_cache()
+    logprobs = 12 * max(SCORED_AT_ONCE, wanted.rows) * load.config.vocab_size
+    # One step lies in the graphs' pool, and one outside it.
+    return int(before - without_tables + 2 * step + logprobs)
 
 
 def divide_memory(

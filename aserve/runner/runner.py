@@ -39,11 +39,10 @@ from aserve.runner.device import (
 )
 from aserve.runner.drafter_setup import load_drafter
 from aserve.runner.executor import Executor
-from aserve.runner.gemm_plans import plan_gemms
+from aserve.runner.gemm_plans import GemmPlanner
 from aserve.runner.link import StageLink
 from aserve.runner.lockstep import LockstepExecutor
-from aserve.runner.logprobs import SCORED_AT_ONCE
-from aserve.runner.shapes import Shapes
+from aserve.runner.precompile import precompile
 from aserve.runner.states import state_bytes
 from aserve.runner.step_bound import mixed_step_tokens
 from aserve.runner.vision_setup import embedding_bytes, load_tower
@@ -94,6 +93,7 @@ class Runner:
             self._wanted = memory.wanted_capacity(load, device, self._sharded)
             with self._memory_errors("the weights"):
                 self._loader = self._prepare_loader(group, spanning or group)
+                self._plan_gemms()
                 self._load_weights()
                 self._load_tower()
                 self._bound_mixed_steps()
@@ -107,8 +107,11 @@ class Runner:
         if self._device.type == "cpu":
             room = free_host_memory() // 2 // self._sharers
         else:
+            build_trial = partial(self._build_executor, self._wanted, None)
             with self._memory_errors("the largest step"):
-                working = self._working_memory()
+                self.path["compilation"] = precompile(build_trial(), self._experts, self._progress)
+                self._planner.finish()
+                working = memory.working_memory(build_trial, self._wanted, self._load)
             working += embedding_bytes(self._wanted, self._sharded, self._tower)
             utilization = self._load.options.gpu_memory_utilization
             room = memory.free_gpu_memory(utilization, self._sharers, self._load.replicas) - working
@@ -135,9 +138,6 @@ class Runner:
             self._undo.callback(self.executor.close)
             self.executor.run_dummy_steps(largest=False)
             if self._device.type == "cuda":
-                if self.path["weights"] == "plain" and not self._load.hurried:
-                    shapes = Shapes(capacity, padded=True, verifies=False)
-                    plan_gemms(self._sharded.model, self._loader.checkpoint, shapes)
                 self.executor.prepare_shapes(self._progress)
                 self.path["graphs"] = str(len(self.executor.graphs or ()))
                 torch.cuda.current_stream().synchronize()
@@ -222,6 +222,13 @@ class Runner:
                 each.dispatch = dispatch
         return kernels
 
+    def _plan_gemms(self) -> None:
+        load, self._planner = self._load, GemmPlanner(self._device)
+        self._undo.callback(self._planner.abandon)
+        quantized = load.config.quantization or load.options.quantization
+        if self._device.type == "cuda" and not (quantized or load.hurried):
+            self._planner.begin(self._sharded.model, self._wanted, self._loader.checkpoint.dtype)
+
     def _load_weights(self) -> None:
         loader, sharded, layers = self._loader, self._sharded, len(self.layers)
         try:
@@ -283,18 +290,3 @@ class Runner:
         held = model.built_in_drafter and any(map(model.is_draft_tensor, self._loader.checkpoint))
         if held and not (source and source.built_in):
             self.path["unused_drafter"] = str(model.built_in_drafter)
-
-    def _working_memory(self) -> int:
-        """What serving takes beside weights and cache, found by running the largest step."""
-        torch.cuda.empty_cache()  # what stacking and quantizing left would hide the step's needs
-        torch.cuda.reset_peak_memory_stats()
-        before, used = torch.cuda.memory_reserved(), torch.cuda.memory_allocated()
-        trial = self._build_executor(self._wanted, None)
-        tables = torch.cuda.memory_reserved() - before
-        trial.run_dummy_steps(largest=True)
-        peaks = torch.cuda.max_memory_reserved() - before, torch.cuda.max_memory_allocated() - used
-        step = max(peaks) - tables
-        del trial
-        torch.cuda.empty_cache()
-        logprobs = 12 * max(SCORED_AT_ONCE, self._wanted.rows) * self._load.config.vocab_size
-        return int(tables + 2 * step + logprobs)  # a step in the graphs' pool, and one outside it

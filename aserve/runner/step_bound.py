@@ -5,7 +5,7 @@ from aserve.models.sharded import ShardedModel
 # Multiply-adds in 16 bits. With attention and the small kernels, an H100 takes about 40 ms.
 _STEP_WORK = 11e12
 # With fewer tokens for each weight, reading the weights takes a noticeable share of a step.
-_FEWEST_TOKENS = 1024
+_FEWEST_TOKENS = 1024  # before the step's size is rounded to the nearest `_GRAIN`
 _GRAIN = 512  # tokens; GEMMs of other sizes more often leave their last wave of tiles half empty
 
 
