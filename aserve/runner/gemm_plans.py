@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 
 from aserve.core.capacity import Capacity
-from aserve.kernels.hardware import runs_gluon
 from aserve.layers.linear import Linear
 from aserve.layers.module import Module
 from aserve.runner.shapes import Shapes
@@ -28,13 +27,11 @@ class GemmPlanner:
 
     def begin(self, model: Module, capacity: Capacity, dtype: torch.dtype) -> None:
         """For a model on a GPU whose weights will not be quantized. It needs only their shapes."""
-        from aserve.kernels.gemm.ring_tiling import MOST_PLAIN_TOKENS  # these import Triton
-        from aserve.kernels.gemm.triton import CUBLAS_FROM
+        from aserve.kernels.gemm.triton import CUBLAS_FROM  # it imports Triton
 
-        least = MOST_PLAIN_TOKENS + 1 if runs_gluon(self._device) else CUBLAS_FROM
         shapes = Shapes(capacity, padded=True, verifies=False).all()
         # The largest comes first, so that each output fits in the memory of the one before.
-        sizes = sorted({each.tokens for each in shapes if each.tokens >= least}, reverse=True)
+        sizes = sorted({each.tokens for each in shapes if each.tokens >= CUBLAS_FROM}, reverse=True)
 
         def run(outputs: int, inputs: int, biased: bool) -> None:
             weight = torch.empty(outputs, inputs, dtype=dtype, device=self._device)
