@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from aserve.core.errors import StartupError
 from aserve.core.sharding import Shard
+from aserve.kernels.hardware import runs_gluon
 from aserve.layers import checkpoint as weights
 from aserve.runner import runner
 from tests.engine import Engine, Oracle
@@ -192,7 +193,8 @@ def test_no_request_waits_for_the_compiler(checkpoint, monkeypatch, eager):
     folder = checkpoint(intermediate_size=256 + 128 * eager + 8)  # which no other test compiles for
     options = dict(device="cuda", dtype="bfloat16", kv_cache_tokens=8192, enforce_eager=eager)
     with Engine(folder, **options) as engine:
-        assert {"_gemv", "_multiply", "_fused"} <= {name.split(".")[-1] for name in compiled}
+        few_tokens = "_ring_gemm" if runs_gluon(torch.device("cuda")) else "_multiply"
+        assert {"_gemv", few_tokens, "_fused"} <= {name.split(".")[-1] for name in compiled}
         compiled.clear()
         for streams, length in (1, 5), (2, 9), (3, 7), (13, 30), (30, 50):
             engine.generate([[3 + n] * length for n in range(streams)], max_tokens=3)

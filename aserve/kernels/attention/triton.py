@@ -46,7 +46,7 @@ class Tuning(NamedTuple):
     stages: int
 
 
-DECODE = Tuning(64, 4, 3)
+DECODE = Tuning(64, 2, 3)
 FEW_DECODES = Tuning(64, 4, 5)  # with few programs, each must load a block while it multiplies one
 VERIFY = Tuning(64, 4, 2)
 PREFILL = Tuning(64, 4, 4)
@@ -247,7 +247,7 @@ def _decode(
 @triton.jit
 def _merge_verified(
     partials, outputs, lengths, merges, HEADS: tl.constexpr, SIZE: tl.constexpr,
-    WIDTH: tl.constexpr, TOKENS: tl.constexpr, PDL: tl.constexpr,
+    WIDTH: tl.constexpr, TOKENS: tl.constexpr, MERGED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """With several tokens to an item, merging is too much work to leave to one decode program."""
     head, token = tl.program_id(0), tl.program_id(1)
@@ -258,8 +258,7 @@ def _merge_verified(
     if splits > 1:
         merge_partials(
             partials, (item * TOKENS + later) * HEADS + head,
-            outputs + (token * HEADS + head) * SIZE, splits, TOKENS * HEADS, 1, SIZE, WIDTH,
-            8192 // max(WIDTH, 128),
+            outputs + (token * HEADS + head) * SIZE, splits, TOKENS * HEADS, 1, SIZE, WIDTH, MERGED,
         )  # fmt: skip
 
 
@@ -326,8 +325,10 @@ def attend(
         **dependent_launch(queries),
     )  # fmt: skip
     if work.merges is not None:
+        # More tokens mostly mean more requests, each of which has fewer splits.
+        merged = min(max(256 // triton.next_power_of_2(tokens), 4), 32)
         _merge_verified[(heads, tokens)](
-            partials, outputs, work.lengths, work.merges, heads, size, width, together,
+            partials, outputs, work.lengths, work.merges, heads, size, width, together, merged,
             **dependent_launch(queries),
         )  # fmt: skip
     return outputs
