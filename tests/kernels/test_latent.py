@@ -22,10 +22,8 @@ GPU = pytest.mark.gpu
         pytest.param(HALF, torch.float8_e4m3fn, 16, (128, 64, 128, 512), True, marks=GPU),
     ],
 )
-# `short` leaves few tokens to absorb, or many.
-@pytest.mark.parametrize(("short", "large_from"), [(2, 0), (9, 0), (2, 999)])
-def test_attend_latent(monkeypatch, dtype, stored, heads, sizes, interleaved, short, large_from):
-    monkeypatch.setattr("aserve.kernels.latent_attention.triton._LARGE_FROM", large_from)
+@pytest.mark.parametrize("short", [2, 9])  # which leaves few tokens to absorb, or many
+def test_attend_latent(dtype, stored, heads, sizes, interleaved, short):
     key, rope, value, rank = sizes
     spans = [(0, 1), (127, 1), (2300, 1), (0, 131), (250, 140), (300, 3), (0, short)]
     batch, slots = latent_batch(spans, splits=60, room=6)

@@ -6,7 +6,6 @@ Expanded: a piece's context is projected to keys and values once, for all its to
 """
 
 import math
-from typing import NamedTuple
 
 import torch
 import triton
@@ -26,23 +25,12 @@ from aserve.kernels.dependent_launch import (
 from aserve.kernels.hardware import fitted
 from aserve.kernels.latent_attention.reference import Latent
 
-
-class _Absorbed(NamedTuple):
-    """The tiles of the absorbed route. Those of its two projections are tokens by outputs."""
-
-    queries: tuple[int, int]
-    decode: Tuning
-    values: tuple[int, int]
-
-
-_SMALL_STEP = _Absorbed((16, 64), Tuning(64, 4, 2), (16, 32))
-_LARGE_STEP = _Absorbed((64, 64), Tuning(64, 4, 2), (32, 32))
-_LARGE_FROM = 129  # tokens
+DECODE = Tuning(64, 4, 2)
 PREFILL = Tuning(64, 8, 3)
 EXPAND = Tuning(64, 4, 3)
 WIDE = Tuning(16, 4, 1)  # float32, which would outgrow shared memory
 _FLOOR = tl.constexpr(-1e30)
-_FEW = tl.constexpr(16)  # heads to a program: the least that `tl.dot` takes
+_FEW = tl.constexpr(16)  # tokens, or heads, to a program: the least that `tl.dot` takes
 _TURNS = tl.constexpr(8)  # programs that share the list of tokens, at most
 _PREFETCHED = tl.constexpr(132)  # items whose first page is fetched before the wait: one wave
 _PROGRAMS = 512  # at most, over a list that may be nearly empty
@@ -93,7 +81,7 @@ def _write_latent(
 @triton.jit(do_not_specialize=["turns"])
 def _prepare_latent(
     queries, up, absorbed, lengths, tokens, stride, written, turns, STRIP: tl.constexpr,
-    ROWS: tl.constexpr, INTERLEAVED: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     HEADS: tl.constexpr, KEY: tl.constexpr, ROPE: tl.constexpr, VALUE: tl.constexpr,
     RANK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -108,8 +96,8 @@ def _prepare_latent(
     columns = program // HEADS % strips * STRIP + tl.arange(0, STRIP)[None, :]
     weights = tl.load(up + (head * (KEY + VALUE) + keys[:, None]) * RANK + columns)
     count = tl.load(lengths + 2)
-    for start in tl.range(turn * ROWS, count, turns * ROWS, num_stages=1):
-        index = start + tl.arange(0, ROWS)[:, None]
+    for start in tl.range(turn * _FEW, count, turns * _FEW, num_stages=1):
+        index = start + tl.arange(0, _FEW)[:, None]
         token = tl.load(tokens + 3 * index, index < count, 0).to(tl.int64)
         await_previous(PDL)
         query = tl.load(queries + token * stride + head * (KEY + ROPE) + keys[None, :])
@@ -170,7 +158,7 @@ def _decode_latent(
 
 @triton.jit
 def _merge_values(
-    partials, masses, up, outputs, lengths, tokens, STRIP: tl.constexpr, ROWS: tl.constexpr,
+    partials, masses, up, outputs, lengths, tokens, STRIP: tl.constexpr,
     HEADS: tl.constexpr, KEY: tl.constexpr, ROPE: tl.constexpr, VALUE: tl.constexpr,
     RANK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -180,15 +168,15 @@ def _merge_values(
     weights = tl.load(up + (head * (KEY + VALUE) + KEY + columns) * RANK + ranks[:, None])
     count = tl.load(lengths + 2)
     # Few tokens have many splits each. Then all of a program's rows take splits of one token.
-    lanes, within = tl.where(count <= _TURNS, ROWS, 1), tl.arange(0, ROWS)[:, None]
-    step = ROWS // lanes
+    lanes, within = tl.where(count <= _TURNS, _FEW, 1), tl.arange(0, _FEW)[:, None]
+    step = _FEW // lanes
     for start in tl.range(tl.program_id(2) * step, count, tl.num_programs(2) * step, num_stages=1):
         index, lane = start + within // lanes, within % lanes
         entry = tokens + 3 * tl.minimum(index, count - 1)
         token, first, splits = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
-        out = tl.zeros((ROWS, STRIP), tl.float32)
-        peak = tl.full((ROWS, 1), _FLOOR, tl.float32)
-        total = tl.zeros((ROWS, 1), tl.float32)
+        out = tl.zeros((_FEW, RANK), tl.float32)
+        peak = tl.full((_FEW, 1), _FLOOR, tl.float32)
+        total = tl.zeros((_FEW, 1), tl.float32)
         most = tl.max(splits)
         await_previous(PDL)
         for done in tl.range(0, most, lanes, num_stages=2):
@@ -196,7 +184,6 @@ def _merge_values(
             at = (first + split) * HEADS + head
             mass = tl.load(masses + at, split < splits, float("-inf"))
             part = tl.load(partials + at * RANK + ranks[None, :], split < splits, 0.0)
-            part = tl.dot(part, weights, input_precision="ieee")
             higher = tl.maximum(peak, mass)
             shrink, share = tl.exp2(peak - higher), tl.exp2(mass - higher)
             out, total, peak = out * shrink + part * share, total * shrink + share, higher
@@ -204,8 +191,8 @@ def _merge_values(
         if lanes > 1:
             share = tl.exp2(peak - tl.max(peak))
             share /= tl.sum(share * total)
-        out *= share
-        values = tl.where(lanes > 1, tl.sum(out, 0, keep_dims=True), out)
+        values = tl.dot((out * share).to(weights.dtype), weights, input_precision="ieee")
+        values = tl.where(lanes > 1, tl.sum(values, 0, keep_dims=True), values)
         at = outputs + (token * HEADS + head) * VALUE + columns
         tl.store(at, values, (index < count) & (lane == 0))
     await_previous(PDL)  # even with no work, as above
@@ -311,23 +298,21 @@ def attend_latent(
     )  # fmt: skip
     absorbed, partials = (up.new_empty(n, heads, rank) for n in (tokens, len(work.items)))
     masses = up.new_empty(len(work.items), heads, dtype=torch.float32)
-    tiling = _LARGE_STEP if tokens >= _LARGE_FROM and not wide else _SMALL_STEP
-    rows, strip = tiling.queries
-    turns, strip = min(triton.cdiv(tokens, rows), _TURNS.value), min(rank, strip)
+    turns, strip = min(triton.cdiv(tokens, _FEW.value), _TURNS.value), min(rank, 64)
     _prepare_latent[(heads * rank // strip * turns + 2 * tokens,)](
-        queries, up, absorbed, work.lengths, work.tokens, stride, written, turns, strip, rows,
+        queries, up, absorbed, work.lengths, work.tokens, stride, written, turns, strip,
         latent.interleaved, *shape, **dependent_launch(up),
     )  # fmt: skip
-    keys, warps, stages = WIDE if wide else tiling.decode
+    keys, warps, stages = WIDE if wide else DECODE
     grid = triton.cdiv(heads, _FEW.value), min(len(work.items), _PROGRAMS)
     fitted(_decode_latent, grid, up.device)(
         absorbed, turned, cache, partials, masses, table, work.lengths, work.items, work.tokens,
         metadata.positions, scale, row_pages, metadata.page_size, keys, ITEM_FIELDS, *shape,
         num_warps=warps, num_stages=stages, **dependent_launch(up),
     )  # fmt: skip
-    rows, strip = tiling.values[0], min(value, tiling.values[1])
+    strip = min(value, 32)
     _merge_values[(heads, value // strip, min(tokens, _TURNS.value))](
-        partials, masses, up, outputs, work.lengths, work.tokens, strip, rows, *shape,
+        partials, masses, up, outputs, work.lengths, work.tokens, strip, *shape,
         **dependent_launch(up),
     )  # fmt: skip
     if not len(work.tiles):
