@@ -191,7 +191,7 @@ def triton_kernels() -> Kernels:
 
     shared = _implementations("triton")
     shared["activated_packed"] = activated_packed
-    linears = fits_fused_gemv, fused_gemv, partial(fits_ring_gemm, activates=True), fused_gemm
+    linears = fits_fused_gemv, fused_gemv, fits_ring_gemm, fused_gemm
     shared["few_tokens"] = FewTokens(*linears, attend_lone, fits_lone, mix_lone)
     return Kernels(name="triton", linear=linear, activated_linear=activated_linear, **shared)
 

@@ -27,6 +27,7 @@ from aserve.kernels.drafts.reference import RoundLayout, Samples
 from aserve.kernels.experts.reference import Choices, Routing
 from aserve.kernels.gated_norm.reference import GatedNorm
 from aserve.kernels.gemm.reference import FP8, GemmInput, Matrix, PendingNorm
+from aserve.kernels.gemm.ring_tiling import fits_ring_gemm
 from aserve.kernels.gemm.unquantized import activated_packed
 from aserve.kernels.hardware import FP8_SINCE, Card
 from aserve.kernels.hyper_connection.reference import Streams
@@ -238,11 +239,12 @@ def call_lora_kernels(tokens, ends, activation):
     kernels.lora_expand(out, shrunk, stacks, work, activation)
 
 
-def call_gemm_tilings(form, outputs, tokens=(1, 3, 12, 24, 48, 100, 200, 300)):
+def call_gemm_tilings(form, outputs, tokens=(1, 3, 12, 24, 48, 100, 128, 200, 256, 300)):
     matrix = matrix_in(form, outputs, 2048, dtype=torch.bfloat16)
     for count in tokens:
-        if form != "plain" or count <= 32:  # cuBLAS takes the rest
-            triton_kernels().multiply(GemmInput(normal(count, 2048).bfloat16()), matrix, None)
+        x = normal(count, 2048).bfloat16()
+        if form != "plain" or count <= 32 or fits_ring_gemm(x, matrix):  # cuBLAS takes the rest
+            triton_kernels().multiply(GemmInput(x), matrix, None)
 
 
 def call_expert_tilings(form):

@@ -34,11 +34,17 @@ def test_with_a_bias_and_an_activation(form, tokens, lines, inputs, dtype, activ
     matrix, bias = matrix_in(form, lines, inputs, dtype=dtype), normal(lines, dtype=dtype)
     rows = normal(tokens, inputs, dtype=dtype)
     x = GemmInput(rows, *quantize_rows(rows))
-    assert FEW.fits_gemm(rows, matrix)
     wanted = reference.multiply(x, matrix._replace(dtype=torch.float32), bias)
     wanted = wanted if activation is None else activate(wanted, activation)
     assert_near(FEW.gemm(x, matrix, bias, activation), wanted)
     assert_repeats(lambda: FEW.gemm(x, matrix, bias, activation))
+
+
+def test_it_takes_only_steps_that_nearly_fill_their_tiles(monkeypatch):
+    monkeypatch.setattr("aserve.kernels.gemm.ring_tiling.runs_gluon", lambda device: True)
+    matrix, x = matrix_in("fp8", 64, 64), normal(300, 64)
+    taken = [tokens for tokens in range(300) if FEW.fits_gemm(x[:tokens], matrix)]
+    assert taken == [*range(2, 33), *range(48, 65), 128, 256]
 
 
 def test_the_cases_reach_every_tiling():

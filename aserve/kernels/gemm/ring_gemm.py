@@ -81,19 +81,17 @@ def _release(rings, number):
 
 @gluon.jit
 def _add_blocks(total, stages, rings, start, stop):
-    # Leaving a product running holds its stage, which a short ring cannot spare.
-    RUNNING: gl.constexpr = 1 if stages[0].shape[0] > 3 else 0
+    """Each product is left running until the next one has been issued."""
     for number in range(start, stop):
         left = stages[0].index(await_stage(rings[0], number))
         right = stages[1].index(await_stage(rings[1], number + 1)).permute((1, 0))
         left = left.reshape([total.shape[0], right.shape[0]])
         running = hopper.warpgroup_mma(left, right, total, is_async=True)
-        total = hopper.warpgroup_mma_wait(RUNNING, [running])
-        if number - RUNNING >= start:
-            _release(rings, number - RUNNING)
-    if RUNNING:
-        total = hopper.warpgroup_mma_wait(0, [total])
-        _release(rings, stop - 1)
+        total = hopper.warpgroup_mma_wait(1, [running])
+        if number > start:
+            _release(rings, number - 1)
+    total = hopper.warpgroup_mma_wait(0, [total])
+    _release(rings, stop - 1)
     return total
 
 

@@ -10,7 +10,8 @@ from aserve.kernels.hardware import runs_gluon
 
 MOST_PLAIN_TOKENS, _MOST_FP8_TOKENS = 128, 256
 _SMALL = 16 << 20  # bytes of a matrix
-_SHORT = 8 << 10  # bytes of a line, up to which a tile is better divided by tokens than by inputs
+_HUGE = 512 << 20  # an LM head, which the Triton GEMM reads as fast for up to 32 tokens
+_SHORT = 6 << 10  # bytes of a line, up to which a tile is better divided by tokens than by inputs
 _MOST_SPLITS = 16
 _UNEVEN = 2560  # bytes of each line: multiplying so many takes as long as sharing a tile
 
@@ -21,7 +22,6 @@ class RingTiling(NamedTuple):
     depth: int  # bytes of each line in a block
     stages: int
     registers: int
-    residents: int = 1  # programs that fit in a multiprocessor
     least: int = 1536  # bytes of each line, for a program that shares a tile
 
     def tiles(self, tokens: int, lines: int) -> int:
@@ -29,9 +29,9 @@ class RingTiling(NamedTuple):
 
 
 TILINGS = [
-    RingTiling(8, 64, 512, 3, 64, residents=2, least=1024),
+    RingTiling(8, 64, 512, 6, 128, least=1024),
     RingTiling(16, 64, 512, 5, 128),
-    RingTiling(32, 64, 256, 8, 128),
+    RingTiling(32, 64, 512, 4, 128),
     RingTiling(64, 64, 256, 6, 128),
     RingTiling(128, 64, 256, 4, 128),
     RingTiling(128, 128, 128, 6, 168),
@@ -39,17 +39,23 @@ TILINGS = [
 ]
 
 
-def fits_ring_gemm(x: Tensor, matrix: Matrix, activates: bool = False) -> bool:
-    """With more tokens cuBLAS is as fast: its clusters share the loads of the inputs."""
-    weights = matrix.values
+def fits_ring_gemm(x: Tensor, matrix: Matrix) -> bool:
+    """Only the sizes at which it beat cuBLAS and the Triton GEMM.
+
+    With many tokens, cuBLAS gains more from loading the inputs once for a cluster than this kernel
+    does from starting early. And tiles that reach far past the last token are slow.
+    """
+    weights, tokens = matrix.values, len(x)
     if matrix.format == "plain":
         takes = x.dtype == weights.dtype and x.element_size() == 2
-        most = MOST_PLAIN_TOKENS // (1 if activates or weights.nbytes <= _SMALL else 2)
+        most = MOST_PLAIN_TOKENS if weights.nbytes <= _SMALL else 64
     else:
         takes, most = matrix.format == "fp8" and matrix.fp8_inputs, _MOST_FP8_TOKENS
     if matrix.dtype.itemsize > 2:  # larger tiles of it would not fit in shared memory
         most = 64
-    if not takes or x.ndim != 2 or not 2 <= len(x) <= most:
+    least = 33 if weights.nbytes > _HUGE else 2
+    filled = triton.next_power_of_2(tokens) - tokens <= (16 if tokens <= 64 else 0)
+    if not (takes and x.ndim == 2 and least <= tokens <= most and filled):
         return False
     copyable = len(weights) % 16 == weights.shape[1] * weights.element_size() % 16 == 0
     return copyable and weights.is_contiguous() and runs_gluon(x.device)
@@ -67,7 +73,7 @@ def count_programs(
     tiling: RingTiling, tokens: int, lines: int, line_bytes: int, multiprocessors: int
 ) -> int:
     """Each takes a tile, or an equal part of one, unless that would leave much of the GPU idle."""
-    tiles, places = tiling.tiles(tokens, lines), tiling.residents * multiprocessors
+    tiles, places = tiling.tiles(tokens, lines), multiprocessors
     even = tiles * line_bytes / places
     if tiles > places:  # a second wave is cheaper only than sharing large tiles
         whole = tiling.rows >= 128 and tiles <= 2 * places and 2 * line_bytes - even < _UNEVEN
