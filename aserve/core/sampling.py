@@ -37,5 +37,10 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.grammar is not None or bool(self.allowed_token_ids or self.bad_words)
 
     @property
+    def mask_key(self) -> int | None:
+        """A hash of its grammar, allowed tokens and bad words, or None if it has none."""
+        return hash((self.grammar, self.allowed_token_ids, self.bad_words)) if self.masked else None
+
+    @property
     def penalized(self) -> bool:
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)

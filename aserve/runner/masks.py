@@ -173,8 +173,7 @@ class TokenMasks:
 
     def _send(self, jobs: list[MaskJob]) -> None:
         if jobs:
-            rows = len(
-                self._allowed
-            )  # it has a line for each sample, and as many as there are rows
+            # The device's masks are indexed by sample, but there are as many as there are rows.
+            rows = len(self._allowed)
             self._worker = self._worker or MaskClient(self._folder, self._vocabulary, rows)
             self._worker.send(jobs)

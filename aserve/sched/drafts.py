@@ -2,7 +2,12 @@
 
 The last stage proposes drafts and accepts them, on the device. The scheduler only widens a decode's
 piece, and reserves pages for the case that every draft is accepted.
+
+A drafter does not see token masks, so its acceptance rate depends on a request's mask. Each mask
+therefore has a budget of its own, and the requests that have none share another.
 """
+
+from functools import lru_cache
 
 from aserve.core.capacity import Capacity
 from aserve.core.steps import StepPlan, StepResult
@@ -10,20 +15,22 @@ from aserve.sched.draft_budget import DraftBudget
 from aserve.sched.kv_cache import KVCacheManager
 from aserve.sched.request import StepInFlight
 
+_BUDGETS_KEPT = 256  # they outlast requests, or short replies would end before theirs was learned
+
 
 class Speculation:
     def __init__(self, capacity: Capacity, cache: KVCacheManager, *, overlaps: bool) -> None:
         self.drafted = self.accepted = 0  # tokens
         self._capacity, self._cache, self._overlaps = capacity, cache, overlaps
-        self._budget = capacity.drafter and DraftBudget(capacity.drafter)
+        self._budget_for = lru_cache(_BUDGETS_KEPT)(self._new_budget)
         self._seen_drafts = False
 
     def plan(self, plan: StepPlan, step: StepInFlight, running: int, *, backlog: bool) -> None:
         """`backlog` says that prompts are waiting, which have more use for a step's room."""
         if not backlog and not step.prefill_ends:
             self._verify(plan, step, running)
-        if self._budget:
-            self._propose(self._budget, plan, step, 0 if backlog else running)
+        if self._capacity.drafter:
+            self._propose(plan, step, 0 if backlog else running)
 
     def retire(self, step: StepInFlight, result: StepResult) -> None:
         self._seen_drafts |= bool(result.drafts or step.drafts)
@@ -36,8 +43,12 @@ class Speculation:
                 accepted = result.yields[index] - 1
                 self.drafted += drafted
                 self.accepted += accepted
-                if self._budget:
-                    self._budget.observe(drafted, accepted)
+                if self._capacity.drafter:
+                    self._budget_for(request.mask_key).observe(drafted, accepted)
+
+    def _new_budget(self, mask_key: int | None) -> DraftBudget:
+        assert self._capacity.drafter is not None
+        return DraftBudget(self._capacity.drafter)
 
     def _verify(self, plan: StepPlan, step: StepInFlight, running: int) -> None:
         """Widen a step that has only decodes.
@@ -48,7 +59,7 @@ class Speculation:
         each = self._capacity.drafts_each(step.decodes)
         for piece, request in enumerate(step.sampled if each else ()):
             expected = len(request.drafts)
-            if self._budget:
+            if self._capacity.drafter:
                 expected = request.proposed if self._overlaps else min(expected, request.proposed)
             if not expected:
                 continue
@@ -59,9 +70,11 @@ class Speculation:
                 plan.counts[piece] += count
                 plan.drafts += count
 
-    def _propose(self, budget: DraftBudget, plan: StepPlan, step: StepInFlight, load: int) -> None:
+    def _propose(self, plan: StepPlan, step: StepInFlight, load: int) -> None:
         """Tell the drafter what to do after this step. `load` is 0 if it is not to draft."""
-        resting = budget.rests()
+        keys = {None, *(each.mask_key for each in step.sampled)}
+        budgets = {key: self._budget_for(key) for key in keys}
+        resting = {key for key, budget in budgets.items() if budget.rests()}
         crowded = not self._capacity.drafts_each(max(load, len(step.sampled), 1))
         for request in step.prefill_ends:
             request.drafter_follows = True
@@ -69,20 +82,22 @@ class Speculation:
         wanted = bool(step.prefill_ends)
         for request in step.sampled:
             request.proposed = 0
-            request.drafter_follows &= not resting and not crowded
+            request.drafter_follows &= request.mask_key not in resting and not crowded
             wanted |= request.drafter_follows
         if not wanted:
             return
         followed = [each for each in step.sampled if each.drafter_follows and load]
         batch = len(step.sampled)
-        plan.proposals = count = (
-            budget.choose(batch, self._capacity.drafts_each(batch)) if followed else 0
-        )
-        for request in followed if count else ():
-            end = min(request.planned + max(count + 1, budget.block), request.limit)
-            self._cache.reserve(request, end, load, plan)
-            request.proposed = count
-        if count:
+        most, keys = self._capacity.drafts_each(batch), {each.mask_key for each in followed}
+        counts = {key: budgets[key].choose(batch, most) for key in keys}
+        # The drafter makes equally many for all, and each request verifies its own number of them.
+        plan.proposals = max(counts.values(), default=0)
+        for request in followed:
+            if count := counts[request.mask_key]:
+                end = min(request.planned + max(count + 1, budgets[None].block), request.limit)
+                self._cache.reserve(request, end, load, plan)
+                request.proposed = count
+        if plan.proposals:
             plan.draft_limits = [
                 min(each.reserved, each.limit) if each.proposed else 0 for each in step.sampled
             ]

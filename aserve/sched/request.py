@@ -13,8 +13,8 @@ class RequestState:
 
     __slots__ = (
         "drafter_follows", "drafts", "ended", "id", "image_spans", "images", "last_step", "limit",
-        "path", "planned", "prompt_length", "proposed", "reserved", "resume_points", "row",
-        "running", "sampling", "scored", "stops", "tokens",
+        "mask_key", "path", "planned", "prompt_length", "proposed", "reserved", "resume_points",
+        "row", "running", "sampling", "scored", "stops", "tokens",
     )  # fmt: skip
 
     def __init__(self, submit: Submit, max_model_len: int) -> None:
@@ -22,6 +22,7 @@ class RequestState:
         self.tokens = submit.tokens  # without those that steps in flight are sampling
         self.prompt_length = submit.prompt_length
         self.sampling = submit.sampling
+        self.mask_key = submit.sampling.mask_key
         self.images, self.image_spans = submit.images, submit.image_spans
         self.stops = frozenset(submit.sampling.stop_token_ids)
         self.limit = min(submit.prompt_length + submit.sampling.max_tokens, max_model_len)

@@ -19,16 +19,25 @@ class Run:
         self.rng, self.submitted = random.Random(0), 0
 
     def serve(self, chance, requests=1, tokens=400):
-        """How many steps proposed each number of drafts. Each is accepted with this chance."""
-        scheduler, pending, proposals = self.scheduler, deque(), Counter()
-        for _ in range(requests):
+        return self.serve_masks({None: chance}, requests, tokens)
+
+    def serve_masks(self, chances, requests=1, tokens=400):
+        """How many steps proposed each number of drafts. `chances` of acceptance are by grammar."""
+        scheduler, pending, proposals, grammars = self.scheduler, deque(), Counter(), {}
+        self.verified = {grammar: Counter() for grammar in chances}  # pieces, by their drafts
+        for grammar in [*chances] * requests:
             self.submitted += 1
-            scheduler.submit(Submit(self.submitted, [1], 1, Sampling(max_tokens=tokens)))
+            sampling = Sampling(max_tokens=tokens, grammar=grammar)
+            scheduler.submit(Submit(self.submitted, [1], 1, sampling))
         while not scheduler.idle:
             pending.extend(iter(scheduler.plan, None))
             plan = pending.popleft()
             proposals[plan.proposals] += 1
-            yields = [self.accept(chance, count - 1) + 1 for count in plan.counts]
+            grammars |= {each.row: each.sampling.grammar for each in plan.admissions}
+            yields = []
+            for row, count in zip(plan.rows, plan.counts, strict=True):
+                self.verified[grammars[row]][count - 1] += 1
+                yields.append(self.accept(chances[grammars[row]], count - 1) + 1)
             drafts = {n: [1] * plan.proposals for n, room in enumerate(plan.draft_limits) if room}
             made = dict(tokens=[1] * sum(yields), logprobs=[0.0] * sum(yields))
             scheduler.retire(StepResult(number=plan.number, yields=yields, drafts=drafts, **made))
@@ -69,3 +78,20 @@ def test_a_drafter_that_is_always_wrong_rests_and_is_tried_again():
     assert later[-1] == 5
     counters = run.scheduler.counters()
     assert 0 < counters.accepted_tokens < counters.drafted_tokens
+
+
+def test_a_mask_that_rejects_drafts_takes_none_from_other_requests():
+    run = Run()
+    run.serve_masks({"hard": 0.0, "easy": 0.9, None: 0.9})
+    assert usual(run.verified["easy"]) == usual(run.verified[None]) == 5
+    assert run.verified["hard"].total() - run.verified["hard"][0] < 40
+    run.serve_masks({"another hard one": 0.0}, tokens=60)
+    assert usual(run.serve(0.9)) == 5
+
+
+def test_short_replies_with_one_mask_stop_paying_for_wrong_drafts():
+    run = Run()
+    proposals = sum((run.serve_masks({"hard": 0.0}, tokens=25) for _ in range(160)), Counter())
+    assert proposals[None] > 0.92 * proposals.total()  # each prompt is followed, too
+    later = [usual(run.serve_masks({"hard": 0.9})) for _ in range(20)]
+    assert later[-1] == 5
