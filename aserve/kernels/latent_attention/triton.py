@@ -14,6 +14,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from aserve.kernels.attention.hopper import Heads, attend_tiles, fits_hopper
+from aserve.kernels.attention.softmax import FLOOR, LOG2_E
 from aserve.kernels.attention.triton import Tuning
 from aserve.kernels.batch import ITEM_FIELDS, TILE_FIELDS, TILE_TOKENS, AttentionMetadata
 from aserve.kernels.dependent_launch import (
@@ -29,7 +30,6 @@ DECODE = Tuning(64, 4, 2)
 PREFILL = Tuning(64, 8, 3)
 EXPAND = Tuning(64, 4, 3)
 WIDE = Tuning(16, 4, 1)  # float32, which would outgrow shared memory
-_FLOOR = tl.constexpr(-1e30)
 _FEW = tl.constexpr(16)  # tokens, or heads, to a program: the least that `tl.dot` takes
 _TURNS = tl.constexpr(8)  # programs that share the list of tokens, at most
 _PREFETCHED = tl.constexpr(132)  # items whose first page is fetched before the wait: one wave
@@ -132,7 +132,7 @@ def _decode_latent(
         query = tl.load(absorbed + (index * HEADS + own) * RANK + ranks[:, None])
         turn = tl.load(turned + (token * HEADS + own) * ROPE + ropes[:, None])
         out = tl.zeros((RANK, _FEW), tl.float32)
-        peak = tl.full((_FEW,), _FLOOR, tl.float32)
+        peak = tl.full((_FEW,), FLOOR, tl.float32)
         total = tl.zeros((_FEW,), tl.float32)
         for start in range(begin, end, KEYS):
             slot = page.to(tl.int64) * PAGE + start % PAGE
@@ -175,7 +175,7 @@ def _merge_values(
         entry = tokens + 3 * tl.minimum(index, count - 1)
         token, first, splits = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
         out = tl.zeros((_FEW, RANK), tl.float32)
-        peak = tl.full((_FEW, 1), _FLOOR, tl.float32)
+        peak = tl.full((_FEW, 1), FLOOR, tl.float32)
         total = tl.zeros((_FEW, 1), tl.float32)
         most = tl.max(splits)
         await_previous(PDL)
@@ -263,7 +263,7 @@ def _prefill_latent(
         own = token * HEADS + head
         turn = tl.load(turned + own * ROPE + tl.arange(0, ROPE)[None, :], inside, 0.0)
         out = tl.zeros((TOKENS, VALUE), tl.float32)
-        peak = tl.full((TOKENS,), _FLOOR, tl.float32)
+        peak = tl.full((TOKENS,), FLOOR, tl.float32)
         total = tl.zeros((TOKENS,), tl.float32)
         diagonal, column = first // KEYS * KEYS, head * (KEY + VALUE)
         out, peak, total = _take_in(
@@ -289,7 +289,7 @@ def attend_latent(
     assert work is not None
     tokens, stride, (heads, both, rank) = len(queries), queries.stride(0), up.shape
     rope, value, wide = angles.shape[1], both - key, up.element_size() > 2
-    shape, scale = (heads, key, rope, value, rank), latent.scale * math.log2(math.e)
+    shape, scale = (heads, key, rope, value, rank), latent.scale * LOG2_E.value
     table, row_pages = metadata.page_table, metadata.page_table.stride(0)
     turned, outputs = up.new_empty(tokens, heads, rope), up.new_empty(tokens, heads * value)
     written = (
