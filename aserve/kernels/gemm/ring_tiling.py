@@ -8,7 +8,7 @@ from torch import Tensor
 from aserve.kernels.gemm.reference import Matrix
 from aserve.kernels.hardware import runs_gluon
 
-MOST_PLAIN_TOKENS, _MOST_FP8_TOKENS = 128, 256
+_MOST_PLAIN_TOKENS, _MOST_FP8_TOKENS = 128, 256
 _SMALL = 16 << 20  # bytes of a matrix
 _HUGE = 512 << 20  # an LM head, which the Triton GEMM reads as fast for up to 32 tokens
 _SHORT = 6 << 10  # bytes of a line, up to which a tile is better divided by tokens than by inputs
@@ -48,7 +48,7 @@ def fits_ring_gemm(x: Tensor, matrix: Matrix) -> bool:
     weights, tokens = matrix.values, len(x)
     if matrix.format == "plain":
         takes = x.dtype == weights.dtype and x.element_size() == 2
-        most = MOST_PLAIN_TOKENS if weights.nbytes <= _SMALL else 64
+        most = _MOST_PLAIN_TOKENS if weights.nbytes <= _SMALL else 64
     else:
         takes, most = matrix.format == "fp8" and matrix.fp8_inputs, _MOST_FP8_TOKENS
     if matrix.dtype.itemsize > 2:  # larger tiles of it would not fit in shared memory
