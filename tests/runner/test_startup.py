@@ -193,8 +193,10 @@ def test_no_request_waits_for_the_compiler(checkpoint, monkeypatch, eager):
     folder = checkpoint(intermediate_size=256 + 128 * eager + 8)  # which no other test compiles for
     options = dict(device="cuda", dtype="bfloat16", kv_cache_tokens=8192, enforce_eager=eager)
     with Engine(folder, **options) as engine:
-        few_tokens = "_ring_gemm" if runs_gluon(torch.device("cuda")) else "_multiply"
-        assert {"_gemv", few_tokens, "_fused"} <= {name.split(".")[-1] for name in compiled}
+        # Hopper's GEMM for few tokens serves every shape, so another test may have compiled it.
+        hopper = runs_gluon(torch.device("cuda"))
+        per_shape = {"_gemv", "_fused"} | (set() if hopper else {"_multiply"})
+        assert per_shape <= {name.split(".")[-1] for name in compiled}
         compiled.clear()
         for streams, length in (1, 5), (2, 9), (3, 7), (13, 30), (30, 50):
             engine.generate([[3 + n] * length for n in range(streams)], max_tokens=3)
