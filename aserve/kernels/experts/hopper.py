@@ -16,7 +16,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from aserve.kernels.activation.reference import Activation
 from aserve.kernels.dependent_launch import await_previous, dependent_launch
@@ -25,7 +24,7 @@ from aserve.kernels.gemm.expert_groups import ExpertGroups
 from aserve.kernels.gemm.reference import Matrix
 from aserve.kernels.gemm.unpack import finish, paired_lines
 from aserve.kernels.hardware import multiprocessors, runs_gluon
-from aserve.kernels.ring import await_stage, claim_stage, make_ring, release_stage
+from aserve.kernels.ring import await_stage, claim_stage, make_ring, release_stage, swizzled
 
 
 class _Tiling(NamedTuple):
@@ -289,13 +288,12 @@ def multiply_experts(
     tiling, halves = _choose_tiling(stack, groups), 2 if activation and activation.gated else 1
     assert tiling is not None
     (experts, lines, row), (pairs, counts, members) = stack.values.shape, groups
-    inputs, width, size = x.shape[1], tiling.lines // halves, stack.values.element_size()
+    inputs, width = x.shape[1], tiling.lines // halves
     chunks, depth = triton.cdiv(inputs, tiling.depth), tiling.depth * row // inputs
     shape = _Shape(lines // halves, inputs, experts, pairs // len(x), halves, width, chunks)
-    weights = TensorDescriptor.from_tensor(
+    weights = swizzled(
         stack.values.view(experts, halves, -1, 8, row).transpose(1, 2),  # as in `paired_lines`
         [1, width // 8, halves, 8, depth],
-        gl.NVMMASharedLayout(min(depth * size, 128), 8 * size, rank=5),
     )
     out = x.new_empty(pairs, shape.outputs)
     _multiply_experts[(multiprocessors(x.device),)](
