@@ -11,7 +11,7 @@ from aserve.kernels.gemm import reference
 from aserve.kernels.gemm.reference import GemmInput
 from aserve.kernels.gemm.ring_tiling import TILINGS, choose_tiling, count_programs
 from aserve.kernels.norm.reference import quantize_rows
-from tests.kernels.cases import assert_near, matrix_in, normal
+from tests.kernels.cases import HALF, assert_near, matrix_in, normal
 from tests.kernels.test_few_tokens import FEW, on_hopper
 from tests.kernels.test_hopper import assert_repeats
 
@@ -40,11 +40,24 @@ def test_with_a_bias_and_an_activation(form, tokens, lines, inputs, dtype, activ
     assert_repeats(lambda: FEW.gemm(x, matrix, bias, activation))
 
 
-def test_it_takes_only_steps_that_nearly_fill_their_tiles(monkeypatch):
+@pytest.mark.gpu
+@on_hopper
+@pytest.mark.parametrize("inputs", [512, 8192])  # short lines are divided among two tiles of tokens
+def test_every_number_of_tokens(inputs):
+    matrix, rows = matrix_in("fp8", 272, inputs), normal(256, inputs, dtype=torch.bfloat16)
+    x = rows, *quantize_rows(rows)
+    wanted = reference.multiply(GemmInput(*x), matrix._replace(dtype=torch.float32), None)
+    for tokens in range(2, 257):
+        some = GemmInput(*(part[:tokens] for part in x))
+        assert_near(FEW.gemm(some, matrix, None, None), wanted[:tokens])
+
+
+@pytest.mark.parametrize(("form", "most"), [("plain", 128), ("fp8", 256)])
+def test_the_steps_that_it_takes(monkeypatch, form, most):
     monkeypatch.setattr("aserve.kernels.gemm.ring_tiling.runs_gluon", lambda device: True)
-    matrix, x = matrix_in("fp8", 64, 64), normal(300, 64)
+    matrix, x = matrix_in(form, 64, 64), normal(300, 64, dtype=HALF)
     taken = [tokens for tokens in range(300) if FEW.fits_gemm(x[:tokens], matrix)]
-    assert taken == [*range(2, 33), *range(48, 65), 128, 256]
+    assert taken == [*range(2, most + 1)]
 
 
 def test_the_cases_reach_every_tiling():

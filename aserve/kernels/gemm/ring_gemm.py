@@ -5,6 +5,9 @@ memory and does not wait for the previous kernel, so memory stays busy while sma
 Another warp does wait, and streams the inputs through a second ring.
 
 A *block* is one chunk of the inputs of one tile. Programs take equal runs of blocks (stream-K).
+
+The tiles' rows add up to a power of two. TMA is slow to fill in rows past the last token, so the
+second half of the rows ends at that token, and overlaps the first half.
 """
 
 from typing import NamedTuple
@@ -61,15 +64,15 @@ def _load_weights(weights, stages, ring, run):
 
 @gluon.jit
 def _load_inputs(x, stages, ring, run, PDL: gl.constexpr):
-    """This ring starts with an extra block past the last row, which only caches the descriptor."""
+    """This ring starts with an extra block past the last tile, which only caches the descriptor."""
     stage, full = claim_stage(ring, gl.to_tensor(0), x.block_type.nbytes)
-    tma.async_copy_global_to_shared(x, [x.shape[0], 0], full, stages.index(stage))
+    tma.async_copy_global_to_shared(x, [x.shape[0], 0, 0, 0], full, stages.index(stage))
     for index in range(run.first // run.chunks, gl.cdiv(run.first + run.count, run.chunks)):
         _, tile, zero, start, stop = _piece(index, run)
         await_previous(PDL)
         for number in range(start, stop):
             stage, full = claim_stage(ring, number + 1, x.block_type.nbytes)
-            at = [tile * stages.shape[1], (number - zero) * stages.shape[2]]
+            at = [tile, 0, 0, (number - zero) * stages.shape[4]]
             tma.async_copy_global_to_shared(x, at, full, stages.index(stage))
 
 
@@ -84,8 +87,9 @@ def _add_blocks(total, stages, rings, start, stop):
     """Each product is left running until the next one has been issued."""
     for number in range(start, stop):
         left = stages[0].index(await_stage(rings[0], number))
-        right = stages[1].index(await_stage(rings[1], number + 1)).permute((1, 0))
-        left = left.reshape([total.shape[0], right.shape[0]])
+        right = stages[1].index(await_stage(rings[1], number + 1))
+        left = left.reshape([total.shape[0], left.shape[3]])
+        right = right.reshape([total.shape[1], right.shape[3]]).permute((1, 0))
         running = hopper.warpgroup_mma(left, right, total, is_async=True)
         total = hopper.warpgroup_mma_wait(1, [running])
         if number > start:
@@ -96,10 +100,20 @@ def _add_blocks(total, stages, rings, start, stop):
 
 
 @gluon.jit
+def _tokens_of(tile, tokens, run, ROWS: gl.constexpr, LAYOUT: gl.constexpr):
+    """The token in each of a tile's rows, and whether no earlier row has it."""
+    rows = gl.arange(0, ROWS, gl.SliceLayout(0, LAYOUT))[None, :]
+    half, last = run.tiles * ROWS // 2, tile == run.tiles - 1
+    lower, upper = tile * (tokens - ROWS), gl.where(last, tokens - ROWS, 0)
+    own = rows + gl.where(rows < ROWS // 2, lower, upper)
+    return own, gl.where(tile * ROWS + rows < half, own < tokens, own >= half)
+
+
+@gluon.jit
 def _multiply_run(stages, rings, run, factors, target, ACTIVATION: gl.constexpr, PDL: gl.constexpr):
     x_scales, scales, bias = factors
     partials, flags, out, tokens, eights = target
-    ROWS: gl.constexpr = stages[1].shape[1]
+    ROWS: gl.constexpr = 2 * stages[1].shape[3]
     HALVES: gl.constexpr = stages[0].shape[2]
     WIDTH: gl.constexpr = 8 * stages[0].shape[1]
     SUMS: gl.constexpr = gl.NVMMADistributedLayout(
@@ -114,11 +128,11 @@ def _multiply_run(stages, rings, run, factors, target, ACTIVATION: gl.constexpr,
         last_rank = ((index + 1) * run.chunks * gl.num_programs(0) - 1) // run.blocks
         lines = paired_lines(strip * WIDTH, each, outputs, HALVES)
         if scales is not None:
-            own = tile * ROWS + gl.arange(0, ROWS, gl.SliceLayout(0, SUMS))[None, :]
             line_scales = gl.load(scales + lines)
         await_previous(PDL)
         if scales is not None and ROWS <= 64:  # early, if there are registers for them
-            row_scales = gl.load(x_scales + own, own < tokens, 0.0)
+            own, real = _tokens_of(tile, tokens, run, ROWS, SUMS)
+            row_scales = gl.load(x_scales + own, real, 0.0)
         total = gl.zeros([HALVES * WIDTH, ROWS], gl.float32, SUMS)
         total = _add_blocks(total, stages, rings, start, stop)
         if zero < 0:
@@ -127,12 +141,12 @@ def _multiply_run(stages, rings, run, factors, target, ACTIVATION: gl.constexpr,
             total = stream_k.collect(total, partials, flags, last_rank - stream_k.own_rank())
             if scales is not None:
                 if ROWS > 64:
-                    row_scales = gl.load(x_scales + own, own < tokens, 0.0)
+                    row_scales = gl.load(x_scales + _tokens_of(tile, tokens, run, ROWS, SUMS)[0])
                 total = total * line_scales * row_scales
             result = finish(total, bias, lines, ACTIVATION).to(out.dtype.element_ty)
             columns = strip * WIDTH + gl.arange(0, WIDTH, gl.SliceLayout(1, BY_TOKEN))[:, None]
-            rows = tile * ROWS + gl.arange(0, ROWS, gl.SliceLayout(0, BY_TOKEN))[None, :]
-            inside = (rows < tokens) & (columns < outputs)
+            rows, first = _tokens_of(tile, tokens, run, ROWS, BY_TOKEN)
+            inside = first & (columns < outputs)
             gl.store(out + rows * outputs + columns, gl.convert_layout(result, BY_TOKEN), inside)
 
 
@@ -151,7 +165,7 @@ def _ring_gemm(
     )
     rings = make_ring(STAGES, 1), make_ring(STAGES, 1)
     hopper.fence_async_shared()
-    tiles, rank = gl.cdiv(tokens, x.block_shape[0]), stream_k.own_rank()
+    tiles, rank = x.shape[0], stream_k.own_rank()
     blocks = gl.cdiv(eights, weights.block_shape[0]) * tiles * chunks
     first = rank * blocks // gl.num_programs(0)
     run = _Run(first, (rank + 1) * blocks // gl.num_programs(0) - first, tiles, chunks, blocks)
@@ -165,6 +179,16 @@ def _ring_gemm(
         worker_num_warps=[1, 1],
         worker_num_regs=[40, 40],
     )
+
+
+def _overlapped(x: Tensor, rows: int) -> Tensor:
+    """A view of the tokens as [tiles, 2, rows / 2, inputs], in which the second half ends last."""
+    (tokens, inputs), half = x.shape, rows // 2
+    if tokens <= half:
+        return x[None, None]
+    steps = (tokens - rows, half, 1) if tokens > rows else (tokens, tokens - half, 1)
+    sizes = triton.cdiv(tokens, rows), 2, half, inputs
+    return x.as_strided(sizes, (*(step * x.stride(0) for step in steps), 1))
 
 
 def ring_gemm(
@@ -182,7 +206,7 @@ def ring_gemm(
     paired = matrix.values.view(halves, -1, 8, inputs).transpose(0, 1)  # as in `paired_lines`
     out = x.new_empty(len(x), lines // halves, dtype=matrix.dtype)
     _ring_gemm[(programs,)](
-        swizzled(x, [tiling.rows, depth]),
+        swizzled(_overlapped(x, tiling.rows), [1, 2, tiling.rows // 2, depth]),
         swizzled(paired, [tiling.lines // halves // 8, halves, 8, depth]),
         (x_scales, matrix.scales, bias),
         x.new_empty(sharers, tiling.lines, tiling.rows, dtype=torch.float32),

@@ -9,8 +9,7 @@ from aserve.kernels.gemm.reference import Matrix
 from aserve.kernels.hardware import runs_gluon
 
 _MOST_PLAIN_TOKENS, _MOST_FP8_TOKENS = 128, 256
-_SMALL = 16 << 20  # bytes of a matrix
-_HUGE = 512 << 20  # an LM head, which the Triton GEMM reads as fast for up to 32 tokens
+_HUGE = 512 << 20  # bytes of an LM head, which other kernels read as fast at most sizes
 _SHORT = 6 << 10  # bytes of a line, up to which a tile is better divided by tokens than by inputs
 _MOST_SPLITS = 16
 _UNEVEN = 2560  # bytes of each line: multiplying so many takes as long as sharing a tile
@@ -43,19 +42,17 @@ def fits_ring_gemm(x: Tensor, matrix: Matrix) -> bool:
     """Only the sizes at which it beat cuBLAS and the Triton GEMM.
 
     With many tokens, cuBLAS gains more from loading the inputs once for a cluster than this kernel
-    does from starting early. And tiles that reach far past the last token are slow.
+    does from starting early.
     """
     weights, tokens = matrix.values, len(x)
     if matrix.format == "plain":
-        takes = x.dtype == weights.dtype and x.element_size() == 2
-        most = _MOST_PLAIN_TOKENS if weights.nbytes <= _SMALL else 64
+        takes, most = x.dtype == weights.dtype and x.element_size() == 2, _MOST_PLAIN_TOKENS
     else:
         takes, most = matrix.format == "fp8" and matrix.fp8_inputs, _MOST_FP8_TOKENS
     if matrix.dtype.itemsize > 2:  # larger tiles of it would not fit in shared memory
         most = 64
-    least = 33 if weights.nbytes > _HUGE else 2
-    filled = triton.next_power_of_2(tokens) - tokens <= (16 if tokens <= 64 else 0)
-    if not (takes and x.ndim == 2 and least <= tokens <= most and filled):
+    least, most = (33, 64) if weights.nbytes > _HUGE else (2, most)
+    if not (takes and x.ndim == 2 and least <= tokens <= most):
         return False
     copyable = len(weights) % 16 == weights.shape[1] * weights.element_size() % 16 == 0
     return copyable and weights.is_contiguous() and runs_gluon(x.device)
