@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+from pathlib import Path
 from pydoc_data.topics import topics
 from unittest.mock import Mock
 
@@ -78,6 +80,28 @@ def test_fp8_at_load_and_in_the_cache(checkpoint, family, device):
     got, path = scores(folder, prompt, quantization="fp8", kv_cache_dtype="fp8", **options)
     assert (path["weights"], path["cache"]) == ("fp8", "float8_e4m3fn")
     assert 1e-3 < (got - exact).abs().mean() < 0.15 * exact.std()
+
+
+@pytest.mark.gpu
+def test_fp8_decodes_err_no_more_than_a_prefill(checkpoint):
+    """Each size of a decode step has GEMMs of its own, and a large step has those of cuBLAS."""
+    large = os.environ.get("ASERVE_TEST_LARGE")
+    folder = Path(large) if large else checkpoint("qwen3", **SIZES)
+    oracle = Oracle(folder, device="cuda")
+    options = dict(dtype="bfloat16", quantization="fp8", max_num_batched_tokens=1024)
+    with Engine(folder, device="cuda", kv_cache_tokens=40960, max_num_seqs=136, **options) as e:
+        for streams in 1, 12, 40, 136:
+            prompts, count = random_prompts(*[4] * streams), max(600 // streams, 8)
+            replies = e.generate(prompts, max_tokens=count, temperature=1.0)
+            assert max(len(plan.rows) for plan in e.plans) == streams
+            sequences = [p + reply.tokens for p, reply in zip(prompts, replies, strict=True)]
+            again = e.generate(sequences, max_tokens=1, prompt_logprobs=0)
+            exact = torch.stack([oracle.scores(tokens)[-count:] for tokens in sequences])
+            decoded = torch.tensor([reply.logprobs for reply in replies])
+            prefilled = torch.tensor([reply.prompt_logprobs[-count:] for reply in again])
+            ours, theirs = (decoded - exact).abs().mean(), (prefilled - exact).abs().mean()
+            print(f"{streams} streams: decodes {ours:.4f}, prefill {theirs:.4f}")
+            assert ours <= 1.2 * theirs
 
 
 @pytest.mark.parametrize("device", DEVICES)

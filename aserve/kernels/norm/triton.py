@@ -57,7 +57,7 @@ def store_normed(value, weight, eps, token, plain, fp8, scales, WIDTH: tl.conste
         wide = normed.to(tl.float32)
         scale = tl.maximum(tl.max(tl.abs(wide)), reference.SMALLEST_PEAK) * (1 / reference.FP8_MAX)
         tl.store(scales + token, scale)
-        tl.store(fp8 + token * WIDTH + columns, tl.div_rn(wide, scale), columns < WIDTH)
+        tl.store(fp8 + token * WIDTH + columns, wide * (1 / scale), columns < WIDTH)
 
 
 @triton.jit
