@@ -55,7 +55,8 @@ def metadata_builder(
 
 class GroupedQueryBuilder:
     def __init__(self, spec: PagedSpec, capacity: Capacity, device: torch.device) -> None:
-        self._rows, kv_heads = capacity.rows, spec.slot[1]
+        self._rows = capacity.rows
+        self._kv_heads = kv_heads = spec.slot[1]
         self._window = spec.window and spec.window + STRETCH - 1  # of any token in the stretch
         self._splits = -(-multiprocessors(device) * _PROGRAMS_PER_PROCESSOR // kv_heads)
         items = capacity.rows + self._splits
@@ -71,7 +72,9 @@ class GroupedQueryBuilder:
         else:
             singles = plan.counts.count(1)  # pieces of one token come first
             rows, starts = np.array([plan.rows[:singles], plan.starts[:singles]], np.int32)
-            items = work_lists.decode_items(rows, starts, self._splits, self._window)
+            items = work_lists.decode_items(
+                rows, starts, self._splits, self._window, self._kv_heads
+            )
             if singles < len(plan.counts):
                 tiles = np.array(work_lists.prefill_tiles(singles, *(p[singles:] for p in pieces)))
         return np.array([len(items), len(tiles), len(merges)]), items, tiles, merges

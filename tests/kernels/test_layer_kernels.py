@@ -177,16 +177,26 @@ def test_merged_splits_give_the_same_bits_every_time():
 
 
 @settings(derandomize=True, deadline=None)
-@given(st.lists(st.integers(0, 200_000), max_size=40), st.integers(1, 600))
-def test_decode_items_cover_each_context_once(positions, target):
+@given(
+    st.lists(st.integers(0, 200_000), max_size=40),
+    st.integers(1, 600),
+    st.none() | st.integers(1, 32),
+)
+def test_decode_items_cover_each_context_once(positions, target, mergers):
     rows = np.arange(len(positions), dtype=np.int32)[::-1]
-    items = decode_items(rows, np.array(positions, np.int32), target)
+    items = decode_items(rows, np.array(positions, np.int32), target, None, mergers)
     assert len(items) <= len(positions) + target
     for token, position in enumerate(positions):
         indices = np.flatnonzero(items[:, 0] == token)
         _, row, begin, end, first, splits, _ = items[indices].T
         assert {*row} == {rows[token]} and {*first} == {indices[0]} and {*splits} == {len(indices)}
         assert [0, *end] == [*begin, position + 1] and (begin < end).all()
+
+
+@pytest.mark.parametrize(("mergers", "splits"), [(None, 235), (8, 94), (2, 53), (1, 37)])
+def test_few_kv_heads_merge_fewer_splits(mergers, splits):
+    rows, positions = np.array([[0], [29999]], np.int32)
+    assert len(decode_items(rows, positions, 400, None, mergers)) == splits
 
 
 @pytest.mark.parametrize("tokens", [1, 9])

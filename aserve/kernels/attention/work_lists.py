@@ -9,16 +9,27 @@ Ints = NDArray[np.int32]
 
 _SPLIT_UNIT = 128  # keys; a multiple of the decode kernel's block, and the least worth a merge
 _LONE_UNIT = 64  # for a single request, which leaves most of the GPU idle
+_MERGES_PER_UNIT = 3  # splits whose heads one program merges in the time that it reads a unit
+_CHEAP_MERGE = 32  # splits, which always pay
 EXPANDED_FROM = 129  # tokens of a piece, from which expanding a latent context pays
 
 
-def decode_items(rows: Ints, positions: Ints, target: int, window: int | None = None) -> Ints:
-    """Items for the step's first tokens: about `target`, and at most that many more than tokens."""
+def decode_items(
+    rows: Ints, positions: Ints, target: int, window: int | None = None, mergers: int | None = None
+) -> Ints:
+    """Items for the step's first tokens: about `target`, and at most that many more than tokens.
+
+    Give `mergers` where only so many programs merge a token's splits, one split after another. More
+    splits then shorten each program's read but lengthen the merge, and a square root balances them.
+    """
     unit = _LONE_UNIT if len(rows) == 1 else _SPLIT_UNIT
     skipped = 0 if window is None else np.maximum(positions + 1 - window, 0) // unit
     units = positions // unit + 1 - skipped
-    share = max(int(units.sum()) / target, 1.0)
-    spans = -(-units // np.maximum((units / share + 0.5).astype(np.int32), 1))
+    wanted = units / max(int(units.sum()) / target, 1.0) + 0.5
+    if mergers is not None:
+        balanced = np.sqrt(_MERGES_PER_UNIT * mergers * units)
+        wanted = np.minimum(wanted, np.maximum(balanced, _CHEAP_MERGE))
+    spans = -(-units // np.maximum(wanted.astype(np.int32), 1))
     splits = -(-units // spans)
     tokens = np.repeat(np.arange(len(rows)), splits)
     items = np.empty((len(tokens), ITEM_FIELDS), np.int32)
