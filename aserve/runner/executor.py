@@ -53,7 +53,6 @@ class Executor:
         self._sharded, self._group, self._experts = sharded, loader.group, experts
         self._compiled = options.compile
         self._deep_gemm = loader.kernels.needs_tile_scales or bool(loader.kernels.arrange_mega)
-        self.other_compiler = "torch.compile" * self._compiled or "DeepGEMM" * self._deep_gemm
         spare = ImageLayout.spare_positions(load.images, capacity)
         self.adapters, cached = adapters, choose_cache_dtype(options, dtype)
         self.caches = allocate_cache(sharded, capacity, cached, device, spare)
@@ -107,6 +106,13 @@ class Executor:
                 self._proposer = NgramProposer(
                     loader.kernels, tables.rows, inputs, accepted, shapes
                 )
+
+    @property
+    def other_compiler(self) -> str | None:
+        """What compiles kernels for this model beside Triton."""
+        if self._compiled:
+            return "torch.compile"
+        return "DeepGEMM" if self._deep_gemm else None
 
     @torch.no_grad()
     def launch(self, plan: StepPlan) -> PendingStep:

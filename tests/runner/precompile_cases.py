@@ -22,7 +22,7 @@ def _fill(out, VALUE: tl.constexpr):
 
 
 class Trial:
-    other_compiler = ""
+    other_compiler = None
 
     def __init__(self, values):
         self.values, self.rehearsals, self.outputs = values, 0, []
