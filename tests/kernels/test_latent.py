@@ -19,6 +19,7 @@ GPU = pytest.mark.gpu
         (HALF, HALF, 3, (32, 16, 16, 64), True),
         (HALF, HALF, 2, (16, 32, 64, 32), False),
         pytest.param(HALF, HALF, 20, (128, 64, 128, 512), True, marks=GPU),
+        pytest.param(HALF, HALF, 16, (128, 64, 128, 512), False, marks=GPU),  # wide strips
         pytest.param(HALF, torch.float8_e4m3fn, 16, (128, 64, 128, 512), True, marks=GPU),
     ],
 )

@@ -1,24 +1,22 @@
 """Activations in one pass, with or without quantization by token."""
 
-import math
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from aserve.kernels.activation.reference import Activation
+from aserve.kernels.constants import LOG2_E
 from aserve.kernels.dependent_launch import await_previous, dependent_launch
 from aserve.kernels.norm import reference as norm
 
 _BLOCK = 1024
-_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
 def _sigmoid(x):
     """Five instructions. `tl.sigmoid` takes twice as many to guard numbers that round to 0 here."""
-    root = tl.rsqrt(1 + tl.exp2(x * -_LOG2_E))
+    root = tl.rsqrt(1 + tl.exp2(x * -LOG2_E))
     return root * root
 
 

@@ -14,8 +14,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from aserve.kernels.attention.softmax import LOG2_E
+from aserve.kernels.attention.softmax import FLOOR
 from aserve.kernels.batch import TILE_FIELDS, TILE_TOKENS, LatentWork, WorkLists
+from aserve.kernels.constants import LOG2_E
 from aserve.kernels.dependent_launch import await_previous, dependent_launch
 from aserve.kernels.hardware import multiprocessors, runs_gluon
 from aserve.kernels.ring import await_stage, claim_stage, make_ring, release_stage
@@ -182,8 +183,7 @@ def _attend_half(streams, work, outputs, sinks, scale, HALF: gl.constexpr, HEADS
         upcoming = _read_item(work, lap + 1, HEADS)
         start, blocks = _span(first, count, HEADS.window)
         position, padding = first + HALF * _ROWS, start + _KEYS - first - count
-        # The running maximum starts here. Being finite, it never subtracts -inf from -inf.
-        sink = -1e30 if sinks is None else gl.load(sinks + head) * LOG2_E
+        sink = FLOOR if sinks is None else gl.load(sinks + head) * LOG2_E  # the first maximum
         parts = _await_parts(queries, 2 * lap + HALF)
         query = [part.load(gl.DotOperandLayout(0, _accumulator(_KEYS), 2)) for part in parts]
         scores = hopper.warpgroup_mma_wait(0, [_start_scores(query, keys, number)])

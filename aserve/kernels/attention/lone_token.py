@@ -14,15 +14,16 @@ from torch import Tensor
 
 from aserve.kernels.attention.reference import Softmax
 from aserve.kernels.attention.softmax import (
-    LOG2_E,
     PARTIAL_PADDING,
     merge_partials,
     soft_capped,
+    splits_at_once,
     start_softmax,
     store_partials,
 )
 from aserve.kernels.attention.triton import Tuning, attend
 from aserve.kernels.batch import ITEM_FIELDS, AttentionMetadata
+from aserve.kernels.constants import LOG2_E
 from aserve.kernels.dependent_launch import await_previous, dependent_launch, start_next
 from aserve.kernels.hardware import fitted
 from aserve.kernels.rope.reference import HeadNorms
@@ -30,7 +31,6 @@ from aserve.kernels.rope.triton import rope_write
 
 _FIELDS = tl.constexpr(ITEM_FIELDS)
 _MOST_HELD = 2048  # numbers of a program's query heads. More would spill its registers
-_MOST_MERGED = 8  # splits that are loaded at once
 FIRST_KEYS = 64  # the block that is loaded before the wait, with heads of up to 256 bytes
 LATER = Tuning(32, 4, 3)
 
@@ -223,7 +223,7 @@ def attend_lone(
         queries = rope_write(qkv, cache, angles, norms, metadata, cache_scales)
         return attend(queries, cache, scale, window, metadata, softmax).flatten(1)
     turned = 0 if angles is None else angles.shape[1]
-    merged = min(4 * _MOST_HELD // (height * width), _MOST_MERGED)
+    merged = splits_at_once(heads // kv_heads, width, warps)
     shape = _Shape(
         heads, kv_heads, size, width, turned, metadata.page_size, window or 0, cap or 0,
         first_keys, min(keys, first_keys), height, merged,

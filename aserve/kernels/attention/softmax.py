@@ -7,14 +7,15 @@ logarithm of its sum of weights, which is all that a merge needs to know of its 
 # Kernels grow tuples, which Triton cannot annotate.
 # mypy: disable-error-code="assignment"
 
-import math
-
 import triton
 import triton.language as tl
 
-LOG2_E = tl.constexpr(math.log2(math.e))
+from aserve.kernels.constants import LOG2_E
+
 FLOOR = tl.constexpr(-1e30)  # a running maximum that starts finite never subtracts -inf from -inf
 PARTIAL_PADDING = tl.constexpr(16)  # numbers after a partial's output, to keep the next one aligned
+_MERGED_BY_A_THREAD = 64  # numbers that it loads at once. More would spill its registers
+_MOST_AT_ONCE = 8  # splits
 
 
 @triton.jit
@@ -42,6 +43,12 @@ def store_partials(partials, heads, real, out, peak, total, SIZE: tl.constexpr):
     partials += heads * (WIDTH + PARTIAL_PADDING)
     tl.store(partials[:, None] + columns, out, real[:, None] & (columns < SIZE))
     tl.store(partials + WIDTH, peak + tl.log2(total), real)
+
+
+def splits_at_once(heads: int, width: int, warps: int) -> int:
+    """For `merge_partials`, where a program of attention merges this many heads itself."""
+    numbers = triton.next_power_of_2(heads) * width
+    return int(min(max(_MERGED_BY_A_THREAD * 32 * warps // numbers, 1), _MOST_AT_ONCE))
 
 
 @triton.jit

@@ -14,10 +14,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from aserve.kernels.attention.hopper import Heads, attend_tiles, fits_hopper
 from aserve.kernels.attention.reference import Softmax
 from aserve.kernels.attention.softmax import (
-    LOG2_E,
     PARTIAL_PADDING,
     merge_partials,
     soft_capped,
+    splits_at_once,
     start_softmax,
     store_partials,
 )
@@ -28,6 +28,7 @@ from aserve.kernels.batch import (
     VERIFY_TOKENS,
     AttentionMetadata,
 )
+from aserve.kernels.constants import LOG2_E
 from aserve.kernels.dependent_launch import (
     await_previous,
     dependent_launch,
@@ -36,7 +37,6 @@ from aserve.kernels.dependent_launch import (
 )
 from aserve.kernels.hardware import fits_large_tiles, fitted, multiprocessors
 
-_MERGED_NUMBERS = 4096  # that a decode program loads at once. More would cost it registers
 _MOST_VALUES = 256  # columns of a prefill's output that fit in the registers of one program
 
 
@@ -316,7 +316,7 @@ def attend(
         stages = 3  # with two, a block's load cannot overlap the previous block's arithmetic
     together = 1 if work.merges is None else VERIFY_TOKENS
     warps = max(warps, min(triton.next_power_of_2(together * heads // kv_heads) // 16, 8))
-    merged = min(max(_MERGED_NUMBERS // (triton.next_power_of_2(heads // kv_heads) * width), 1), 8)
+    merged = splits_at_once(heads // kv_heads, width, warps)
     padded = width + PARTIAL_PADDING.value
     partials = queries.new_empty(len(work.items), together, heads, padded, dtype=torch.float32)
     fitted(_decode, (kv_heads, len(work.items)), cache.device)(

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from aserve.kernels.activation.reference import Activation
 from aserve.kernels.activation.triton import activated
+from aserve.kernels.constants import INTERPRETED
 from aserve.kernels.dependent_launch import await_previous, dependent_launch
 from aserve.kernels.gemm.reference import Matrix
-from aserve.kernels.gemm.unpack import INTERPRETED, Codes
+from aserve.kernels.gemm.unpack import Codes
 
 LINES, WARPS = 8, 8  # of a program. Gates and ups count alike, and a warp takes 1,024 inputs
 _LARGEST = tl.constexpr(32767.0)

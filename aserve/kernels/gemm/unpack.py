@@ -13,12 +13,12 @@ import triton.language as tl
 from torch import Tensor
 
 from aserve.kernels.activation.triton import activated
+from aserve.kernels.constants import INTERPRETED
 from aserve.kernels.dependent_launch import await_previous, dependent_launch
 from aserve.kernels.gemm.packed_layout import PADDED_TO
 from aserve.kernels.gemm.reference import Matrix
 
 WIDENED = (16, 512, 4)  # the lines and inputs of a program, and its warps
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 class Codes(NamedTuple):

@@ -14,19 +14,20 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from aserve.kernels.attention.hopper import Heads, attend_tiles, fits_hopper
-from aserve.kernels.attention.softmax import FLOOR, LOG2_E
+from aserve.kernels.attention.softmax import FLOOR
 from aserve.kernels.attention.triton import Tuning
 from aserve.kernels.batch import ITEM_FIELDS, TILE_FIELDS, TILE_TOKENS, AttentionMetadata
+from aserve.kernels.constants import LOG2_E
 from aserve.kernels.dependent_launch import (
     await_previous,
     dependent_launch,
     prefetch_span,
     start_next,
 )
-from aserve.kernels.hardware import fitted
+from aserve.kernels.hardware import fits_large_tiles, fitted, multiprocessors
 from aserve.kernels.latent_attention.reference import Latent
 
-DECODE = Tuning(64, 4, 2)
+DECODE = Tuning(64, 4, 2)  # with one stage, Triton 3.6 compiles it wrongly for Hopper
 PREFILL = Tuning(64, 8, 3)
 EXPAND = Tuning(64, 4, 3)
 WIDE = Tuning(16, 4, 1)  # float32, which would outgrow shared memory
@@ -310,9 +311,12 @@ def attend_latent(
         metadata.positions, scale, row_pages, metadata.page_size, keys, ITEM_FIELDS, *shape,
         num_warps=warps, num_stages=stages, **dependent_launch(up),
     )  # fmt: skip
-    strip = min(value, 32)
+    # Each strip reads the partials again. So strips are wide, if such large programs make one wave.
+    one_wave = tokens >= _TURNS.value and heads * _TURNS.value <= multiprocessors(up.device)
+    strip, warps = (128, 8) if one_wave and not wide and fits_large_tiles(up.device) else (32, 4)
+    strip = min(value, strip)
     _merge_values[(heads, value // strip, min(tokens, _TURNS.value))](
-        partials, masses, up, outputs, work.lengths, work.tokens, strip, *shape,
+        partials, masses, up, outputs, work.lengths, work.tokens, strip, *shape, num_warps=warps,
         **dependent_launch(up),
     )  # fmt: skip
     if not len(work.tiles):

@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aserve.kernels.attention.softmax import LOG2_E
+from aserve.kernels.attention.softmax import FLOOR
+from aserve.kernels.constants import LOG2_E
 from aserve.kernels.packed_attention.reference import Pattern
 
 TILE = 64  # queries. Both sides of a bias must be padded to a multiple of it
@@ -36,7 +37,7 @@ def _attend_packed(
     if CAUSAL:
         end = tl.minimum(end, first + QUERIES)
     # A running maximum that starts finite never subtracts -inf from -inf.
-    peak, total = tl.full([QUERIES], -1e30, tl.float32), tl.zeros([QUERIES], tl.float32)
+    peak, total = tl.full([QUERIES], FLOOR, tl.float32), tl.zeros([QUERIES], tl.float32)
     mixed = tl.zeros([QUERIES, WIDTH], tl.float32)
     for block in range(begin, tl.cdiv(end, KEYS)):
         seen = block * KEYS + tl.arange(0, KEYS)

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from aserve.kernels.constants import INTERPRETED
 from aserve.kernels.dependent_launch import await_previous, dependent_launch
-from aserve.kernels.gemm.unpack import INTERPRETED
 from aserve.kernels.sampling import reference as sampling
 from aserve.kernels.sampling.reference import SamplingState
 

@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aserve.kernels.attention.softmax import LOG2_E, start_softmax
+from aserve.kernels.attention.softmax import start_softmax
+from aserve.kernels.constants import LOG2_E
 from aserve.kernels.dependent_launch import await_previous, dependent_launch
 from aserve.kernels.hardware import fits_large_tiles, fitted, multiprocessors
 from aserve.kernels.sparse_attention.reference import Context, Heads
