@@ -9,6 +9,7 @@ import triton
 from aserve.kernels.activation.reference import SQUARED_RELU, SWIGLU, activate
 from aserve.kernels.gemm import reference
 from aserve.kernels.gemm.reference import GemmInput
+from aserve.kernels.gemm.ring_gemm import _overlapped
 from aserve.kernels.gemm.ring_tiling import TILINGS, choose_tiling, count_programs
 from aserve.kernels.norm.reference import quantize_rows
 from tests.kernels.cases import HALF, assert_near, matrix_in, normal
@@ -58,6 +59,25 @@ def test_the_steps_that_it_takes(monkeypatch, form, most):
     matrix, x = matrix_in(form, 64, 64), normal(300, 64, dtype=HALF)
     taken = [tokens for tokens in range(300) if FEW.fits_gemm(x[:tokens], matrix)]
     assert taken == [*range(2, most + 1)]
+
+
+def test_an_lm_head_takes_it_only_for_33_to_64_tokens(monkeypatch):
+    monkeypatch.setattr("aserve.kernels.gemm.ring_tiling.runs_gluon", lambda device: True)
+    head = reference.Matrix.plain(torch.empty(128256, 4096, dtype=HALF, device="meta"))
+    x = normal(300, 4096, dtype=HALF)
+    assert [tokens for tokens in range(300) if FEW.fits_gemm(x[:tokens], head)] == [*range(33, 65)]
+
+
+@pytest.mark.parametrize("lines, line_bytes", list(product((64, 28672), (512, 8192))))
+def test_the_tiles_hold_the_first_tokens_and_the_last(lines, line_bytes):
+    for tokens in range(5, 257):
+        tiling, half = (
+            choose_tiling(tokens, lines, line_bytes, 132),
+            1 << (tokens - 1).bit_length() - 1,
+        )
+        x = torch.arange(3 * tokens).view(tokens, 3)[:, 1:]
+        held = _overlapped(x, tiling.rows).flatten(0, 2)
+        assert torch.equal(held, torch.cat([x[:half], x[-half:]]))
 
 
 def test_the_cases_reach_every_tiling():

@@ -10,7 +10,7 @@ Ints = NDArray[np.int32]
 _SPLIT_UNIT = 128  # keys; a multiple of the decode kernel's block, and the least worth a merge
 _LONE_UNIT = 64  # for a single request, which leaves most of the GPU idle
 _MERGES_PER_UNIT = 3  # splits whose heads one program merges in the time that it reads a unit
-_CHEAP_MERGE = 32  # splits, which always pay
+_CHEAP_MERGE = 32  # splits; merging so many is always worth it
 EXPANDED_FROM = 129  # tokens of a piece, from which expanding a latent context pays
 
 

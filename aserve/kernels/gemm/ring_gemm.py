@@ -101,7 +101,10 @@ def _add_blocks(total, stages, rings, start, stop):
 
 @gluon.jit
 def _tokens_of(tile, tokens, run, ROWS: gl.constexpr, LAYOUT: gl.constexpr):
-    """The token in each of a tile's rows, and whether no earlier row has it."""
+    """The token in each of a tile's rows, and whether no earlier row has it.
+
+    `choose_tiling` gives one tile or two, and tokens for over half the rows of all but the least.
+    """
     rows = gl.arange(0, ROWS, gl.SliceLayout(0, LAYOUT))[None, :]
     half, last = run.tiles * ROWS // 2, tile == run.tiles - 1
     lower, upper = tile * (tokens - ROWS), gl.where(last, tokens - ROWS, 0)
@@ -184,7 +187,7 @@ def _ring_gemm(
 def _overlapped(x: Tensor, rows: int) -> Tensor:
     """A view of the tokens as [tiles, 2, rows / 2, inputs], in which the second half ends last."""
     (tokens, inputs), half = x.shape, rows // 2
-    if tokens <= half:
+    if tokens <= half:  # too few to overlap, so TMA fills in the smallest tile's other rows
         return x[None, None]
     steps = (tokens - rows, half, 1) if tokens > rows else (tokens, tokens - half, 1)
     sizes = triton.cdiv(tokens, rows), 2, half, inputs

@@ -39,7 +39,7 @@ TILINGS = [
 
 
 def fits_ring_gemm(x: Tensor, matrix: Matrix) -> bool:
-    """Only the sizes at which it beat cuBLAS and the Triton GEMM.
+    """The sizes at which it is about as fast as cuBLAS and the Triton GEMM, or faster.
 
     With many tokens, cuBLAS gains more from loading the inputs once for a cluster than this kernel
     does from starting early.

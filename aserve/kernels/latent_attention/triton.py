@@ -311,8 +311,9 @@ def attend_latent(
         metadata.positions, scale, row_pages, metadata.page_size, keys, ITEM_FIELDS, *shape,
         num_warps=warps, num_stages=stages, **dependent_launch(up),
     )  # fmt: skip
-    # Each strip reads the partials again. So strips are wide, if such large programs make one wave.
-    one_wave = tokens >= _TURNS.value and heads * _TURNS.value <= multiprocessors(up.device)
+    # Every strip reads the partials again, so strips are wide if their programs all fit at once.
+    programs = heads * triton.cdiv(value, 128) * _TURNS.value
+    one_wave = tokens >= _TURNS.value and programs <= multiprocessors(up.device)
     strip, warps = (128, 8) if one_wave and not wide and fits_large_tiles(up.device) else (32, 4)
     strip = min(value, strip)
     _merge_values[(heads, value // strip, min(tokens, _TURNS.value))](

@@ -49,6 +49,14 @@ def run_pending_norm(parts, gains, pending, places, stores, WIDTH: tl.constexpr)
 
 
 @triton.jit
+def _divided(values, divisor):
+    """Rounded as a division is, in three instructions: a product, and a correction of its error."""
+    reciprocal = tl.div_rn(1.0, divisor)
+    rough = values * reciprocal
+    return tl.fma(tl.fma(rough, divisor, -values), -reciprocal, rough)
+
+
+@triton.jit
 def store_normed(value, weight, eps, token, plain, fp8, scales, WIDTH: tl.constexpr):
     columns, normed = tl.arange(0, value.shape[0]), normalized(value, weight, eps, WIDTH)
     if plain is not None:
@@ -57,7 +65,7 @@ def store_normed(value, weight, eps, token, plain, fp8, scales, WIDTH: tl.conste
         wide = normed.to(tl.float32)
         scale = tl.maximum(tl.max(tl.abs(wide)), reference.SMALLEST_PEAK) * (1 / reference.FP8_MAX)
         tl.store(scales + token, scale)
-        tl.store(fp8 + token * WIDTH + columns, wide * (1 / scale), columns < WIDTH)
+        tl.store(fp8 + token * WIDTH + columns, _divided(wide, scale), columns < WIDTH)
 
 
 @triton.jit
