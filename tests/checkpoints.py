@@ -62,7 +62,7 @@ GEMMA4 = dict(
     layer_types=["sliding_attention", "full_attention"] * 2,
 )
 # These take one test of several ranks, where the others take every layout. "/" marks a variant.
-LATER_FAMILIES = {
+MORE_FAMILIES = {
     "glm4_moe": dict(
         attention_bias=True,
         use_qk_norm=True,
@@ -167,7 +167,7 @@ def write_checkpoint(folder, family, **overrides):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    settings = SMALL | (FAMILIES | LATER_FAMILIES | HYBRIDS)[family] | overrides
+    settings = SMALL | (FAMILIES | MORE_FAMILIES | HYBRIDS)[family] | overrides
     config = AutoConfig.for_model(family.partition("/")[0], **copy.deepcopy(settings))
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)

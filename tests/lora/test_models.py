@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from aserve.core.errors import StartupError
 from aserve.kernels.suite import triton_kernels
 from aserve.runner import executor, inputs, runner
-from tests.checkpoints import FAMILIES, HYBRIDS, LATER_FAMILIES
+from tests.checkpoints import FAMILIES, HYBRIDS, MORE_FAMILIES
 from tests.engine import Engine, Oracle
 from tests.lora.adapters import PROMPTS, PeftOracle, load_adapters, write_adapter
 from tests.models.int4_files import write_int4
@@ -51,7 +51,7 @@ def test_three_adapters_and_the_base_model(base, folders, oracles, options, prom
         assert getattr(engine.scheduler.counters(), counted)
 
 
-@pytest.mark.parametrize("family", FAMILIES | LATER_FAMILIES | HYBRIDS if SLOW else QUICK)
+@pytest.mark.parametrize("family", FAMILIES | MORE_FAMILIES | HYBRIDS if SLOW else QUICK)
 def test_every_linear_of_a_family_but_the_experts(checkpoint, tmp_path, family):
     base = checkpoint(family)
     modules = dict(Oracle(base).model.named_modules())

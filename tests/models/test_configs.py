@@ -11,14 +11,14 @@ from aserve.core.options import Options
 from aserve.core.sharding import split_aligned
 from aserve.layers.mixer import Mixer
 from aserve.models.sharded import ShardedModel
-from tests.checkpoints import FAMILIES, LATER_FAMILIES, SMALL
+from tests.checkpoints import FAMILIES, MORE_FAMILIES, SMALL
 
 ALTERNATING = dict(layer_types=["sliding_attention", "full_attention"] * 2, sliding_window=9)
 NULLS = dict.fromkeys(["attention_bias", "mlp_bias", "use_sliding_window", "tie_word_embeddings"])
 
 
 def build(family, options=None, rank=0, **changes):
-    written = SMALL | (FAMILIES | LATER_FAMILIES)[family] | changes
+    written = SMALL | (FAMILIES | MORE_FAMILIES)[family] | changes
     written = json.loads(json.dumps(written | {"model_type": family.partition("/")[0]}))
     return ShardedModel(
         parse_model_config(written, Path("absent/config.json")), options or Options(), rank

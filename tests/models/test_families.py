@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from aserve import LLM
-from tests.checkpoints import LATER_FAMILIES, SMALL, write_tokenizer
+from tests.checkpoints import MORE_FAMILIES, SMALL, write_tokenizer
 from tests.engine import Engine, Oracle
 from tests.models.quantized import write_mxfp4, write_quantized
 from tests.models.test_quantization import scores
@@ -35,7 +35,7 @@ def check_on_ranks(folder, oracle, **options):
         check_among_three(oracle, prompt, reply.token_ids, reply.logprobs)
 
 
-@pytest.mark.parametrize("family", LATER_FAMILIES)
+@pytest.mark.parametrize("family", MORE_FAMILIES)
 def test_drafts_that_are_mostly_rejected(checkpoint, family):
     folder = checkpoint(family, vocab_size=259)
     with Engine(folder, speculative="ngram", kv_cache_tokens=1024, max_num_seqs=16) as engine:
@@ -46,7 +46,7 @@ def test_drafts_that_are_mostly_rejected(checkpoint, family):
         check_among_three(oracle, prompt, reply.tokens, reply.logprobs)
 
 
-@pytest.mark.parametrize("family", LATER_FAMILIES)
+@pytest.mark.parametrize("family", MORE_FAMILIES)
 def test_two_stages_of_two_ranks_with_drafts(pool, checkpoint, family):
     folder = checkpoint(family, vocab_size=259)  # `LLM` samples only the tokenizer's ids
     ep = 2 if family in ("glm4_moe", "gemma4_text/experts") else 1
@@ -78,7 +78,7 @@ def test_mxfp4_experts_are_sharded_both_ways_at_once(pool, checkpoint, tmp_path)
     check_on_ranks(narrow, Oracle(wide), workers=pool, tp=4, ep=2)
 
 
-@pytest.mark.parametrize("family", LATER_FAMILIES)
+@pytest.mark.parametrize("family", MORE_FAMILIES)
 def test_nvfp4_checkpoints_and_fp8(checkpoint, tmp_path, family):
     (prompt,) = random_prompts(30)
     narrow, wide = write_quantized(checkpoint(family), tmp_path, "modelopt nvfp4", "per_layer")
@@ -92,7 +92,7 @@ def test_nvfp4_checkpoints_and_fp8(checkpoint, tmp_path, family):
 @pytest.mark.parametrize("outer", ["gemma3", "gemma4", "gemma4_unified"])
 def test_a_multimodal_checkpoint_runs_as_its_text_model(tmp_path, outer):
     vision = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)
-    text = SMALL | LATER_FAMILIES["gemma3_text" if outer == "gemma3" else "gemma4_text/experts"]
+    text = SMALL | MORE_FAMILIES["gemma3_text" if outer == "gemma3" else "gemma4_text/experts"]
     towers = dict(vision_config=vision)
     if outer == "gemma4_unified":
         towers, text = {}, text | dict(enable_moe_block=False)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from aserve.models.llama import LlamaLayer
-from tests.checkpoints import FAMILIES, LATER_FAMILIES
+from tests.checkpoints import FAMILIES, MORE_FAMILIES
 from tests.engine import Engine, Oracle
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -25,7 +25,7 @@ def random_prompts(*lengths):
     return [rng.choices(range(3, 259), k=length) for length in lengths]
 
 
-@pytest.fixture(scope="module", params=[*FAMILIES, *LATER_FAMILIES, "smollm"])
+@pytest.fixture(scope="module", params=[*FAMILIES, *MORE_FAMILIES, "smollm"])
 def folder(request, checkpoint):
     if request.param == "smollm":
         return request.getfixturevalue("smollm")

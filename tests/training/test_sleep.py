@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from aserve.runner import adapters, address_range, cache, commands, sleep, states
-from tests.checkpoints import FAMILIES, HYBRIDS, LATER_FAMILIES
+from tests.checkpoints import FAMILIES, HYBRIDS, MORE_FAMILIES
 from tests.engine import Engine
 from tests.lora.adapters import PROMPTS, load_adapters, obey, write_adapter
 from tests.training.weights import trained
@@ -84,7 +84,7 @@ def fall_asleep(engine, driver):
     return set(driver.ranges)
 
 
-@pytest.mark.parametrize("family", FAMILIES | LATER_FAMILIES | HYBRIDS if SLOW else ["nemotron_h"])
+@pytest.mark.parametrize("family", FAMILIES | MORE_FAMILIES | HYBRIDS if SLOW else ["nemotron_h"])
 def test_tensors_come_back_at_the_same_addresses(checkpoint, driver, family):
     with small_engine(checkpoint(family)) as engine:
         before = replies(engine)

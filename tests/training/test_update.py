@@ -14,7 +14,7 @@ from aserve.core.messages import Load
 from aserve.core.model_config import read_model_config
 from aserve.layers import parallel_checkpoint
 from aserve.llm.new_weights import find_weights
-from tests.checkpoints import FAMILIES, HYBRIDS, LATER_FAMILIES, write_tokenizer
+from tests.checkpoints import FAMILIES, HYBRIDS, MORE_FAMILIES, write_tokenizer
 from tests.drafters.oracles import deepseek_mtp, dspark, eagle3
 from tests.engine import Engine, Oracle
 from tests.lora.adapters import PROMPTS, obey
@@ -52,7 +52,7 @@ def check_update(base, new, **options):
         assert replies(engine) == wanted
 
 
-@pytest.mark.parametrize("family", FAMILIES | LATER_FAMILIES | HYBRIDS if SLOW else QUICK)
+@pytest.mark.parametrize("family", FAMILIES | MORE_FAMILIES | HYBRIDS if SLOW else QUICK)
 def test_replies_are_a_fresh_engines_bit_for_bit(checkpoint, tmp_path, family):
     check_update(base := checkpoint(family), trained(base, tmp_path))
 

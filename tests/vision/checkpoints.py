@@ -12,7 +12,7 @@ import torch
 from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModelForImageTextToText, NemotronH_Omni_Reasoning_V3
 
-from tests.checkpoints import HYBRIDS, LATER_FAMILIES, SMALL, write_tokenizer
+from tests.checkpoints import HYBRIDS, MORE_FAMILIES, SMALL, write_tokenizer
 
 IMAGE = 259  # the id of the first token that a family adds to the tokenizer
 VIT = dict(hidden_size=32, num_hidden_layers=3, num_attention_heads=2, initializer_range=0.15)
@@ -68,7 +68,7 @@ FAMILIES = {
     "qwen3_5_moe": QWEN
     | dict(text=HYBRIDS["qwen3_5_moe_text"], vision=QWEN_VIT | dict(num_position_embeddings=36)),
     "gemma3": dict(
-        text=LATER_FAMILIES["gemma3_text"] | dict(sliding_window=12),
+        text=MORE_FAMILIES["gemma3_text"] | dict(sliding_window=12),
         vision=SIGLIP | dict(vision_use_head=False),
         outer=dict(mm_tokens_per_image=16),
         tokens=GEMMA_TOKENS,
@@ -79,17 +79,17 @@ FAMILIES = {
     ),
     "gemma4": GEMMA4
     | dict(
-        text=LATER_FAMILIES["gemma4_text/experts"] | TWO_WAY | dict(sliding_window=20),
+        text=MORE_FAMILIES["gemma4_text/experts"] | TWO_WAY | dict(sliding_window=20),
         vision=GEMMA4_VIT,
     ),
     "gemma4/small": GEMMA4
     | dict(
-        text=LATER_FAMILIES["gemma4_text/shared"],
+        text=MORE_FAMILIES["gemma4_text/shared"],
         vision=GEMMA4_VIT | dict(standardize=False, use_clipped_linears=True),
     ),
     "gemma4_unified": GEMMA4
     | dict(
-        text=LATER_FAMILIES["gemma4_text/experts"] | TWO_WAY | dict(enable_moe_block=False),
+        text=MORE_FAMILIES["gemma4_text/experts"] | TWO_WAY | dict(enable_moe_block=False),
         vision=dict(patch_size=2, mm_embed_dim=32, output_proj_dims=32, mm_posemb_size=80),
         images=GEMMA4["images"] | dict(image_processor_type="Gemma4UnifiedImageProcessor"),
     ),
