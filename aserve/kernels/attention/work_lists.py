@@ -9,7 +9,7 @@ Ints = NDArray[np.int32]
 
 _SPLIT_UNIT = 128  # keys; a multiple of the decode kernel's block, and the least worth a merge
 _LONE_UNIT = 64  # for a single request, which leaves most of the GPU idle
-_MERGES_PER_UNIT = 3  # splits whose heads one program merges in the time that it reads a unit
+_MERGES_PER_UNIT = 3  # reading a unit of keys takes about as long as merging so many whole splits
 _CHEAP_MERGE = 32  # splits; merging so many is always worth it
 EXPANDED_FROM = 129  # tokens of a piece, from which expanding a latent context pays
 
@@ -19,7 +19,7 @@ def decode_items(
 ) -> Ints:
     """Items for the step's first tokens: about `target`, and at most that many more than tokens.
 
-    Give `mergers` where only so many programs merge a token's splits, one split after another. More
+    `mergers` is how many programs merge a token's splits, if that is one for each KV head. More
     splits then shorten each program's read but lengthen the merge, and a square root balances them.
     """
     unit = _LONE_UNIT if len(rows) == 1 else _SPLIT_UNIT

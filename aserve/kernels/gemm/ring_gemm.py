@@ -103,7 +103,7 @@ def _add_blocks(total, stages, rings, start, stop):
 def _tokens_of(tile, tokens, run, ROWS: gl.constexpr, LAYOUT: gl.constexpr):
     """The token in each of a tile's rows, and whether no earlier row has it.
 
-    `choose_tiling` gives one tile or two, and tokens for over half the rows of all but the least.
+    `choose_tiling` makes one or two tiles. Only in the smallest can a row be left with no token.
     """
     rows = gl.arange(0, ROWS, gl.SliceLayout(0, LAYOUT))[None, :]
     half, last = run.tiles * ROWS // 2, tile == run.tiles - 1

@@ -36,7 +36,6 @@ def _attend_packed(
         end = tl.minimum(end, first + QUERIES + REACH)
     if CAUSAL:
         end = tl.minimum(end, first + QUERIES)
-    # A running maximum that starts finite never subtracts -inf from -inf.
     peak, total = tl.full([QUERIES], FLOOR, tl.float32), tl.zeros([QUERIES], tl.float32)
     mixed = tl.zeros([QUERIES, WIDTH], tl.float32)
     for block in range(begin, tl.cdiv(end, KEYS)):
