@@ -31,7 +31,7 @@ def speeds():
         axis.bar_label(bars, fmt="%.2f", fontsize=6.5)
     axis.axhline(1, color="black", linewidth=0.8)
     axis.set_xticks(places, [row[0].replace("`", "") for row in table])
-    axis.set(ylabel="tokens a second, over vLLM's", ylim=(0, 3.2))
+    axis.set(ylabel="tokens a second, over vLLM's", ylim=(0, 3.6))
     axis.legend(ncols=4, frameon=False)
     return figure
 
