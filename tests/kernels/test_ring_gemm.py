@@ -71,10 +71,8 @@ def test_an_lm_head_takes_it_only_for_33_to_64_tokens(monkeypatch):
 @pytest.mark.parametrize("lines, line_bytes", list(product((64, 28672), (512, 8192))))
 def test_the_tiles_hold_the_first_tokens_and_the_last(lines, line_bytes):
     for tokens in range(5, 257):
-        tiling, half = (
-            choose_tiling(tokens, lines, line_bytes, 132),
-            1 << (tokens - 1).bit_length() - 1,
-        )
+        tiling = choose_tiling(tokens, lines, line_bytes, 132)
+        half = triton.next_power_of_2(tokens) // 2
         x = torch.arange(3 * tokens).view(tokens, 3)[:, 1:]
         held = _overlapped(x, tiling.rows).flatten(0, 2)
         assert torch.equal(held, torch.cat([x[:half], x[-half:]]))
